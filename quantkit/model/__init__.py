@@ -1,0 +1,1 @@
+"""The vocabulary that the engine and the backends share. It knows no model format."""

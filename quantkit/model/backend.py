@@ -1,0 +1,115 @@
+"""What the engine asks of a model format. Whatever the runtime refuses or dies on raises `RuntimeRefusal`."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from quantkit.model.arithmetic import Array
+from quantkit.model.graph import Graph, Mode
+from quantkit.model.plan import Plan
+from quantkit.model.signature import Sample, Signature
+from quantkit.model.target import ModelFormat
+
+Observer = Callable[[Sample], Mapping[str, Array]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ModelSource:
+    """A user's model with what is needed to open it."""
+
+    model: object  # a Path, or the format's in-memory object
+    format: ModelFormat
+    inputs: tuple[str, ...] = ()  # cut the graph here; empty means the model's own
+    outputs: tuple[str, ...] = ()
+    custom_ops: tuple[Path, ...] = ()  # shared libraries
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How the runtime really runs a unit, read from the runtime and not from the plan."""
+
+    mode: Mode
+    kernel: str  # such as "QLinearConv" or "CONV_2D (XNNPACK)"
+    fell_back: bool = False  # the file asks for an integer kernel, yet it runs in float
+    saturates: bool = False  # its weights can saturate on x86 without VNNI
+    seconds: float | None = None  # where the runtime can tell
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    units: Mapping[str, Execution]  # by unit name; a unit that cannot be found in the file is left out
+    seconds_by_operator: Mapping[str, float]  # for one call; empty without a sample or a profiler
+
+
+class Runner(Protocol):
+    """A model that is open in its stock runtime. Each call starts from fresh state."""
+
+    def run(self, sample: Sample) -> Mapping[str, Array]:
+        """The outputs by port name. Quantized inputs and outputs are converted from and to float."""
+
+    def tap(self, sample: Sample) -> Mapping[str, Array]:
+        """The tapped tensors as float, by their names in the `Graph`. Those that the file lacks are left out."""
+
+    def time(self, sample: Sample) -> float:
+        """The seconds that one call takes inside the runtime."""
+
+
+class Artifact(Protocol):
+    """A model as a file for a stock runtime: float or quantized, ours or another tool's."""
+
+    @property
+    def size(self) -> int:
+        """Its bytes on disk, with external weights."""
+
+    @property
+    def runtime(self) -> str:
+        """The runtime that judges it, with its version."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What the report must tell the user, such as a setting that the serving process needs."""
+
+    def native(self) -> object:
+        """The format's own in-memory object."""
+
+    def write(self, path: Path) -> None:
+        """Writes to a path that does not exist yet. The caller renames it."""
+
+    def open(
+        self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False
+    ) -> AbstractContextManager[Runner]:
+        """Loads it with default options, or, if `plain`, without fusions and delegates. No `threads` means all."""
+
+    def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
+        """Finds how each unit of the float model's `graph` runs in this file."""
+
+
+class Backend(Protocol):
+    """A float model, opened for one target. Opening is quick; prepare and lift wait until `graph` is read."""
+
+    @property
+    def signatures(self) -> Sequence[Signature]: ...
+
+    @property
+    def digest(self) -> str:
+        """A hash of the source model's content."""
+
+    @property
+    def original(self) -> Artifact:
+        """The float model, unprepared, in the runtime that the result is for."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
+        """Runs the prepared float model with aggregators, which hand out float32 arrays.
+
+        A tensor in `whole` comes back as it is. For one in `extremes` any array will do that holds its least and
+        greatest finite value, nothing finite outside them, and a non-finite value if the tensor has one. A tensor
+        that the sample did not reach is empty or left out.
+        """
+
+    def emit(self, plan: Plan) -> Artifact:
+        """Writes the plan down. It can be called many times, and changes nothing in this object."""

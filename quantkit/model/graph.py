@@ -1,0 +1,136 @@
+"""The read-only view of a model that a backend shows to the engine."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from quantkit.model.arithmetic import Array, QParams
+
+Shape = tuple[int | None, ...]
+UNCLAMPED = (-math.inf, math.inf)
+
+
+class Mode(StrEnum):
+    """How a unit computes."""
+
+    STATIC = "static"  # integer kernel; activation ranges fixed by calibration
+    DYNAMIC = "dynamic"  # integer kernel; the input's range is measured at run time
+    WEIGHT_ONLY = "weight_only"  # weights stored as integers; activations stay float
+    FLOAT = "float"
+
+
+class Kind(StrEnum):
+    """What a unit does. A target's table has one row for each kind that it can quantize."""
+
+    CONV = "conv"
+    DEPTHWISE = "depthwise"  # one input channel per group
+    CONV_TRANSPOSE = "conv_transpose"
+    MATMUL = "matmul"  # an activation times constant weights
+    EMBEDDING = "embedding"  # rows looked up in a constant table
+    RECURRENT = "recurrent"
+    PRODUCT = "product"  # a matrix product of two activations
+    ADD = "add"
+    SUB = "sub"
+    MUL = "mul"
+    CONCAT = "concat"
+    MOVE = "move"  # picks or rearranges values: reshape, transpose, slice, split, gather, nearest resize
+    PAD = "pad"
+    MAX_POOL = "max_pool"  # also a reduction to the maximum
+    AVERAGE_POOL = "average_pool"
+    MEAN = "mean"  # also a global average pool, and a sum
+    RESIZE = "resize"  # interpolates
+    MAXIMUM = "maximum"  # element-wise maximum or minimum
+    CLAMP = "clamp"  # a Relu or Clip that no unit took in
+    LEAKY_RELU = "leaky_relu"
+    SIGMOID = "sigmoid"
+    TANH = "tanh"
+    SOFTMAX = "softmax"
+    LOG_SOFTMAX = "log_softmax"
+    L2_NORM = "l2_norm"
+    POINTWISE = "pointwise"  # any other element-wise function: hard-swish, GELU, rsqrt
+    NORM = "norm"  # layer or RMS normalization with a constant gain along the last axis
+    STATE = "state"  # tensors that are one value: a variable's reads and writes, an edge into or out of a body
+    OTHER = "other"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tensor:
+    """A float tensor. Integer, boolean and string tensors are not shown to the engine."""
+
+    shape: Shape | None = None
+    channel_axis: int = -1
+    constant: Array | None = None  # the values of a constant operand, such as an Add's
+    pinned: QParams | None = None  # the grid that training or an earlier tool left on it
+    nested: bool = False  # inside a loop or a branch, where only its extremes can be observed
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Weights:
+    """A unit's weights, viewed as [groups, out, k] and read on demand.
+
+    For a convolution, k runs over (*window, input channel of the group), the channel fastest. For a matrix product
+    it is the inner dimension. An embedding table is [1, rows, width].
+    """
+
+    key: str  # equal for units whose views show the same stored numbers in the same order
+    shape: tuple[int, int, int]
+    read: Callable[[], Array]  # float32; the caller does not write to it
+    pinned_scale: Array | None = None  # [groups, out, 1]: the symmetric grid that training left on them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """How a convolution slides over the spatial axes of its input."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[int, int], ...] | None  # before and after, per axis. None is "same", the odd cell after.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Unit:
+    """A kernel with its bias and activation, under the user's name for it."""
+
+    name: str  # unique in the graph
+    kind: Kind
+    op: str  # the format's name for the operator
+    inputs: tuple[str, ...]  # float tensors only, without weights and bias; none for an embedding
+    outputs: tuple[str, ...]  # after bias and clamp
+    weights: Weights | None = None
+    bias: Array | None = None  # [groups * out]
+    takes_bias: bool = True  # False where the kernel cannot be given one
+    window: Window | None = None  # None with weights: each position of the input is a row of k values
+    channel_axis: int = -1  # of the input and the output of a unit with weights: 1 or -1
+    clamp: tuple[float, float] = UNCLAMPED  # the fused activation: (0, inf) is Relu
+    # Without weights: scaling channel c of all inputs by f > 0 scales just channel c of the output by f, clamp aside.
+    keeps_channels: bool = False
+    refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Graph:
+    """Every operator that reads or writes a float tensor, in running order, over all signatures and bodies."""
+
+    units: tuple[Unit, ...]
+    tensors: Mapping[str, Tensor]  # all that units, inputs and outputs name
+    inputs: tuple[str, ...]  # the float tensors that the model's caller feeds
+    outputs: tuple[str, ...]  # the float tensors that the caller gets
+
+    @cached_property
+    def producers(self) -> Mapping[str, Unit]:
+        return {tensor: unit for unit in self.units for tensor in unit.outputs}
+
+    def readers(self, tensor: str) -> Sequence[Unit]:
+        return self._readers.get(tensor, ())
+
+    @cached_property
+    def _readers(self) -> Mapping[str, Sequence[Unit]]:
+        readers = defaultdict(list)
+        for unit in self.units:
+            for tensor in dict.fromkeys(unit.inputs):
+                readers[tensor].append(unit)
+        return dict(readers)

@@ -1,0 +1,41 @@
+"""Every number and choice of a quantized model. The planner makes it, and an emitter writes it down."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quantkit.model.arithmetic import Array, QParams, QuantizedWeights
+from quantkit.model.graph import Mode
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class UnitPlan:
+    """How one unit computes.
+
+    A static unit names the grid on which it reads each input and writes each output. All other units read and write
+    float. Where a reader wants another form than the writer gave, the emitter quantizes, dequantizes or requantizes,
+    once per tensor and form. A constant operand is stored as `inputs[i].quantize(values)`.
+    """
+
+    mode: Mode
+    reason: str
+    inputs: tuple[QParams, ...] = ()
+    outputs: tuple[QParams, ...] = ()  # empty for a static unit that ends in a dequantize epilogue
+    weights: QuantizedWeights | None = None
+    bias: Array | None = None  # float32 [groups * out]. With weights, it replaces the unit's own.
+    bias_codes: Array | None = None  # static: the bias at input scale x weight scale; int32, or int64 with 16 bits
+    # Per channel. The unit reads its input as float and multiplies it by these before it quantizes it.
+    input_factors: Array | None = None
+    # Per channel. The unit's result is dequantized and multiplied by these, so its output is a float tensor.
+    # A norm folds them into its gain and bias.
+    output_factors: Array | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Plan:
+    units: Mapping[str, UnitPlan]  # one for each unit of the graph
+    ports: Mapping[str, QParams] = field(default_factory=dict)  # the model's inputs and outputs that turn integer
+    # Tensors that hold the float model's values divided per channel by these. The weights already account for it.
+    divisors: Mapping[str, Array] = field(default_factory=dict)
+    form: Literal["qdq", "operators"] = "qdq"  # how ONNX spells a static unit
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,36 @@
+"""How a model is called, and the checked samples that it is called with."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantkit.model.arithmetic import Array
+from quantkit.model.graph import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Port:
+    """An input or output, under the name that users know."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape | None  # None where even the rank is unknown
+    aliases: tuple[str, ...] = ()  # other names that a sample may use, such as a Keras input's or "x:0"
+    optional: bool = False  # the model has a default for it
+    sequence: bool = False  # a list of tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    name: str  # "" for a format without signatures
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sample:
+    signature: str
+    feeds: Mapping[str, Array]  # by port name, in the port's type; a sequence is stacked on a new first axis
+    seed: int  # 64 bits of a hash of the content, so that random choices agree between shards

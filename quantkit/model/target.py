@@ -1,0 +1,50 @@
+"""What a runtime can do, as a table that the planner reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from quantkit.model.arithmetic import IntType, QParams
+from quantkit.model.graph import Kind, Mode
+
+
+class ModelFormat(StrEnum):
+    ONNX = "ONNX"
+    TFLITE = "TFLite"
+    TENSORFLOW = "TensorFlow"  # Keras, SavedModel, frozen graph, tf.function
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """A target's support for one kind of unit."""
+
+    modes: tuple[Mode, ...] = (Mode.STATIC,)  # besides float
+    same_scale: bool = False  # all inputs and outputs lie on one grid
+    fixed_output: QParams | None = None  # with 8-bit activations
+    fixed_output_16: QParams | None = None
+    sixteen_bit: bool = False  # it also takes 16-bit activations
+    float_output: bool = False  # a static kernel can end in a dequantize epilogue
+    saturates: bool = False  # without VNNI it adds pairs of products in 16 bits
+    per_channel: bool = True
+    symmetric_inputs: tuple[int, ...] = ()  # positions of inputs that need zero point 0
+    int4: bool = False  # weight-only mode takes 4-bit weights in blocks
+    speedup: float = 2.0  # of the integer kernel over float, roughly
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Target:
+    name: str
+    suffix: str
+    reads: tuple[ModelFormat, ...]
+    kernels: Mapping[Kind, Kernel]
+    activation_types: tuple[IntType, ...]  # the first is the default
+    weight_types: tuple[IntType, ...] = (IntType.I8_NARROW,)
+    asymmetric_weights: bool = False
+    symmetric_activations: bool = False  # zero points are 0
+    unsigned_if_positive: bool = False  # with symmetric activations: a tensor that is never negative takes u8
+    keeps_slow_kernels: bool = False  # integer kernels are the point, even where float would be faster
+    channel_factors: bool = True  # its emitter writes `input_factors` and `output_factors`
+    max_add_ratio: float | None = None  # of an Add's or Sub's input scale to its output scale, with 8 bits
+    max_add_ratio_16: float | None = None
+    max_requantize_ratio: float | None = None  # of input scale x weight scale (or both inputs') to the output scale
+    advice_if_slow: str = ""  # a sentence for the report of a result that is slower than float

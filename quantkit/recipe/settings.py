@@ -1,0 +1,55 @@
+"""How to quantize, as typed settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+ModeName = Literal["auto", "static", "dynamic", "weight_only", "float"]
+RangeMethod = Literal["mse", "minmax", "average", "percentile", "entropy"]
+Rounding = Literal["compensated", "nearest"]
+WeightType = Literal["int8", "int8_full", "uint8", "int4"]
+ActivationType = Literal["auto", "int8", "uint8", "int16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitSettings:
+    """The settings that a rule can change for some units."""
+
+    mode: ModeName = "auto"
+    ranges: RangeMethod = "mse"  # for the tensors that the unit writes, and the float ones that it reads
+    percentile: float = 99.999
+    rounding: Rounding = "compensated"
+    weights: WeightType = "int8"  # int8 is ±127
+    symmetric_weights: bool = True
+    per_channel: bool = True
+    block_size: int = 32  # of int4 weights
+    bounded_pairs: bool = True  # where the target's kernel can saturate
+    bias_correction: bool = True
+    equalize: bool = True  # rescale channels between static units
+    smooth: bool = True  # move outliers from a matrix product's input into its weights
+    activations: ActivationType = "auto"  # auto is the target's own 8-bit type
+    symmetric_activations: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Changes settings for the units that match all of `name`, `pattern` and `kind` that are given."""
+
+    name: str | None = None
+    pattern: str | None = None  # with * and ?, against the whole name
+    kind: str | None = None
+    settings: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(UnitSettings):
+    """Settings for all units, rules for some, and what holds for the model as a whole."""
+
+    rules: Sequence[Rule] = ()  # a later rule wins
+    form: Literal["qdq", "operators"] = "qdq"
+    io: Literal["float", "int8", "uint8"] = "float"
+    integer_only: bool = False
+    placement: Literal["table", "effect", "measured"] = "effect"  # by the target's table, effect on outputs, or time
+    min_sqnr: float | None = None
+    timing_threads: int = 1
+    timing_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by input name

@@ -1,0 +1,1 @@
+"""The tables of the runtimes that quantkit writes for."""
