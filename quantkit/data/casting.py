@@ -1,0 +1,60 @@
+"""Turns one value of a sample into an array of its input's type, and refuses what would not survive that."""
+
+from typing import Any
+
+import numpy as np
+
+from quantkit.data.item import MAX_SAMPLE_BYTES, Warn
+from quantkit.errors import DataError
+from quantkit.model.arithmetic import Array
+from quantkit.model.signature import Port
+
+TEXT_KINDS = "OSUT"
+
+
+def as_array(value: Any, where: str) -> Array:
+    """Takes NumPy, PyTorch and TensorFlow values and nested lists, without a copy where it can."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+    try:
+        return np.asarray(value.numpy() if hasattr(value, "numpy") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"{where} is not an array of one shape and type: {error}") from error
+
+
+def cast(array: Array, port: Port, where: str, warn: Warn) -> Array:
+    if array.size * max(port.dtype.itemsize, 1) > MAX_SAMPLE_BYTES:
+        raise DataError(f"{where} is larger than {MAX_SAMPLE_BYTES // 2**30} GiB. Give smaller batches.")
+    if port.dtype.kind in TEXT_KINDS:
+        return _as_text(array, where)
+    if array.dtype == object and array.size:  # as pandas gives for columns of mixed types
+        array = as_array(array.tolist(), where)
+    if array.dtype.kind in TEXT_KINDS or not np.can_cast(array.dtype, np.result_type(port.dtype, np.longdouble)):
+        found = "text" if array.dtype.kind in "SUT" else type(array.flat[0]).__name__ if array.size else array.dtype
+        raise DataError(f"{where} holds {found}, and the model takes {port.dtype} numbers. Preprocess it first.")
+    if not np.isfinite(array).all():
+        raise DataError(f"{where} holds {'NaN' if np.isnan(array).any() else 'inf'}. Mend or drop that sample.")
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(port.dtype, copy=False)
+    if port.dtype.kind in "iub":
+        if not np.array_equal(result, array):
+            raise DataError(
+                f"{where} holds {array.dtype} values from {array.min():g} to {array.max():g}, which the input's type "
+                f"{port.dtype} cannot hold exactly. Check the preprocessing and the order of the inputs."
+            )
+    elif result is not array and not np.isfinite(result).all():
+        raise DataError(f"{where} holds values too large for {port.dtype}. Check the preprocessing.")
+    elif array.dtype in (np.uint8, np.int16):
+        warn(
+            f"The data for input {port.name!r} is {array.dtype}, and was cast to {port.dtype} with no scaling applied. "
+            "If the model expects normalized values, normalize them first."
+        )
+    return result
+
+
+def _as_text(array: Array, where: str) -> Array:
+    texts = array.astype(object)
+    if not all(isinstance(text, str | bytes) for text in texts.flat):
+        raise DataError(f"{where} holds {array.dtype}, and the model takes strings.")
+    return texts

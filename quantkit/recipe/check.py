@@ -1,0 +1,103 @@
+"""Refuses recipes that are misspelt, out of range or contradictory."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from quantkit.errors import RecipeError, did_you_mean
+from quantkit.model.graph import Kind
+from quantkit.recipe.settings import Recipe, Rule, UnitSettings
+from quantkit.tables import convert_table
+
+UNIT_KEYS = tuple(field.name for field in dataclasses.fields(UnitSettings))
+RECIPE_KEYS = tuple(field.name for field in dataclasses.fields(Recipe))
+MATCH_KEYS = ("name", "pattern", "kind")
+MAX_THREADS = 1024
+MAX_BLOCK = 4096
+MAX_TIMED_VALUES = 2**31
+
+
+def checked_recipe(table: Mapping[str, object], rules: list[Rule], where: str) -> Recipe:
+    """Builds a recipe from its settings and rules. `where` opens each message."""
+    recipe = convert_table(table, Recipe, where, RecipeError, also_known=("version", "base"))
+    _check_ranges(recipe, where)
+    _check_whole(recipe, where)
+    check_agreement(recipe, recipe, where)
+    checked = (_checked_rule(rule, recipe, f"{where}, rule {number}") for number, rule in enumerate(rules, 1))
+    return dataclasses.replace(recipe, rules=tuple(checked))
+
+
+def check_agreement(settings: UnitSettings, recipe: Recipe, where: str) -> None:
+    """Refuses settings of one unit that cannot all hold."""
+    if recipe.integer_only and settings.mode not in ("auto", "static"):
+        raise RecipeError(
+            f'{where}: mode = "{settings.mode}" keeps float tensors, which integer_only forbids. Drop one of the two.'
+        )
+    if settings.weights == "int4" and settings.mode not in ("weight_only", "float"):
+        raise RecipeError(
+            f'{where}: weights = "int4" works only with mode = "weight_only", not "{settings.mode}". '
+            "Change one of the two."
+        )
+
+
+def _checked_rule(rule: Rule, recipe: Recipe, where: str) -> Rule:
+    if not isinstance(rule, Rule) or not isinstance(rule.settings, Mapping):
+        raise RecipeError(f'{where} is not a rule. Write Rule(name="fc1", settings={{"mode": "float"}}).')
+    match = convert_table({key: getattr(rule, key) for key in MATCH_KEYS}, Rule, where, RecipeError)
+    for key in rule.settings:
+        if key in RECIPE_KEYS and key not in UNIT_KEYS:
+            raise RecipeError(f"{where}: {key!r} holds for the whole model. Move it above the first rule.")
+    settings = convert_table(rule.settings, UnitSettings, where, RecipeError, also_known=MATCH_KEYS)
+    if match == Rule():
+        raise RecipeError(f"{where} does not say which units it is for. Give it a name, a pattern or a kind.")
+    if not rule.settings:
+        raise RecipeError(f'{where} changes nothing. Give it a setting, such as mode = "float".')
+    if match.kind is not None and match.kind not in tuple(Kind):
+        raise RecipeError(
+            f"{where}: {match.kind!r} is not a kind of unit.{did_you_mean(match.kind, map(str, Kind))} "
+            f"The kinds are: {', '.join(Kind)}."
+        )
+    _check_ranges(settings, where)
+    if "mode" in rule.settings:
+        check_agreement(settings, recipe, where)
+        _check_activations(settings, where)
+    return dataclasses.replace(match, settings={key: getattr(settings, key) for key in rule.settings})
+
+
+def _check_ranges(settings: UnitSettings, where: str) -> None:
+    if not 50 < settings.percentile <= 100:
+        raise RecipeError(f"{where}: percentile is {settings.percentile}. Give one above 50 and up to 100, as 99.99.")
+    if not 16 <= settings.block_size <= MAX_BLOCK or settings.block_size.bit_count() != 1:
+        raise RecipeError(f"{where}: block_size is {settings.block_size}. Give a power of 2 from 16 to {MAX_BLOCK}.")
+
+
+def _check_activations(settings: UnitSettings, where: str) -> None:
+    if settings.activations == "int16" and settings.mode not in ("auto", "static"):
+        raise RecipeError(
+            f'{where}: activations = "int16" needs static ranges, which mode = "{settings.mode}" does not have. '
+            "Drop one of the two."
+        )
+
+
+def _check_whole(recipe: Recipe, where: str) -> None:
+    _check_activations(recipe, where)
+    if recipe.io != "float" and recipe.mode in ("dynamic", "weight_only"):
+        raise RecipeError(
+            f'{where}: io = "{recipe.io}" needs static ranges, which mode = "{recipe.mode}" does not have. '
+            "Drop one of the two."
+        )
+    if recipe.integer_only and recipe.placement == "measured":
+        raise RecipeError(
+            f'{where}: placement = "measured" leaves slow units in float, which integer_only forbids. '
+            "Drop one of the two."
+        )
+    if recipe.min_sqnr is not None and not math.isfinite(recipe.min_sqnr):
+        raise RecipeError(f"{where}: min_sqnr is {recipe.min_sqnr}. Give it in decibels, as 25.")
+    if not 1 <= recipe.timing_threads <= MAX_THREADS:
+        raise RecipeError(f"{where}: timing_threads is {recipe.timing_threads}. Give 1 to {MAX_THREADS}.")
+    for name, shape in recipe.timing_shapes.items():
+        if min(shape, default=0) < 0 or math.prod(shape) > MAX_TIMED_VALUES:
+            raise RecipeError(
+                f"{where}: timing_shapes gives {name!r} the shape {list(shape)}. "
+                f"Give sizes of 0 or more, with at most {MAX_TIMED_VALUES:,} values in all."
+            )

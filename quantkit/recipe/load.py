@@ -1,0 +1,60 @@
+"""Turns a preset's name, a TOML file or a `Recipe` into a checked recipe."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from quantkit.errors import RecipeError, did_you_mean
+from quantkit.recipe.check import MATCH_KEYS, RECIPE_KEYS, checked_recipe
+from quantkit.recipe.settings import Recipe, Rule
+from quantkit.tables import read_table
+
+VERSION = 1
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
+
+
+def resolve_recipe(recipe: str | os.PathLike[str] | Recipe | None) -> Recipe:
+    if recipe is None:
+        return Recipe()
+    if isinstance(recipe, Recipe):
+        if not isinstance(recipe.rules, list | tuple):
+            raise RecipeError("The recipe's rules are not a list. Write rules=[Rule(...)].")
+        table = {key: getattr(recipe, key) for key in RECIPE_KEYS if key != "rules"}
+        return checked_recipe(table, list(recipe.rules), "The recipe")
+    if not isinstance(recipe, str | os.PathLike):
+        raise RecipeError(
+            f"A {type(recipe).__name__} is not a recipe. Give a preset's name, a TOML file or a quantkit.Recipe."
+        )
+    if isinstance(recipe, str) and (preset := _preset(recipe)):
+        return _read(preset)
+    path = Path(recipe).expanduser()
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        raise RecipeError(f"The recipe {str(recipe)!r} is neither a file nor a preset.{_offer_presets(path.name)}")
+    return _read(path)
+
+
+def _preset(name: str) -> Path | None:
+    return PRESETS.get(name.casefold().replace("-", "_"))
+
+
+def _offer_presets(name: str) -> str:
+    return f"{did_you_mean(name, PRESETS)} The presets are: {', '.join(PRESETS)}."
+
+
+def _read(path: Path) -> Recipe:
+    where = f"The recipe {path}"
+    table = read_table(path, VERSION, where, RecipeError)
+    base = str(table.pop("base", "default"))
+    preset = _preset(base)
+    if preset is None:
+        raise RecipeError(f"{where}: its base {base!r} is not a preset.{_offer_presets(base)}")
+    rules = table.pop("rules", [])
+    if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
+        raise RecipeError(f"{where}: start each rule with the line [[rules]], in double brackets.")
+    settings = read_table(preset, VERSION, where, RecipeError) | table
+    return checked_recipe(settings, [_rule(rule) for rule in rules], where)
+
+
+def _rule(table: dict[str, Any]) -> Rule:
+    match = {key: table.pop(key, None) for key in MATCH_KEYS}
+    return Rule(**match, settings=table)
