@@ -1,0 +1,91 @@
+"""What verification finds. These fields are the keys of the JSON report, so they change only with its version."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from quantkit.model.fidelity import Trial
+from quantkit.model.graph import Mode
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitFacts:
+    name: str
+    kind: str
+    op: str
+    mode: Mode  # how it really runs
+    reason: str
+    kernel: str = ""  # the runtime's; empty if the unit was not found in the file
+    weights: int = 0
+    multiplies: int = 0  # by its weights, in one call
+    sqnr_db: float | None = None  # of its output, with all the noise from earlier units
+    drop_db: float | None = None  # how far that lies under its noisiest input's
+    seconds: float | None = None
+    fell_back: bool = False
+    saturates: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    float_seconds: float
+    quantized_seconds: float
+    rounds: int
+    threads: int
+    shapes: dict[str, list[int]]
+    made_up_inputs: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperatorTime:
+    """The seconds that one call spends in all kernels of one name, by the runtime's profiler."""
+
+    operator: str
+    float_seconds: float
+    quantized_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distribution:
+    """A histogram of a float tensor over [low, high], and the range that the quantized model keeps of it."""
+
+    tensor: str
+    unit: str
+    low: float
+    high: float
+    counts: list[int]
+    kept: tuple[float, float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A unit that costs much, the likely cause, and the lines of a TOML recipe that would change it."""
+
+    unit: str
+    costs: Literal["fidelity", "time"]
+    evidence: str
+    cause: str
+    recipe: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Facts:
+    version: Literal[1] = 1
+    sqnr_db: float | None  # of the worst output
+    speedup: float | None
+    shrink: float
+    integer_share: float | None  # of the multiplications by weights
+    warnings: list[str]
+    notes: list[str]
+    target: str
+    runtime: str
+    cpu: str
+    float_bytes: int
+    quantized_bytes: int
+    samples_judged: int
+    judged_on: str
+    outputs: dict[str, float]  # SQNR in dB
+    timing: Timing | None
+    diagnosis: list[Finding]
+    trials: list[Trial]
+    operators: list[OperatorTime]
+    distributions: list[Distribution]
+    units: list[UnitFacts]

@@ -1,0 +1,45 @@
+"""The report as users hold it."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from quantkit.errors import DataError, OutputError
+from quantkit.files import check_writable, replacing
+from quantkit.report.facts import Facts
+from quantkit.report.text import as_text
+
+
+class Report(Facts):
+    """What the stock runtime made of a quantized model. It prints as text, and shows as a page in Jupyter."""
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.json` file, or one self-contained `.html` page."""
+        path = Path(path)
+        check_report_path(path)
+        with replacing(path) as staged:
+            staged.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Reads a report that was saved as `.json`."""
+        try:
+            return msgspec.json.decode(Path(path).read_bytes(), type=cls)
+        except OSError as error:
+            raise DataError(f"Cannot read the report {path}: {error.strerror}. Check the path.") from error
+        except (ValueError, RecursionError) as error:
+            raise DataError(
+                f"{path} is not a JSON report of version 1: {error}. Save it again, or update quantkit."
+            ) from error
+
+
+def check_report_path(path: Path) -> None:
+    """Fails now, before long work, if a report could not be saved to `path` later."""
+    if path.suffix.lower() not in (".json", ".html"):
+        raise OutputError(f"Cannot write the report {path}: its name must end in .json or .html.")
+    check_writable(path)

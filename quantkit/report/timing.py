@@ -1,0 +1,98 @@
+"""Times two models in turns, so that a busy machine slows both alike."""
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.errors import RecipeError, did_you_mean
+from quantkit.model.arithmetic import Array
+from quantkit.model.backend import Runner
+from quantkit.model.signature import Port, Sample, Signature
+
+Shapes = Mapping[str, Sequence[int]]
+
+_MOST_ROUNDS = 200
+_FEWEST_ROUNDS = 5
+_PATIENCE = 8  # times the budget, to reach the fewest rounds
+_TOKENS, _PIXELS = 128, 224  # for the sizes that a model leaves open
+
+
+def time_in_turns(runners: Sequence[Runner], sample: Sample, budget: float = 0.3) -> list[list[float]]:
+    """Each runner's seconds for the same number of calls, in about `budget` seconds. The first call is left out."""
+    for runner in runners:
+        runner.time(sample)
+    times: list[list[float]] = [[] for _ in runners]
+    start = time.perf_counter()
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        for runner, seconds in zip(runners, times, strict=True):
+            seconds.append(max(runner.time(sample), 1e-9))
+        if time.perf_counter() - start > budget * (1 if rounds >= _FEWEST_ROUNDS else _PATIENCE):
+            break
+    return times
+
+
+def median_ratio(before: Sequence[float], after: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(before, after, strict=False))
+
+
+def check_timing_shapes(signatures: Sequence[Signature], shapes: Shapes) -> None:
+    """Refuses a recipe's `timing_shapes` that the model cannot take."""
+    ports = {port.name: port for signature in signatures for port in signature.inputs}
+    for name, shape in shapes.items():
+        if name not in ports:
+            hint = did_you_mean(name, ports) or f" Its inputs are {', '.join(ports)}."
+            raise RecipeError(f"timing_shapes names {name!r}, which is not an input of the model.{hint}")
+        stated = ports[name].shape
+        if stated is not None and (
+            len(stated) != len(shape) or any(a not in (None, b) for a, b in zip(stated, shape, strict=True))
+        ):
+            raise RecipeError(
+                f"timing_shapes gives {name!r} the shape {list(shape)}, but the model takes {list(stated)}. "
+                "Change only the sizes that it leaves open."
+            )
+
+
+def resized(sample: Sample, shapes: Shapes) -> Sample:
+    """The sample with its values repeated or cut to fill `shapes`."""
+    feeds = {name: np.resize(x, tuple(shapes[name])) if name in shapes else x for name, x in sample.feeds.items()}
+    return replace(sample, feeds=feeds)
+
+
+def made_up_samples(signature: Signature, shapes: Shapes) -> Iterator[Sample]:
+    """Inputs to time a model on without data, the likeliest first. The caller takes the first that runs."""
+    ports = [port for port in signature.inputs if not port.optional]
+    has_tokens = any(port.dtype.kind in "iu" for port in ports)
+    # Beside token ids, open float inputs are a decoder's cache, which starts empty.
+    for integer_size, float_size in ((_TOKENS, 0 if has_tokens else None), (_TOKENS, None), (1, 1)):
+        feeds = {}
+        for port in ports:
+            shape = shapes.get(port.name) or _filled(port, integer_size if port.dtype.kind in "iub" else float_size)
+            feeds[port.name] = _made_up(port, (1, *shape) if port.sequence else tuple(shape))
+        yield Sample(signature=signature.name, feeds=feeds, seed=0)
+
+
+def _filled(port: Port, open_size: int | None) -> list[int]:
+    shape = (None,) if port.shape is None else port.shape
+    if open_size is None:
+        open_size = _PIXELS if len(shape) == 4 else _TOKENS
+    return [size if size is not None else open_size if axis else 1 for axis, size in enumerate(shape)]
+
+
+def _made_up(port: Port, shape: tuple[int, ...]) -> Array:
+    if port.dtype.kind in "iub":
+        return np.ones(shape, port.dtype)  # a valid id, mask and position
+    if port.dtype.kind in "OSU":
+        return np.full(shape, "a", port.dtype)
+    return np.random.default_rng(0).random(shape, np.float32).astype(port.dtype)
+
+
+def cpu_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*: (.+)", listing.read_text(), re.MULTILINE) if listing.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()

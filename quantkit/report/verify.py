@@ -1,0 +1,141 @@
+"""Judges a quantized model in its stock runtime, in a bounded number of samples, bytes and sessions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from quantkit.errors import RuntimeRefusal
+from quantkit.model.backend import Artifact, Backend
+from quantkit.model.fidelity import Trial
+from quantkit.model.graph import Graph, Mode
+from quantkit.model.plan import Plan
+from quantkit.model.signature import Sample
+from quantkit.model.target import Target
+from quantkit.recipe.settings import Recipe
+from quantkit.report import cautions
+from quantkit.report.contest import LARGE_MODEL, hold_contest
+from quantkit.report.facts import OperatorTime, UnitFacts
+from quantkit.report.probes import probe
+from quantkit.report.report import Report
+from quantkit.report.timing import check_timing_shapes, cpu_name
+from quantkit.report.units import describe_units
+from quantkit.report.work import multiplies, tensor_sizes
+
+_MOST_SAMPLES, _FEWEST_SAMPLES = 256, 4
+_MOST_MULTIPLIES = 250e9  # over all judged samples: a few seconds in float on one core
+_MOST_INPUT_BYTES = 64e6
+_PROBED_SAMPLES = 2
+
+
+class _Extremes(Protocol):
+    @property
+    def low(self) -> float: ...
+
+    @property
+    def high(self) -> float: ...
+
+
+class Stats(Protocol):
+    @property
+    def tensors(self) -> Mapping[str, _Extremes]: ...
+
+
+def verify(
+    backend: Backend,
+    quantized: Artifact,
+    samples: Sequence[Sample],
+    *,
+    judged_on: str,
+    recipe: Recipe,
+    target: Target,
+    plan: Plan | None = None,
+    stats: Stats | None = None,
+    warnings: Sequence[str] = (),
+    trials: Sequence[Trial] = (),
+) -> Report:
+    """Without a `plan`, the file is another tool's. Raises `RuntimeRefusal` if the quantized model does not run."""
+    check_timing_shapes(backend.signatures, recipe.timing_shapes)
+    graph, original = backend.graph, backend.original
+    sizes = tensor_sizes(graph, samples[0] if samples else None)
+    judged = _affordable(samples, graph, sizes)
+    contest = hold_contest(backend, quantized, judged, recipe)
+    inspection = quantized.inspect(graph, contest.timed_sample)
+    profiled = inspection.seconds_by_operator and original.size <= LARGE_MODEL
+    float_seconds = original.inspect(graph, contest.timed_sample).seconds_by_operator if profiled else {}
+    notes = list(quantized.notes)
+    if len(judged) < len(samples):
+        notes.append(f"To stay quick, verification took {len(judged)} of the {len(samples)} samples, evenly spread.")
+    try:
+        probes = probe(backend, quantized, _spread(judged, _PROBED_SAMPLES), sizes, plan.divisors if plan else {})
+    except RuntimeRefusal as refusal:  # the file itself runs, so the verdict stands
+        probes = {}
+        notes.append(f"The error of each unit could not be measured: {refusal}")
+    units = describe_units(graph, plan, inspection.units, probes, sizes)
+    found = [
+        *warnings,
+        *(plan.warnings if plan else ()),
+        *cautions.about_inputs(judged, _calibrated_inputs(backend, stats)),
+        *cautions.about_results(contest, target),
+        *cautions.about_units(units),
+    ]
+    return Report(
+        sqnr_db=min(contest.outputs.values(), default=None),
+        speedup=contest.speedup,
+        shrink=original.size / quantized.size,
+        integer_share=_integer_share(units),
+        warnings=list(dict.fromkeys(found)),
+        notes=notes,
+        target=target.name,
+        runtime=quantized.runtime,
+        cpu=cpu_name(),
+        float_bytes=original.size,
+        quantized_bytes=quantized.size,
+        samples_judged=len(judged),
+        judged_on=judged_on,
+        outputs=contest.outputs,
+        timing=contest.timing,
+        diagnosis=[],
+        trials=list(trials),
+        operators=_operator_times(float_seconds, inspection.seconds_by_operator),
+        distributions=[],
+        units=units,
+    )
+
+
+def _affordable(samples: Sequence[Sample], graph: Graph, sizes: Mapping[str, int]) -> list[Sample]:
+    if not samples:
+        return []
+    work = sum(multiplies(unit, sizes) for unit in graph.units)
+    input_bytes = sum(values.nbytes for values in samples[0].feeds.values())
+    count = min(_MOST_SAMPLES, _MOST_MULTIPLIES / max(work, 1), _MOST_INPUT_BYTES / max(input_bytes, 1))
+    return _spread(samples, max(_FEWEST_SAMPLES, int(count)))
+
+
+def _spread(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """From the first sample to the last, so that a data set sorted by class or signature is met all over."""
+    return [samples[round(index)] for index in np.linspace(0, len(samples) - 1, min(count, len(samples))).tolist()]
+
+
+def _calibrated_inputs(backend: Backend, stats: Stats | None) -> dict[str, tuple[float, float]]:
+    seen = stats.tensors if stats else {}
+    return {
+        port.name: (seen[name].low, seen[name].high)
+        for signature in backend.signatures
+        for port in signature.inputs
+        for name in (*port.aliases, port.name)
+        if name in seen and name in backend.graph.inputs
+    }
+
+
+def _integer_share(units: Sequence[UnitFacts]) -> float | None:
+    total = sum(unit.multiplies for unit in units)
+    integer = sum(unit.multiplies for unit in units if unit.mode in (Mode.STATIC, Mode.DYNAMIC))
+    return integer / total if total else None
+
+
+def _operator_times(before: Mapping[str, float], after: Mapping[str, float]) -> list[OperatorTime]:
+    return [
+        OperatorTime(operator=name, float_seconds=before.get(name, 0.0), quantized_seconds=after.get(name, 0.0))
+        for name in sorted({*before, *after}, key=lambda name: (-before.get(name, 0) - after.get(name, 0), name))
+    ]

@@ -1,0 +1,71 @@
+"""Figures and lists as people read them. The text, the page and the warnings share these."""
+
+from collections.abc import Sequence
+
+from quantkit.report.facts import Facts
+
+
+def byte_size(count: int) -> str:
+    return _scaled(count, {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1})
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds, {"s": 1, "ms": 1e-3, "us": 1e-6})
+
+
+def _scaled(value: float, units: dict[str, float]) -> str:
+    name = next((name for name, size in units.items() if value >= 0.9995 * size), list(units)[-1])
+    scaled = value / units[name]
+    return f"{scaled:.3g} {name}" if scaled < 999 else f"{scaled:.0f} {name}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def verdict(facts: Facts) -> dict[str, tuple[str, str]]:
+    """The four figures that a report opens with, each with the words that go with it."""
+    sizes = f"{byte_size(facts.float_bytes)} to {byte_size(facts.quantized_bytes)}"
+    return {
+        "Size": (f"{facts.shrink:.2f}x smaller" if facts.shrink >= 1 else f"{1 / facts.shrink:.2f}x larger", sizes),
+        "Speed": _speed(facts),
+        "Fidelity": _fidelity(facts),
+        "Integer": _integer(facts),
+    }
+
+
+def _speed(facts: Facts) -> tuple[str, str]:
+    speedup, timing = facts.speedup, facts.timing
+    if speedup is None or timing is None:
+        return "not timed", "the model takes no made-up input"
+    times = f"{duration(timing.float_seconds)} to {duration(timing.quantized_seconds)}"
+    return (
+        f"{speedup:.2f}x faster" if speedup >= 1 else f"{1 / speedup:.2f}x slower",
+        f"{times} on {counted(timing.threads, 'thread')}",
+    )
+
+
+def _fidelity(facts: Facts) -> tuple[str, str]:
+    if facts.sqnr_db is None:
+        return "not judged", "no samples were given"
+    return f"{facts.sqnr_db:.1f} dB", f"SQNR on {counted(facts.samples_judged, 'sample')}: {facts.judged_on}"
+
+
+def _integer(facts: Facts) -> tuple[str, str]:
+    if facts.integer_share is None:
+        return "no work", "no unit multiplies by weights"
+    return f"{facts.integer_share:.1%}", "of the multiplications by weights"
+
+
+def conditions(facts: Facts) -> str:
+    """Where and on what the figures were measured."""
+    sentence = f"Measured in {facts.runtime} on {facts.cpu}"
+    if facts.timing is None:
+        return f"{sentence}."
+    shapes = some([f"{name} {shape}" for name, shape in facts.timing.shapes.items()])
+    return f"{sentence}; timed on {'made-up ' if facts.timing.made_up_inputs else ''}{shapes}."
