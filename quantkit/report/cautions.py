@@ -8,10 +8,9 @@ from quantkit.model.graph import Mode
 from quantkit.model.signature import Sample
 from quantkit.model.target import Target
 from quantkit.report.contest import Contest
-from quantkit.report.facts import UnitFacts
+from quantkit.report.facts import FAR_DB, UnitFacts
 from quantkit.report.wording import counted, some
 
-FAR_DB = 10.0  # the error is a third of the signal
 _CLIPPED_SHARE = 0.01  # of an input's values
 _MARGIN = 0.25  # of the calibrated span: other samples of the same kind reach a little further
 _SHRUNK = 16  # times narrower than the calibrated span leaves an input 4 of its 8 bits

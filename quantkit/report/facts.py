@@ -6,6 +6,8 @@ from typing import Literal
 from quantkit.model.fidelity import Trial
 from quantkit.model.graph import Mode
 
+FAR_DB = 10.0  # far from float: the error is a third of the signal
+
 
 @dataclass(frozen=True, kw_only=True)
 class UnitFacts:
@@ -19,7 +21,8 @@ class UnitFacts:
     multiplies: int = 0  # by its weights, in one call
     sqnr_db: float | None = None  # of its output, with all the noise from earlier units
     drop_db: float | None = None  # how far that lies under its noisiest input's
-    seconds: float | None = None
+    seconds: float | None = None  # in one call, by the runtime's profiler
+    float_seconds: float | None = None
     fell_back: bool = False
     saturates: bool = False
 

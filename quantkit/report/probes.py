@@ -28,7 +28,7 @@ class Probe:
     expected: Array
     actual: Array | None  # None where the quantized model does not show it
     divisors: Array  # by which the quantized model divides each of these values
-    channel_peaks: Array  # the greatest magnitude in each channel, after that division
+    extremes: Array  # [2, channels]: the least and the greatest of all its values, after that division
 
     @property
     def sqnr_db(self) -> float | None:
@@ -46,7 +46,7 @@ class _Picks:
     places: Array
     expected: Array
     divisors: Array
-    channel_peaks: Array
+    extremes: Array
 
 
 def probe(
@@ -97,9 +97,10 @@ def _pick_all(
         places = places[np.abs(np.take(values, places)) < _SENTINEL]
         per_channel = np.asarray(divisors.get(name, np.ones(channels)), np.float32)
         grouped = values.reshape(-1, channels, inner)
-        peaks = np.maximum(grouped.max((0, 2)), -grouped.min((0, 2))) / per_channel
+        extremes = np.stack([grouped.min((0, 2)), grouped.max((0, 2))]) / per_channel
+        extremes[~(np.abs(extremes) < _SENTINEL)] = 0
         picked_divisors = per_channel[places // inner % channels] if name in divisors else np.ones(1, np.float32)
-        yield name, _Picks(values.shape, places, np.take(values, places), picked_divisors, peaks[peaks < _SENTINEL])
+        yield name, _Picks(values.shape, places, np.take(values, places), picked_divisors, extremes)
 
 
 def _same_places(tensors: Mapping[str, Array], picks: Mapping[str, _Picks]) -> dict[str, Array]:
@@ -113,11 +114,11 @@ def _same_places(tensors: Mapping[str, Array], picks: Mapping[str, _Picks]) -> d
 def _joined(pairs: Sequence[tuple[_Picks, Array | None]]) -> Probe:
     parts = [part for part, _ in pairs]
     actual = [values for _, values in pairs if values is not None]
-    peaks = [part.channel_peaks for part in parts if part.channel_peaks.shape == parts[0].channel_peaks.shape]
+    extremes = np.concatenate([part.extremes for part in parts if part.extremes.shape == parts[0].extremes.shape])
     return Probe(
         size=math.prod(parts[0].shape),
         expected=np.concatenate([part.expected for part in parts]),
         actual=np.concatenate(actual) if len(actual) == len(parts) else None,
         divisors=np.concatenate([np.broadcast_to(part.divisors, part.expected.shape) for part in parts]),
-        channel_peaks=np.max(peaks, 0),
+        extremes=np.stack([extremes.min(0), extremes.max(0)]),
     )

@@ -9,6 +9,7 @@ import msgspec
 from quantkit.errors import DataError, OutputError
 from quantkit.files import check_writable, replacing
 from quantkit.report.facts import Facts
+from quantkit.report.page.render import as_frame, as_page
 from quantkit.report.text import as_text
 
 
@@ -18,12 +19,18 @@ class Report(Facts):
     def __repr__(self) -> str:
         return as_text(self)
 
+    def _repr_html_(self) -> str:
+        return as_frame(self)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.json` file, or one self-contained `.html` page."""
         path = Path(path)
         check_report_path(path)
         with replacing(path) as staged:
-            staged.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+            if path.suffix.lower() == ".html":
+                staged.write_text(as_page(self), encoding="utf-8")
+            else:
+                staged.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

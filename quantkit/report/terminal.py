@@ -15,4 +15,8 @@ def section(title: str, lines: Sequence[str]) -> list[str]:
 
 
 def joined(lines: Iterable[str]) -> str:
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

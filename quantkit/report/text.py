@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from quantkit.model.fidelity import Trial
 from quantkit.model.graph import Mode
-from quantkit.report.facts import Facts, Finding
+from quantkit.report.facts import Facts
 from quantkit.report.terminal import joined, section, table
-from quantkit.report.wording import conditions, counted, some, verdict
+from quantkit.report.wording import conditions, counted, recipe_lines, some, verdict
 
 _MOST_ROWS = 8
 
@@ -15,6 +15,7 @@ _MOST_ROWS = 8
 def as_text(facts: Facts) -> str:
     outputs = sorted(facts.outputs.items(), key=lambda item: item[1]) if len(facts.outputs) > 1 else []
     in_float = reasons((unit.name, unit.reason) for unit in facts.units if unit.mode is Mode.FLOAT)
+    findings = [line for found in facts.diagnosis for line in (f"{found.unit}: {found.evidence}", f"  {found.cause}")]
     return joined(
         [
             *table([(title, *figure) for title, figure in verdict(facts).items()]),
@@ -24,7 +25,8 @@ def as_text(facts: Facts) -> str:
             *section("Outputs", _first(table([(name, f"{db:.1f} dB") for name, db in outputs]))),
             *section("In float", _first(in_float)),
             *section("Tried", _first(table([_trial(trial) for trial in facts.trials]), 3 * _MOST_ROWS)),
-            *section("Diagnosis", [line for finding in facts.diagnosis for line in _finding(finding)]),
+            *section("Diagnosis", findings),
+            *section("Recipe lines that would change this", recipe_lines(facts)),
             *section("Notes", facts.notes),
             *section("Warnings", facts.warnings),
         ]
@@ -54,8 +56,3 @@ def _trial(trial: Trial) -> list[str]:
     figures = ((trial.sqnr_db, "{:.1f} dB"), (trial.speedup, "{:.2f}x"), (trial.metric, "metric {:.4g}"))
     cells = ["" if value is None else form.format(value) for value, form in figures]
     return [trial.label, *cells, "kept" if trial.kept else ""]
-
-
-def _finding(finding: Finding) -> list[str]:
-    recipe = [f"    {line}" for line in finding.recipe.splitlines()]
-    return [f"{finding.unit}: {finding.evidence}", f"  {finding.cause}", *recipe]

@@ -20,6 +20,7 @@ def describe_units(
     graph: Graph,
     plan: Plan | None,
     executions: Mapping[str, Execution],
+    float_executions: Mapping[str, Execution],
     probes: Mapping[str, Probe],
     sizes: Mapping[str, int],
 ) -> list[UnitFacts]:
@@ -44,6 +45,8 @@ def describe_units(
         if execution:
             facts = replace(facts, kernel=execution.kernel, seconds=execution.seconds)
             facts = replace(facts, fell_back=execution.fell_back, saturates=execution.saturates)
+        if unit.name in float_executions:
+            facts = replace(facts, float_seconds=float_executions[unit.name].seconds)
         described.append(facts)
     return described
 

@@ -1,12 +1,12 @@
 """Judges a quantized model in its stock runtime, in a bounded number of samples, bytes and sessions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 
+from quantkit.calibration.stats import Stats
 from quantkit.errors import RuntimeRefusal
-from quantkit.model.backend import Artifact, Backend
+from quantkit.model.backend import Artifact, Backend, Inspection
 from quantkit.model.fidelity import Trial
 from quantkit.model.graph import Graph, Mode
 from quantkit.model.plan import Plan
@@ -15,9 +15,11 @@ from quantkit.model.target import Target
 from quantkit.recipe.settings import Recipe
 from quantkit.report import cautions
 from quantkit.report.contest import LARGE_MODEL, hold_contest
+from quantkit.report.diagnosis import Diagnosis
 from quantkit.report.facts import OperatorTime, UnitFacts
 from quantkit.report.probes import probe
 from quantkit.report.report import Report
+from quantkit.report.terminal import printable
 from quantkit.report.timing import check_timing_shapes, cpu_name
 from quantkit.report.units import describe_units
 from quantkit.report.work import multiplies, tensor_sizes
@@ -26,19 +28,6 @@ _MOST_SAMPLES, _FEWEST_SAMPLES = 256, 4
 _MOST_MULTIPLIES = 250e9  # over all judged samples: a few seconds in float on one core
 _MOST_INPUT_BYTES = 64e6
 _PROBED_SAMPLES = 2
-
-
-class _Extremes(Protocol):
-    @property
-    def low(self) -> float: ...
-
-    @property
-    def high(self) -> float: ...
-
-
-class Stats(Protocol):
-    @property
-    def tensors(self) -> Mapping[str, _Extremes]: ...
 
 
 def verify(
@@ -61,8 +50,9 @@ def verify(
     judged = _affordable(samples, graph, sizes)
     contest = hold_contest(backend, quantized, judged, recipe)
     inspection = quantized.inspect(graph, contest.timed_sample)
-    profiled = inspection.seconds_by_operator and original.size <= LARGE_MODEL
-    float_seconds = original.inspect(graph, contest.timed_sample).seconds_by_operator if profiled else {}
+    before = Inspection(units={}, seconds_by_operator={})
+    if inspection.seconds_by_operator and original.size <= LARGE_MODEL:
+        before = original.inspect(graph, contest.timed_sample)
     notes = list(quantized.notes)
     if len(judged) < len(samples):
         notes.append(f"To stay quick, verification took {len(judged)} of the {len(samples)} samples, evenly spread.")
@@ -71,7 +61,9 @@ def verify(
     except RuntimeRefusal as refusal:  # the file itself runs, so the verdict stands
         probes = {}
         notes.append(f"The error of each unit could not be measured: {refusal}")
-    units = describe_units(graph, plan, inspection.units, probes, sizes)
+    units = describe_units(graph, plan, inspection.units, before.units, probes, sizes)
+    diagnosis = Diagnosis(graph, units, probes, plan, recipe, target)
+    sqnr = min(contest.outputs.values(), default=None)
     found = [
         *warnings,
         *(plan.warnings if plan else ()),
@@ -80,12 +72,12 @@ def verify(
         *cautions.about_units(units),
     ]
     return Report(
-        sqnr_db=min(contest.outputs.values(), default=None),
+        sqnr_db=sqnr,
         speedup=contest.speedup,
         shrink=original.size / quantized.size,
         integer_share=_integer_share(units),
-        warnings=list(dict.fromkeys(found)),
-        notes=notes,
+        warnings=list(dict.fromkeys(map(printable, found))),
+        notes=list(map(printable, notes)),
         target=target.name,
         runtime=quantized.runtime,
         cpu=cpu_name(),
@@ -95,10 +87,10 @@ def verify(
         judged_on=judged_on,
         outputs=contest.outputs,
         timing=contest.timing,
-        diagnosis=[],
+        diagnosis=[*diagnosis.of_fidelity(sqnr), *diagnosis.of_time()],
         trials=list(trials),
-        operators=_operator_times(float_seconds, inspection.seconds_by_operator),
-        distributions=[],
+        operators=_operator_times(before.seconds_by_operator, inspection.seconds_by_operator),
+        distributions=diagnosis.distributions(),
         units=units,
     )
 

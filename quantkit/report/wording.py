@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quantkit.report.facts import Facts
+from quantkit.report.facts import FAR_DB, Facts
 
 
 def byte_size(count: int) -> str:
@@ -39,6 +39,12 @@ def verdict(facts: Facts) -> dict[str, tuple[str, str]]:
     }
 
 
+def shortfalls(facts: Facts) -> list[str]:
+    """The titles of the verdict's figures that speak against the result."""
+    bars = {"Size": (facts.shrink, 1), "Speed": (facts.speedup, 1), "Fidelity": (facts.sqnr_db, FAR_DB)}
+    return [title for title, (figure, bar) in bars.items() if figure is not None and figure < bar]
+
+
 def _speed(facts: Facts) -> tuple[str, str]:
     speedup, timing = facts.speedup, facts.timing
     if speedup is None or timing is None:
@@ -69,3 +75,7 @@ def conditions(facts: Facts) -> str:
         return f"{sentence}."
     shapes = some([f"{name} {shape}" for name, shape in facts.timing.shapes.items()])
     return f"{sentence}; timed on {'made-up ' if facts.timing.made_up_inputs else ''}{shapes}."
+
+
+def recipe_lines(facts: Facts) -> list[str]:
+    return "\n".join(finding.recipe for finding in facts.diagnosis if finding.recipe).splitlines()
