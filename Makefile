@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: setup test lint demo
+
+setup: $(INSTALLED)
+
+# uv installs TensorFlow and the rest in a fraction of pip's time.
+$(INSTALLED): setup.cfg
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[all,dev]"
+	touch $@
+
+# A file's tests share a worker, and with it their models and the import of their runtime.
+test: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(INSTALLED)
+	mkdir -p build/demo
+	$(BIN)/quantkit quantize demo/digits.onnx -o build/demo/digits.int8.onnx --report build/demo/report.html \
+		--data calibration/demo/calibration.npz --eval-data calibration/demo/evaluation.npz
