@@ -71,4 +71,6 @@ def convert_table(
 
 
 def _choices(annotation: object) -> list[str]:
-    return list(get_args(annotation)) if get_origin(annotation) is Literal else []
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from quantkit.data.casting import as_array, cast
-from quantkit.data.item import Item, Warn, show_shape
+from quantkit.data.item import Item, Warn, pick, show_shape
 from quantkit.data.naming import values_by_port
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
@@ -13,6 +13,7 @@ from quantkit.model.graph import Shape
 from quantkit.model.signature import Port
 
 Feeds = dict[str, Array]
+IMAGE_RANK = 4
 
 
 class Batcher:
@@ -27,18 +28,26 @@ class Batcher:
     def add(self, item: Item) -> Iterator[Feeds]:
         values = values_by_port(item, list(self._ports.values()), self._warn)
         arrays = {name: as_array(values[name], _where(item.origin, name)) for name in self._ports if name in values}
-        if not item.stacked or not (count := self._stack_height(arrays)):
+        if not (item.stacked or self._is_image_batch(arrays)) or not (height := self._stack_height(arrays)):
             yield from self._fit(arrays, item.origin)
             return
-        for index in range(count):
+        for index in pick(height, item.count if item.stacked else None):
             row = {name: _row(array, _shape(self._ports[name]), index) for name, array in arrays.items()}
-            yield from self._fit(row, f"{item.origin}, sample {index}")
+            yield from self._fit(row, f"sample {index} in {item.origin}" if height > 1 else item.origin)
 
     def finish(self) -> Iterator[Feeds]:
         """Fills the last fixed batch by repeating its rows, so that no sample is lost."""
         if rows := self._waiting:
             self._waiting = [rows[index % len(rows)] for index in range(self._size)]
             yield self._join("The last batch")
+
+    def _is_image_batch(self, arrays: Feeds) -> bool:
+        """A first axis of open size may be time or a graph's nodes, and is left whole. Before images it is a batch."""
+        shapes = {name: self._ports[name].shape or () for name in arrays}
+        return any(len(shape) >= IMAGE_RANK for shape in shapes.values()) and all(
+            shape[:1] == (None,) and arrays[name].ndim == len(shape) and not self._ports[name].sequence
+            for name, shape in shapes.items()
+        )
 
     def _stack_height(self, arrays: Feeds) -> int:
         """How many samples the arrays hold along their first axis, or 0 if they can only be one sample."""

@@ -1,5 +1,6 @@
 """A sample as a reader hands it over, before it is checked against the model."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,12 @@ class Item:
     value: object  # a dict by input name, a tuple in input order, or one array
     origin: str  # where the user finds it, such as "sample 3" or a file's name
     stacked: bool = False  # its first axis is known to count samples
+    count: int | None = None  # how many of a stack to take
+
+
+def pick(total: int, count: int | None) -> Sequence[int]:
+    """The same `count` places every time, in order, from all over: files are often sorted by class."""
+    return range(total) if count is None or count >= total else sorted(random.Random(0).sample(range(total), count))
 
 
 def show_shape(shape: Shape | None) -> str:

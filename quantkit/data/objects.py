@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from quantkit.data.files.paths import read_path
+from quantkit.data.files.sets import DataPath
 from quantkit.data.item import Item, Warn, required
 from quantkit.errors import DataError
 from quantkit.model.signature import Port, Signature
@@ -14,8 +15,8 @@ from quantkit.model.signature import Port, Signature
 def read_dataset(dataset: object, signatures: Sequence[Signature], warn: Warn) -> Iterator[tuple[Signature, Item]]:
     by_name = {signature.name: signature for signature in signatures}
     fed = [signature for signature in signatures if signature.inputs]
-    if isinstance(dataset, str | os.PathLike) and len(fed) > 1:
-        dataset = _parts_of_folder(Path(dataset), fed)
+    if len(fed) > 1 and (folder := _as_path(dataset)):
+        dataset = _parts_of_folder(folder, fed)
     if isinstance(dataset, Mapping) and (len(fed) > 1 or _is_by_signature(dataset, signatures)):
         if set(dataset) - set(by_name) or any(signature.name not in dataset for signature in fed):
             raise _signature_error(fed, dataset)
@@ -38,10 +39,20 @@ def _is_by_signature(dataset: Mapping[Any, object], signatures: Sequence[Signatu
     return any(signature.name in dataset and signature.name not in inputs for signature in signatures)
 
 
-def _parts_of_folder(folder: Path, signatures: Sequence[Signature]) -> dict[str, Path]:
+def _as_path(dataset: object) -> DataPath | None:
+    if isinstance(dataset, str | os.PathLike):
+        return DataPath(path=Path(dataset))
+    return dataset if isinstance(dataset, DataPath) else None
+
+
+def _parts_of_folder(folder: DataPath, signatures: Sequence[Signature]) -> dict[str, DataPath]:
     """A subfolder or a file for each signature, under the signature's name."""
-    entries = sorted(folder.iterdir()) if folder.is_dir() else []
-    return {s.name: entry for s in signatures for entry in entries if s.name in (entry.name, entry.stem)}
+    return {
+        signature.name: DataPath(path=entry, flags=folder.flags)
+        for entry in sorted(folder.path.glob("*"))  # a calibration set comes after the folder that it describes
+        for signature in signatures
+        if signature.name in (entry.name, entry.stem)
+    }
 
 
 def _signature_error(signatures: Sequence[Signature], given: Iterable[object]) -> DataError:
@@ -55,8 +66,8 @@ def _signature_error(signatures: Sequence[Signature], given: Iterable[object]) -
 
 
 def _items(dataset: Any, ports: Sequence[Port], warn: Warn, suffix: str) -> Iterator[Item]:
-    if isinstance(dataset, str | os.PathLike):
-        yield from read_path(Path(dataset), ports, warn)
+    if path := _as_path(dataset):
+        yield from read_path(path, ports, warn)
     elif _is_stacked(dataset, ports):
         yield Item(value=dataset, origin=f"the data{suffix}", stacked=True)
     else:
@@ -83,9 +94,8 @@ def _is_array(value: object) -> bool:
 
 
 def _yields_batches(dataset: Any) -> bool:
-    if hasattr(dataset, "element_spec"):  # tf.data: a batch's size is unknown, since the last may be short
-        return False
-    return getattr(dataset, "batch_sampler", None) is not None  # PyTorch's DataLoader
+    """Whether it is a tf.data.Dataset or a PyTorch DataLoader, which put the batch first where they have one."""
+    return hasattr(dataset, "element_spec") or getattr(dataset, "batch_sampler", None) is not None
 
 
 def _iterate(dataset: Any) -> Iterator[object]:

@@ -20,6 +20,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Sample, Signature
 
 MAX_WARNINGS = 20
+FEW_SAMPLES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class _Record:
     seed: int
     offset: int
     size: int
+    rows: int  # of its batch
 
 
 class _Store:
@@ -51,7 +53,8 @@ class _Store:
                 f"Cannot copy the samples to {tempfile.gettempdir()}: {error.strerror}. "
                 "Give fewer samples, or set TMPDIR to a folder with room."
             ) from error
-        return _Record(signature, int.from_bytes(digest.digest()[:8]), offset, len(packed))
+        rows = min((len(array) if array.ndim > 1 else 1 for array in feeds.values()), default=1)
+        return _Record(signature, int.from_bytes(digest.digest()[:8]), offset, len(packed), max(rows, 1))
 
     def read(self, record: _Record) -> Sample:
         with self._lock:
@@ -118,6 +121,7 @@ def open_spool(dataset: object, signatures: Sequence[Signature], *, progress: bo
         with tqdm(feeds, desc="Reading", unit=" samples", leave=False, disable=None if progress else True) as bar:
             records = [store.append(signature, arrays) for signature, arrays in bar]
         _refuse_empty(records, signatures)
+        _warn_if_poor(records, warn)
         yield Spool(store, records, tuple(warnings))
 
 
@@ -137,3 +141,20 @@ def _refuse_empty(records: Sequence[_Record], signatures: Sequence[Signature]) -
     if starved or not records:
         which = f" for the signature {starved[0]!r}" if records else ""
         raise DataError(f"The data{which} is empty. Give some samples; a generator that was read before is spent.")
+
+
+def _warn_if_poor(records: Sequence[_Record], warn: Warn) -> None:
+    for signature in dict.fromkeys(record.signature for record in records):
+        own = [record for record in records if record.signature == signature]
+        which = f" for {signature!r}" if len(own) < len(records) else ""
+        distinct = len({record.seed for record in own})
+        rows = sum(record.rows for record in own)
+        if distinct == 1 < len(own):
+            warn(f"All {len(own)} samples{which} are alike. Give different ones, like those that the model will see.")
+        elif distinct < min(FEW_SAMPLES, len(own) // 2):
+            warn(f"Only {distinct} of the {len(own)} samples{which} differ. Give 100 or more different ones.")
+        elif rows < FEW_SAMPLES:
+            warn(
+                f"The data{which} has only {rows} sample{'s' * (rows > 1)}, which may not show all that the model "
+                "will see. Give 100 or more."
+            )

@@ -13,7 +13,7 @@ from quantkit.recipe.settings import Recipe, Rule, UnitSettings
 def settings_by_unit(recipe: Recipe, graph: Graph) -> dict[str, UnitSettings]:
     """The settings of each unit, by its name. A later rule wins, and a rule that matches nothing is an error."""
     units = {unit.name: unit for unit in graph.units}
-    changes: dict[str, dict[str, object]] = {}
+    changes: dict[str, dict[str, Any]] = {}
     for number, rule in enumerate(recipe.rules, 1):
         names = _matches(rule, units)
         if not names:

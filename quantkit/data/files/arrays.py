@@ -10,13 +10,11 @@ from quantkit.data.item import MAX_SAMPLE_BYTES
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
 
-SUFFIXES = (".npy", ".npz")
-
 
 def read_arrays(path: Path) -> Array | dict[str, Array] | tuple[Array, ...]:
     try:
         if path.suffix.lower() == ".npy":
-            return np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
+            return np.asarray(np.lib.format.open_memmap(path, mode="r"))
         return _read_archive(path)
     except DataError:
         raise

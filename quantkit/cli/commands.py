@@ -1,0 +1,134 @@
+"""Runs a command. Whatever can be refused quickly is refused before the long work."""
+
+import os
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+from quantkit import pipeline
+from quantkit.calibration.stats import Stats
+from quantkit.data.files.sets import DataPath
+from quantkit.errors import OutputError, QuantkitError
+from quantkit.files import check_writable
+from quantkit.model.backend import ModelSource
+from quantkit.report.report import Report, check_report_path
+from quantkit.targets.catalog import target_for_output
+
+DATA_FLAGS = ("normalize", "size", "tokenizer", "column", "sample_rate", "count")
+READ_PATHS = ("model", "quantized", "data", "eval_data", "recipe", "tokenizer", "stats", "custom_ops")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    text: str = ""
+    warnings: Sequence[str] = ()  # those that the text does not hold
+    shortfalls: Sequence[str] = ()
+
+
+def run(options: Namespace) -> Outcome:
+    _check_outputs(options)
+    commands = {"quantize": _quantize, "calibrate": _calibrate, "compare": _compare, "inspect": _inspect}
+    return commands[options.command](options)
+
+
+def _quantize(options: Namespace) -> Outcome:
+    target = target_for_output(options.output, options.target)
+    if options.data is None and options.eval_data is None:
+        for flag in ("min_sqnr", *DATA_FLAGS):
+            if getattr(options, flag) is not None:
+                raise QuantkitError(f"--{flag.replace('_', '-')} needs samples. Give --data or --eval-data.")
+    result = pipeline.quantize(
+        _model(options),
+        _data(options.data, options),
+        recipe=options.recipe,
+        target=target.name,
+        stats=reduce(Stats.merge, map(Stats.load, options.stats)) if options.stats else None,
+        eval_data=_data(options.eval_data, options),
+        cluster=options.cluster,
+        progress=not options.quiet,
+    )
+    result.save(options.output)
+    return _judge(result.report, options)
+
+
+def _calibrate(options: Namespace) -> Outcome:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", category=UserWarning, module=r"quantkit\.")
+        stats = pipeline.calibrate(
+            _model(options),
+            _data(options.data, options),
+            recipe=options.recipe,
+            target=options.target,
+            cluster=options.cluster,
+            progress=not options.quiet,
+        )
+    stats.save(options.output)
+    text = "" if options.quiet else f"Saved the statistics of {stats.samples} samples to {options.output}."
+    return Outcome(text=text, warnings=[str(warning.message) for warning in caught])
+
+
+def _compare(options: Namespace) -> Outcome:
+    quantized = pipeline.load(options.quantized, custom_ops=options.custom_ops)
+    report = pipeline.compare(_model(options), quantized, _data(options.data, options), progress=not options.quiet)
+    return _judge(report, options)
+
+
+def _inspect(options: Namespace) -> Outcome:
+    return Outcome(text=str(pipeline.inspect(_model(options), recipe=options.recipe, target=options.target)))
+
+
+def _model(options: Namespace) -> ModelSource:
+    return pipeline.load(options.model, inputs=options.inputs, outputs=options.outputs, custom_ops=options.custom_ops)
+
+
+def _data(path: Path | None, options: Namespace) -> DataPath | None:
+    flags = {flag: value for flag in DATA_FLAGS if (value := getattr(options, flag)) is not None}
+    return None if path is None else DataPath(path=path, flags=flags)
+
+
+def _judge(report: Report, options: Namespace) -> Outcome:
+    if options.report:
+        report.save(options.report)
+    bars = (
+        ("The SQNR", report.sqnr_db, " dB", "--min-sqnr", options.min_sqnr),
+        ("The speed-up", report.speedup, "x", "--min-speedup", options.min_speedup),
+    )
+    shortfalls = [
+        f"{figure} {'was not measured' if found is None else f'is {found:.2f}{unit}'}, and {flag} asks for {bar:g}."
+        for figure, found, unit, flag, bar in bars
+        if bar is not None and not (found is not None and found >= bar)
+    ]
+    if options.quiet:
+        return Outcome(warnings=report.warnings, shortfalls=shortfalls)
+    return Outcome(text=str(report), shortfalls=shortfalls)
+
+
+def _check_outputs(options: Namespace) -> None:
+    given = [value for name in READ_PATHS if (value := getattr(options, name, None))]
+    taken = [Path(path) for value in given for path in (value if isinstance(value, list) else [value])]
+    models = [getattr(options, name) for name in ("model", "quantized") if hasattr(options, name)]
+    for name, check in (("output", check_writable), ("report", check_report_path)):
+        if (path := getattr(options, name, None)) is None:
+            continue
+        for other in taken:
+            if _lies_in(other, path):
+                raise OutputError(
+                    f"Writing {path} would destroy {other}, which this command needs. Choose another name."
+                )
+        for model in models:
+            if _lies_in(path, model):
+                raise OutputError(f"{path} lies inside the model {model}. Choose a place outside it.")
+        check(path)
+        taken.append(path)
+
+
+def _lies_in(inner: Path, outer: Path) -> bool:
+    """Whether `inner` is `outer` or is below it, under any of its names."""
+    inner, outer = Path(os.path.realpath(inner)), Path(os.path.realpath(outer))
+    try:
+        return inner.is_relative_to(outer) or inner.samefile(outer)
+    except OSError:
+        return False

@@ -1,0 +1,144 @@
+"""The commands and their flags. Nothing here imports a runtime."""
+
+import argparse
+import math
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+COMMANDS = {
+    "quantize": (
+        "write a quantized model, and report on it",
+        "quantkit quantize resnet50.onnx --data photos/ --normalize imagenet -o int8.onnx --report report.html",
+        "quantkit quantize bert.onnx --data sentences.txt --tokenizer tokenizer.json -o int8.onnx",
+        "quantkit quantize model.keras --data samples/ --recipe integer_only -o model.tflite",
+        "quantkit quantize decoder.onnx --recipe int4 -o int4.onnx",
+    ),
+    "calibrate": (
+        "gather statistics, for quantize --stats",
+        "quantkit calibrate model.onnx --data samples/ -o model.stats",
+    ),
+    "compare": (
+        "report on any tool's quantized model",
+        "quantkit compare float.onnx int8.onnx --data samples/ --min-sqnr 20",
+    ),
+    "inspect": (
+        "show inputs, outputs, units and what would stay float",
+        "quantkit inspect model.onnx",
+    ),
+}
+EXIT_CODES = "exit codes: 0 done, 1 short of --min-sqnr or --min-speedup, 2 wrong input, 130 interrupted"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"quantkit: {message}. See `{self.prog} --help`.\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = _Parser(
+        prog="quantkit",
+        description="Post-training quantization of ONNX, Keras, SavedModel and TFLite models.",
+        epilog=_epilog(*(examples[0] for _, *examples in COMMANDS.values())),
+        formatter_class=layout,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"quantkit {version('quantkit')}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+    for name, (purpose, *examples) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose.capitalize()}.",
+            epilog=_epilog(*examples),
+            formatter_class=layout,
+            allow_abbrev=False,
+        )
+        _add_main_flags(command, name)
+        if name != "inspect":
+            _add_data_flags(command)
+        _add_model_flags(command)
+    return parser
+
+
+def _epilog(*examples: str) -> str:
+    return "\n  ".join(["examples:", *examples]) + f"\n\n{EXIT_CODES}"
+
+
+def _add_main_flags(command: argparse.ArgumentParser, name: str) -> None:
+    add = command.add_argument
+    add("model", type=Path, metavar="FLOAT" if name == "compare" else "MODEL", help="the float model")
+    if name == "compare":
+        add("quantized", type=Path, metavar="QUANTIZED", help="the quantized model")
+    if name != "inspect":
+        samples = "a folder or file of arrays, images, text or sound, or a calibration set (.toml)"
+        add("--data", type=_path, required=name != "quantize", help=samples)
+    if name == "quantize":
+        result = "the result: .onnx, .tflite, .savedmodel or .mlir"
+        add("-o", "--output", type=_path, required=True, metavar="OUT", help=result)
+        add(
+            "--stats", type=_path, nargs="+", action="extend", metavar="FILE", help="from calibrate; several are merged"
+        )
+        add("--eval-data", type=_path, metavar="DATA", help="other samples to judge the result on")
+    if name == "calibrate":
+        add("-o", "--output", type=_path, required=True, metavar="STATS", help="the file of statistics")
+    if name != "compare":
+        presets = "default, minmax, dynamic, weight_only, int4, integer_only, fastest, or a TOML file"
+        add("--recipe", metavar="NAME|FILE", help=presets)
+        targets = "onnxruntime, onnx, litert, tflite-micro, xla, onednn, stablehlo or stablehlo-quant"
+        add("--target", metavar="NAME", help=f"where it will run: {targets}")
+    if name in ("quantize", "compare"):
+        add("--report", type=_path, metavar="FILE", help="also save the report, as .html or .json")
+        add("--min-sqnr", type=_number, metavar="DB", help="exit with 1 if the worst output is less faithful")
+        add("--min-speedup", type=_number, metavar="TIMES", help="exit with 1 if it gains less over float")
+    if name in ("quantize", "calibrate"):
+        add("--cluster", metavar="ADDRESS", help="a Dask scheduler to calibrate on")
+    if name != "inspect":
+        add("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    add("--verbose", action="store_true", help="also show the runtimes' own logs")
+
+
+def _add_data_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("reading data (a calibration set has more settings)").add_argument
+    names = "images: imagenet, unit (0..1), signed (-1..1), none (0..255), caffe, clip; sound: signed, standard, none"
+    add("--normalize", type=str.casefold, metavar="NAME", help=names)
+    add("--size", type=_size, metavar="N|HxW", help="of images, where the model leaves it open")
+    add("--tokenizer", metavar="FILE", help="the model's tokenizer.json, for text")
+    add("--column", type=_column, action="append", metavar="NAME|N", help="of a table's text; twice for pairs")
+    add("--sample-rate", type=int, metavar="HZ", help="that the model expects of sound")
+    add("--count", type=int, metavar="N", help="how many samples to take (default: all arrays, or 256 of other data)")
+
+
+def _add_model_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("opening the model (few models need these)").add_argument
+    add("--inputs", nargs="+", action="extend", default=[], metavar="NAME", help="start the model at these tensors")
+    add("--outputs", nargs="+", action="extend", default=[], metavar="NAME", help="end the model at these tensors")
+    libraries = "shared libraries with the model's custom operators"
+    add("--custom-ops", type=_path, nargs="+", action="extend", default=[], metavar="FILE", help=libraries)
+
+
+def _path(text: str) -> Path:
+    if not text:  # as from a shell variable that is not set; Path("") would be the current folder
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text)
+
+
+def _number(text: str) -> float:
+    try:
+        if math.isfinite(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a plain number, such as 20 or 1.5")
+
+
+def _size(text: str) -> int | tuple[int, ...]:
+    sides = text.casefold().split("x")
+    if len(sides) > 2 or not all(side.isdecimal() for side in sides):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 224 or 240x320 (height first)")
+    return int(text) if len(sides) == 1 else tuple(map(int, sides))
+
+
+def _column(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text

@@ -1,0 +1,93 @@
+"""Finds the files of samples in a folder, and counts the strays."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from enum import StrEnum
+from pathlib import Path
+
+from quantkit.data.item import Warn
+from quantkit.errors import DataError
+
+
+class Medium(StrEnum):
+    ARRAYS = "arrays"
+    IMAGES = "images"
+    SOUND = "sound"
+    TEXT = "text"
+
+
+SUFFIXES = {
+    Medium.ARRAYS: (".npy", ".npz"),
+    Medium.IMAGES: (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+    Medium.SOUND: (".wav", ".flac"),
+    Medium.TEXT: (".txt", ".csv", ".tsv", ".jsonl", ".ndjson"),
+}
+MEDIA = {suffix: medium for medium, suffixes in SUFFIXES.items() for suffix in suffixes}
+SIDE_FILES = frozenset({"labels", "classes", "targets", "readme", "license", "licence", "vocab", "merges"})
+MAX_FILES = 5_000_000
+MAX_STRAYS_OF_A_MEDIUM = 2  # more files than this of a second medium are not strays, unless they are under a tenth
+
+
+def list_samples(path: Path, pattern: str, likely: Collection[Medium], warn: Warn) -> tuple[Medium, list[Path]]:
+    """The files in order of their names. In a mixed folder, the media that are `likely` for the model come first."""
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        raise DataError(f"The data {path} does not exist. Check the path.")
+    if not path.is_dir():
+        if not path.is_file() or path.suffix.lower() not in MEDIA:
+            raise DataError(f"The data {path} is not a kind of file that quantkit reads. {_offer_suffixes()}")
+        return MEDIA[path.suffix.lower()], [path]
+    files = sorted(_matching(path, pattern) if pattern else _walk(path))
+    by_medium = defaultdict(list)
+    for file in files:
+        if (medium := MEDIA.get(file.suffix.lower())) and not _is_stray(file.relative_to(path), medium):
+            by_medium[medium].append(file)
+    if not by_medium:
+        found = f"holds no samples, only {_name_some(files)}" if files else "is empty"
+        raise DataError(f"The data {path / pattern} {found}. {_offer_suffixes()}")
+    media = [medium for medium in by_medium if medium in likely] or list(by_medium)
+    first, *others = sorted(media, key=lambda medium: -len(by_medium[medium]))
+    samples = by_medium[first]
+    if others and len(by_medium[others[0]]) > max(min(MAX_STRAYS_OF_A_MEDIUM, len(samples) - 1), len(samples) // 10):
+        raise DataError(
+            f"The data {path} holds both {first} and {others[0]}. Move one of them away, "
+            f'or choose in a calibration set, as in: files = "{path.name}/*{samples[0].suffix}"'
+        )
+    if strays := sorted(set(files) - set(samples)):
+        warn(f"Skipped {len(strays)} stray file{'s' * (len(strays) > 1)} in {path}: {_name_some(strays)}.")
+    return first, samples
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return [file for file in folder.glob(pattern.replace("[", "[[]")) if not file.is_dir()]
+    except ValueError as error:
+        raise DataError(f"The pattern {pattern!r} is wrong: {error}.") from error
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Follows links to folders, each folder once."""
+    seen, waiting, count = {folder.resolve()}, [folder], 0
+    while waiting:
+        for entry in sorted(waiting.pop().iterdir()):
+            if not entry.is_dir():
+                count += 1
+                yield entry
+            elif not entry.name.startswith(".") and entry.resolve() not in seen:
+                seen.add(entry.resolve())
+                waiting.append(entry)
+        if count > MAX_FILES:
+            raise DataError(f"The data {folder} holds more than {MAX_FILES:,} files. Give one of its subfolders.")
+
+
+def _is_stray(relative: Path, medium: Medium) -> bool:
+    is_side_file = medium in (Medium.ARRAYS, Medium.TEXT) and relative.stem.casefold() in SIDE_FILES
+    return is_side_file or any(part.startswith(".") and part != ".." for part in relative.parts)
+
+
+def _name_some(files: Sequence[Path]) -> str:
+    return ", ".join(file.name for file in files[:3]) + (" and others" if len(files) > 3 else "")
+
+
+def _offer_suffixes() -> str:
+    return f"Give a calibration set (.toml), or files that end in: {' '.join(MEDIA)}"

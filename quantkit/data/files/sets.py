@@ -1,0 +1,73 @@
+"""A calibration set: where the files are, how many to take, and how to turn them into the model's inputs."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from quantkit.errors import DataError
+from quantkit.tables import convert_table, read_table
+
+VERSION = 1
+Count = Annotated[int, Meta(ge=1)]
+Side = Annotated[int, Meta(ge=1, le=16384)]
+Numbers = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=3)]
+Column = Count | str
+Normalization = Literal["imagenet", "unit", "signed", "none", "caffe", "clip", "standard"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrationSet:
+    """None is a setting that the user left open."""
+
+    files: str = "."  # a file, a folder, or a pattern with * and **
+    count: Count | None = None
+    normalize: Normalization | None = None
+
+    size: Side | tuple[Side, Side] | None = None  # height and width
+    resize: Side | None = None  # of the shorter side, before the centre is cut out
+    fit: Literal["crop", "stretch", "pad"] | None = None
+    interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] | None = None
+    channels: Literal["rgb", "bgr", "grey"] | None = None
+    layout: Literal["channels_first", "channels_last"] | None = None
+    scale: Annotated[float, Meta(gt=0)] | None = None
+    mean: Numbers | None = None
+    deviation: Numbers | None = None
+
+    tokenizer: str | None = None
+    column: Column | Annotated[tuple[Column, ...], Meta(min_length=1, max_length=2)] | None = None
+    length: Annotated[int, Meta(ge=1, le=2**24)] | None = None  # in tokens, or in frames of sound
+    sample_rate: Annotated[int, Meta(ge=1000, le=768000)] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataPath:
+    """A file, a folder or a calibration set, with the settings that the command line lays over it."""
+
+    path: Path
+    flags: Mapping[str, object] = dataclasses.field(default_factory=dict)
+
+
+def resolve_set(data: DataPath) -> tuple[Path, str, CalibrationSet]:
+    """The file or folder to read, a pattern inside it or "", and the settings."""
+    path = data.path.expanduser()
+    if path.suffix.lower() != ".toml" or path.is_dir():
+        return path, "", convert_table(data.flags, CalibrationSet, "The data's flags", DataError)
+    where = f"The calibration set {path}"
+    table = read_table(path, VERSION, where, DataError)
+    if "files" not in table:
+        raise DataError(f'{where} does not say where its samples are. Add a line such as: files = "photos"')
+    if isinstance(table.get("tokenizer"), str):
+        table["tokenizer"] = str(_beside(path, table["tokenizer"]))
+    settings = convert_table({**table, **data.flags}, CalibrationSet, where, DataError, also_known=("version",))
+    parts = Path(settings.files.replace("\\", "/")).parts
+    plain = next((index for index, part in enumerate(parts) if "*" in part), len(parts))
+    return _beside(path, str(Path(*parts[:plain]))), "/".join(parts[plain:]), settings
+
+
+def _beside(description: Path, name: str) -> Path:
+    name = name.replace("\\", "/")  # so that a set written on Windows works everywhere
+    return Path.home() / name[2:] if name.startswith("~/") else description.parent / name

@@ -1,0 +1,161 @@
+"""Reads texts from plain lines, CSV, TSV and JSON Lines."""
+
+import csv
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from quantkit.errors import DataError, did_you_mean
+
+Text = tuple[str, ...]  # one text, or a pair
+Columns = int | str | tuple[int | str, ...] | None
+TEXT_NAMES = ("text", "sentence", "content", "prompt", "review", "question", "document")
+SEPARATORS = "\t,;|"
+MAX_LINE = 2**24
+MAX_TITLE_LINES = 50
+
+
+def read_texts(path: Path, column: Columns) -> Iterator[tuple[int, Text]]:
+    """Each text with its line number. Empty ones are left out."""
+    wanted = () if column is None else column if isinstance(column, tuple) else (column,)
+    suffix = path.suffix.lower()
+    if suffix in (".jsonl", ".ndjson"):
+        texts = _json_texts(path, wanted)
+    elif suffix == ".txt" and not wanted:
+        texts = ((number, (line,)) for number, line in enumerate(_lines(path), 1))
+    else:
+        texts = _table_texts(path, wanted)
+    for number, text in texts:
+        if any(stripped := tuple(part.strip() for part in text)):
+            yield number, stripped
+
+
+def _lines(path: Path) -> Generator[str, None, None]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while line := file.readline(MAX_LINE + 1):
+                if len(line) > MAX_LINE:
+                    raise DataError(
+                        f"{path} has a line of over {MAX_LINE:,} characters. Put each text on its own line."
+                    )
+                if "\0" in line:
+                    raise UnicodeError
+                yield line
+    except UnicodeError as error:
+        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _json_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int, Text]]:
+    keys: list[str] = []
+    for number, line in enumerate(_lines(path), 1):
+        if not line.strip():
+            continue
+        where = f"{path}, line {number}"
+        try:
+            record = msgspec.json.decode(line, type=str | dict[str, object])
+        except (msgspec.MsgspecError, RecursionError) as error:
+            raise DataError(f"{where} is not a JSON object or string ({error}). Put one on each line.") from error
+        if isinstance(record, str):
+            yield number, (record,)
+            continue
+        names, values = list(record), list(record.values())
+        places = _places(names, keys or wanted, where)
+        if places is None:
+            raise _no_column(where, names, keys or wanted)
+        keys = [names[place] for place in places]
+        text = tuple("" if values[place] is None else values[place] for place in places)
+        if not all(isinstance(part, str) for part in text):
+            raise DataError(f"{where}: {' or '.join(map(repr, keys))} is not a string. Choose another with --column.")
+        yield number, tuple(map(str, text))
+
+
+def _table_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int, Text]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    skip, separator, width, places = _find_header(path, wanted)
+    quoted = separator != "\t" or _tabs_are_quoted(path, skip)
+    lines = itertools.islice(_lines(path), skip, None)
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    rows = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=width > 1, strict=True)
+    try:
+        for cells in rows:
+            number = skip + rows.line_num
+            if not any(map(str.strip, cells)):
+                continue
+            if width == 1:  # a lone column needs no quotes around its commas
+                cells = [separator.join(cells)]
+            if len(cells) <= max(places) or any(map(str.strip, cells[width:])):
+                raise DataError(
+                    f"{path}, line {number} has {len(cells)} cells, and the first row has {width}. "
+                    f"Put quotes around a text that holds {separator!r}, and remove lines that are not rows."
+                )
+            yield number, tuple(cells[place] for place in places)
+    except csv.Error as error:
+        raise DataError(f"{path}, line {skip + rows.line_num}: {error}. Check the quotes up to there.") from error
+
+
+def _find_header(path: Path, wanted: Sequence[int | str]) -> tuple[int, str, int, list[int]]:
+    """The lines to skip, the separator, the number of columns, and the places of the wanted ones."""
+    with closing(_lines(path)) as lines:
+        top = list(itertools.islice(lines, MAX_TITLE_LINES))
+    headless = bool(wanted) and all(isinstance(column, int) for column in wanted)
+    separators = ("\t" if path.suffix.lower() != ".csv" else ",") + ("" if headless else SEPARATORS)
+    first: list[str] = []
+    for number, line in enumerate(top, 1):
+        if not line.strip():
+            continue
+        splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in separators}
+        first = first or max(splits.values(), key=len)
+        for separator, cells in splits.items():
+            if (places := _places(cells, wanted, f"{path}, line {number}")) is not None:
+                return number - headless, separator, len(cells), places
+        if headless:
+            break
+    raise _no_column(str(path), first, wanted)
+
+
+def _tabs_are_quoted(path: Path, skip: int) -> bool:
+    """Spreadsheets quote a TSV file's cells. Data sets such as GLUE do not, and their quotes are part of the text."""
+    try:
+        with closing(_lines(path)) as lines:
+            rows = csv.reader(itertools.islice(lines, skip, None), delimiter="\t", skipinitialspace=True, strict=True)
+            return not any("\t" in cell and "\n" in cell for cells in rows for cell in cells)
+    except csv.Error:
+        return False
+
+
+def _places(names: Sequence[str], wanted: Sequence[int | str], where: str) -> list[int] | None:
+    folded = [_fold(name) for name in names]
+    if not wanted:
+        wanted = [name for name in folded if name in TEXT_NAMES]
+        if len(set(wanted)) > 1:
+            raise DataError(f"{where} has several columns of text: {', '.join(wanted)}. Choose with --column.")
+    places = []
+    for column in wanted:
+        if isinstance(column, int):
+            found = [column - 1] if column <= len(names) else []
+        else:
+            found = [index for index, name in enumerate(folded) if name == _fold(column)]
+        if len(found) > 1:
+            raise DataError(f"{where} has two columns named {column!r}. Rename one.")
+        places += found
+    return places if wanted and len(places) == len(wanted) else None
+
+
+def _fold(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _no_column(where: str, names: Sequence[str], wanted: Sequence[int | str]) -> DataError:
+    if not names:
+        return DataError(f"{where} is empty. Give some samples.")
+    asked = " and ".join(map(repr, wanted)) or f"named {' or '.join(TEXT_NAMES[:2])}"
+    shown = [name[:40] for name in names[:12]]
+    near = did_you_mean(str(wanted[0]), shown) if wanted else ""
+    return DataError(
+        f"{where} has no column {asked}. It starts with {shown}.{near} "
+        "Name the text's column with --column, or give its number if there is no header."
+    )
