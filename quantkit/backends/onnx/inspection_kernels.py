@@ -1,0 +1,124 @@
+"""What ONNX Runtime's kernels compute in, and which weights overflow them."""
+
+from collections.abc import Set
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.model.arithmetic import Array
+from quantkit.model.graph import Mode
+
+# What the runtime puts around a kernel to convert its type or layout.
+GLUE = frozenset({"QuantizeLinear", "DequantizeLinear", "Transpose", "Reshape", "ReorderInput", "ReorderOutput"})
+
+_PAIR_BOUND = 128  # 255 x 128 still fits into 16 bits
+_CODES = frozenset({ir.DataType.INT8, ir.DataType.UINT8})
+_WEIGHT_ONLY = frozenset(
+    {"MatMulNBits", "GatherBlockQuantized", "MatMulBnb4", "MatMulFpQ4", "QEmbedLayerNormalization"}
+)
+_INTEGER_INPUT = frozenset({"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QGemm", "QAttention"})
+_MOVERS = frozenset(
+    {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Identity", "MaxPool", "NhwcMaxPool"}
+    | {"Pad", "ReduceMax", "ReduceMin", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"}
+    | {"Transpose", "Unsqueeze", "Clip", "Relu", "Max", "Min"}
+)
+# Float operators that the runtime can turn into an integer kernel, and how many of their inputs must be quantized.
+_FUSABLE_PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
+_FUSABLE = frozenset({"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"})
+_WEIGHT_POSITIONS = {"QLinearConv": (3,), "QLinearMatMul": (3,), "QGemm": (3,), "DynamicQuantizeLSTM": (1, 2)}
+
+
+def integer_values(model: ir.Model) -> set[ir.Value]:
+    """The 8-bit tensors of an optimized graph, which the runtime saves without most types."""
+    integers: set[ir.Value] = set()
+    for node in model.graph.all_nodes():
+        integers.update(value for value in node.inputs if value and value.dtype in _CODES)
+        quantizes = node.op_type.endswith("QuantizeLinear") or node.op_type.startswith("QLinear")
+        requantizes = node.op_type == "QGemm" and len(node.inputs) > 7 and node.inputs[7] is not None
+        if quantizes or requantizes:
+            integers.add(node.outputs[0])
+        elif node.op_type in _MOVERS and node.inputs[0] in integers:
+            integers.update(node.outputs)
+    return integers
+
+
+def mode_of(kernel: ir.Node, written: ir.Node, integers: Set[ir.Value], *, has_weights: bool) -> Mode:
+    """How `kernel`, which the runtime made of the file's node `written`, computes."""
+    op = kernel.op_type
+    if op in _WEIGHT_ONLY:
+        return Mode.WEIGHT_ONLY
+    if op.startswith("DynamicQuantize"):
+        return Mode.DYNAMIC
+    if op in _INTEGER_INPUT or op.startswith("QLinear"):
+        return Mode.DYNAMIC if _is_quantized_on_the_fly(kernel.inputs[0]) else Mode.STATIC
+    if has_weights:
+        operands = written.inputs[:1] if written.op_type == "Gather" else written.inputs[1:3]
+        return Mode.WEIGHT_ONLY if any(_stored_codes(operand) for operand in operands) else Mode.FLOAT
+    return Mode.STATIC if op in _MOVERS and kernel.inputs[0] in integers else Mode.FLOAT
+
+
+def asks_for_integer(node: ir.Node) -> bool:
+    """Whether the file wraps a float operator in the Q/DQ pattern of an integer kernel."""
+    if node.op_type in _FUSABLE_PRODUCTS:
+        return all(_producer_type(value) == "DequantizeLinear" for value in node.inputs[:2])
+    if node.op_type not in _FUSABLE:
+        return False
+    readers = node.outputs[0].consumers()
+    quantized_after = bool(readers) and all(reader.op_type == "QuantizeLinear" for reader in readers)
+    return quantized_after and all(_producer_type(value) == "DequantizeLinear" for value in node.inputs)
+
+
+def can_saturate(node: ir.Node) -> bool:
+    """Whether two neighbouring u8 x s8 products of an integer kernel can overflow 16 bits, as x86 without VNNI adds."""
+    for position in _WEIGHT_POSITIONS.get(node.op_type, (1,)):
+        tensor = _stored_codes(node.inputs[position]) if position < len(node.inputs) else None
+        if tensor is not None and tensor.dtype == ir.DataType.INT8 and _exceeds_bound(node, tensor.numpy()):
+            return True
+    return False
+
+
+def _exceeds_bound(node: ir.Node, codes: Array) -> bool:
+    both_pairings = False
+    if "Conv" in node.op_type:
+        if codes.shape[1] == 1 and node.attributes.get_int("group", 1) == codes.shape[0] > 1:
+            return False  # depthwise kernels widen first
+        if node.op_type == "ConvInteger":
+            return False  # its weights are the unsigned side of the product
+        both_pairings = codes.shape[1] % 2 == 1
+        rows = np.moveaxis(codes, 1, -1).reshape(len(codes), -1)
+    elif node.attributes.get_int("transB", 0) or codes.ndim < 2:
+        rows = codes
+    else:
+        source = node.inputs[1]
+        transposed = _producer_type(source) == "Transpose"
+        rows = codes if transposed else np.swapaxes(codes, -1, -2)
+    for first in (0, 1) if both_pairings else (0,):
+        sums = np.add(rows[..., first:-1:2], rows[..., first + 1 :: 2], dtype=np.int16)
+        if sums.size and max(int(sums.max()), -int(sums.min())) > _PAIR_BOUND:
+            return True
+    return False
+
+
+def _producer_type(value: ir.Value | None) -> str | None:
+    producer = value and value.producer()
+    return producer.op_type if producer else None
+
+
+def _is_quantized_on_the_fly(value: ir.Value | None) -> bool:
+    while value and (producer := value.producer()):
+        if producer.op_type == "QuantizeLinear":
+            return _producer_type(producer.inputs[1]) is not None
+        if producer.op_type not in _MOVERS:
+            return producer.op_type == "DynamicQuantizeLinear"
+        value = producer.inputs[0]
+    return False
+
+
+def _stored_codes(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The narrow integer constant that `value` is, or is decoded from."""
+    while value and (producer := value.producer()):
+        if producer.op_type not in ("DequantizeLinear", "Cast", "Mul", "Sub", "Transpose", "Reshape"):
+            return None
+        value = producer.inputs[0]
+    tensor = value.const_value if value else None
+    return tensor if tensor is not None and tensor.dtype.is_integer() and tensor.dtype.bitwidth <= 8 else None

@@ -1,0 +1,173 @@
+"""Rules that fold batch normalization and arithmetic with constants into the weights and bias before them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_only_for
+from quantkit.backends.onnx.prepare.shape_arithmetic import operand
+from quantkit.backends.onnx.prepare.sizes import array, rank, scalar, sizes
+from quantkit.backends.onnx.storage import computed
+from quantkit.model.arithmetic import Array
+
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_MASKING = 1e4  # a constant of this size masks its tensor; as a bias it would ruin the weights' scale
+_MOST_PENDING = 8  # factors that wait to be applied to one weight when it is read
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Layer:
+    """A product with constant float weights, and its constant bias."""
+
+    node: ir.Node
+    weights: ir.Value
+    shape: tuple[int, ...]
+    bias: Array | None
+    adder: ir.Node | None = None  # a MatMul's bias is a node of its own
+
+    @property
+    def channels(self) -> int:
+        if self.node.op_type == "ConvTranspose":
+            return self.shape[1] * self.node.attributes.get_int("group", 1)
+        return self.shape[0] if self._channels_first else self.shape[1]
+
+    @property
+    def _channels_first(self) -> bool:
+        return self.node.op_type == "Conv" or bool(self.node.attributes.get_int("transB", 0))
+
+    @property
+    def trailing_axes(self) -> int:
+        """Those of the output, after its channel axis."""
+        return len(self.shape) - 2
+
+    @property
+    def least_rank(self) -> int:
+        return (rank(self.node.outputs[0]) or 1) if self.node.op_type == "MatMul" else len(self.shape)
+
+    def spread(self, factors: Array) -> Array:
+        """Factors per output channel, shaped to multiply the weights."""
+        if self.node.op_type == "ConvTranspose":
+            groups = self.node.attributes.get_int("group", 1)
+            factors = np.repeat(factors.reshape(groups, -1), self.shape[0] // groups, axis=0)
+        else:
+            factors = factors[:, None] if self._channels_first else factors[None]
+        return factors.reshape(factors.shape + (1,) * self.trailing_axes)
+
+
+def _as_layer(node: ir.Node | None, adder: ir.Node | None = None, bias: ir.Value | None = None) -> _Layer | None:
+    weights = operand(node, 1) if node else None
+    if node is None or weights is None or weights.const_value is None or weights.dtype != ir.DataType.FLOAT:
+        return None
+    shape, bias = weights.const_value.shape.numpy(), bias or operand(node, 2)
+    if (len(shape) > 2) != node.op_type.startswith("Conv") or len(shape) < 2 or 0 in shape:
+        return None
+    if node.attributes.get_float("alpha", 1) != 1 or node.attributes.get_float("beta", 1) != 1:
+        return None
+    groups = node.attributes.get_int("group", 1)
+    layer = _Layer(node=node, weights=weights, shape=shape, bias=array(bias), adder=adder)
+    fits = groups > 0 and shape[0] % groups == 0
+    return layer if fits and (bias is None or (layer.bias is not None and sizes(bias) == (layer.channels,))) else None
+
+
+def _layer_before(reader: ir.Node, value: ir.Value | None) -> _Layer | None:
+    if adder := made_only_for(reader, value, "Add"):
+        layers = (_as_layer(made_only_for(adder, first, "MatMul"), adder, bias) for first, bias in both_orders(adder))
+        return next(filter(None, layers), None)
+    return _as_layer(made_only_for(reader, value, *_LAYERS))
+
+
+def _per_channel(constant: ir.Value, layer: _Layer) -> Array | None:
+    shape = () if constant.const_value is None else constant.const_value.shape.numpy()
+    if constant.const_value is None or len(shape) > layer.least_rank:
+        return None
+    along_channels = len(shape) > layer.trailing_axes and shape[-1 - layer.trailing_axes] == layer.channels
+    if math.prod(shape) != (layer.channels if along_channels else 1):
+        return None
+    return np.broadcast_to(np.asarray(constant.const_value, np.float64).ravel(), layer.channels)
+
+
+def _scaled_weights(editor: Editor, layer: _Layer, factors: Array) -> ir.Value | None:
+    """None where the layer shares its weights: scaling them would store them twice."""
+    if (factors == 1).all():
+        return layer.weights
+    tensor, pending = layer.weights.const_value, layer.weights.meta.get("pending", 0)
+    if tensor is None or len(layer.weights.uses()) > 1 or pending >= _MOST_PENDING:
+        return None
+    spread = layer.spread(factors.astype(np.float32))
+    scaled = computed(lambda: tensor.numpy() * spread, ir.DataType.FLOAT, layer.shape)
+    weights = editor.constant(scaled, f"{layer.weights.name}/folded")
+    weights.meta["pending"] = pending + 1
+    return weights
+
+
+def _fold(editor: Editor, node: ir.Node, layer: _Layer, factors: Array, shifts: Array) -> bool:
+    """Replaces `node`, which computes the layer's output times `factors` plus `shifts`."""
+    with np.errstate(all="ignore"):
+        bias = np.asarray((0 if layer.bias is None else layer.bias) * factors + shifts, np.float32)
+        if not np.isfinite(bias).all() or not np.isfinite(factors.astype(np.float32)).all():
+            return False
+    if (weights := _scaled_weights(editor, layer, factors)) is None:
+        return False
+    biases = [editor.constant(bias, f"{layer.node.name}/bias")] if bias.any() else []
+    if layer.node.op_type != "MatMul":
+        return editor.replace(node.outputs[0], editor.copy(layer.node, layer.node.inputs[0], weights, *biases))
+    result = editor.copy(layer.node, layer.node.inputs[0], weights)
+    if biases:
+        result = editor.add("Add", result, *biases, name=(layer.adder or node).name)
+    return editor.replace(node.outputs[0], result)
+
+
+def _fold_arithmetic(editor: Editor, node: ir.Node) -> bool:
+    for order, (source, constant) in enumerate(both_orders(node)):
+        layer = _layer_before(node, source) if constant.const_value is not None else None
+        values = _per_channel(constant, layer) if layer else None
+        if layer is None or values is None or (node.op_type == "Div" and (order == 1 or not values.all())):
+            continue
+        ones = np.ones_like(values)
+        if node.op_type in ("Mul", "Div"):
+            return _fold(editor, node, layer, values if node.op_type == "Mul" else 1 / values, 0 * ones)
+        is_own_bias = layer.node.op_type == "MatMul" and layer.adder is None and node.op_type == "Add"
+        if (is_own_bias and order == 0 and sizes(constant) == (layer.channels,)) or np.abs(values).max() >= _MASKING:
+            return False
+        if node.op_type == "Add":
+            return _fold(editor, node, layer, ones, values)
+        return _fold(editor, node, layer, *((ones, -values) if order == 0 else (-ones, values)))
+    return False
+
+
+def _fold_batch_norm(editor: Editor, node: ir.Node) -> bool:
+    layer = _layer_before(node, node.inputs[0])
+    if layer is None or node.attributes.get_int("training_mode", 0) or any(map(is_read, node.outputs[1:])):
+        return False
+    if layer.node.op_type == "MatMul" and rank(node.inputs[0]) != 2:  # its channels are the last axis, not the second
+        return False
+    statistics = [values for value in node.inputs[1:] if (values := array(value)) is not None]
+    if [values.shape for values in statistics] != [(layer.channels,)] * 4:
+        return False
+    gain, bias, mean, variance = (values.astype(np.float64) for values in statistics)
+    with np.errstate(all="ignore"):
+        factors = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        return _fold(editor, node, layer, factors, bias - mean * factors)
+
+
+def _fold_input_factor(editor: Editor, node: ir.Node) -> bool:
+    """A number that multiplies or divides the layer's input."""
+    layer, scaling = _as_layer(node), made_only_for(node, node.inputs[0], "Mul", "Div")
+    if layer is None or scaling is None:
+        return False
+    for source, constant in both_orders(scaling)[: 1 + (scaling.op_type == "Mul")]:
+        number = scalar(constant)
+        if number and 1e-9 < abs(number) < 1e9 and (rank(constant) or 0) <= (rank(source) or 0):
+            factors = np.full(layer.channels, number if scaling.op_type == "Mul" else 1 / number)
+            weights = _scaled_weights(editor, layer, factors)
+            return weights is not None and editor.set_input(node, 1, weights) and editor.set_input(node, 0, source)
+    return False
+
+
+RULES = (
+    Rule({"Mul", "Div", "Add", "Sub"}, _fold_arithmetic),
+    Rule({"BatchNormalization"}, _fold_batch_norm),
+    Rule(_LAYERS, _fold_input_factor),
+)

@@ -1,0 +1,216 @@
+"""Rules that take out work whose result is known: constants, repeated nodes, and nodes that do nothing."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, is_read, made_by
+from quantkit.backends.onnx.prepare.inference import bodies
+from quantkit.backends.onnx.prepare.shape_arithmetic import operand
+from quantkit.backends.onnx.prepare.sizes import integers, scalar, sizes, static
+from quantkit.backends.onnx.run import session_options
+from quantkit.backends.onnx.storage import computed
+from quantkit.model.arithmetic import Array
+
+_MOST_GROWTH = 1024  # elements that folding one node may add to the model
+_MOST_EVALUATED = 2**26  # elements
+_RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"}) | {
+    f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")
+}
+_QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+_UNITS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"})  # recipes name these
+_RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
+
+
+def _drop_identity(editor: Editor, node: ir.Node) -> bool:
+    """Identity, Dropout at inference, x + 0, x * 1, and operators of one operand."""
+    output = node.outputs[0]
+    kept = node.inputs[:1]
+    if node.op_type == "Dropout":
+        if any(map(is_read, node.outputs[1:])) or (operand(node, 2) and scalar(node.inputs[2]) != 0):
+            return False
+    elif node.op_type in _NEUTRAL:
+        orders = [node.inputs, node.inputs[::-1]][: 1 + (node.op_type in ("Add", "Mul"))]
+        kept = [
+            order[0]
+            for order in orders
+            if scalar(order[-1]) == _NEUTRAL[node.op_type]
+            and (sizes(order[-1]) == () or (sizes(output) is not None and sizes(order[0]) == sizes(output)))
+        ]
+    elif len(node.inputs) != 1:
+        return False
+    return bool(kept) and kept[0] is not None and editor.replace(output, kept[0])
+
+
+def _fold_known_entries(editor: Editor, node: ir.Node) -> bool:
+    """Shape arithmetic on static sizes."""
+    output = node.outputs[0]
+    numbers, shape = integers(output), static(sizes(output))
+    if numbers is None or shape is None or output.dtype is None or node.op_type == "Identity":
+        return False
+    return _replace_by_constant(editor, output, np.array(numbers).astype(output.dtype.numpy()).reshape(shape))
+
+
+def _fold_constants(editor: Editor, node: ir.Node) -> bool:
+    operands = [value for value in node.inputs if value]
+    tensors = [value.const_value for value in operands if value.const_value is not None]
+    if not operands or len(tensors) < len(operands) or node.meta.get("unfoldable") or any(True for _ in bodies(node)):
+        return False
+    if node.op_type in _RANDOM or node.op_type in _QUANTIZERS or node.op_type == "Identity":
+        return False
+    shapes = [static(sizes(output)) for output in node.outputs]
+    if any(shape is None for shape in shapes) or not all(isinstance(v.type, ir.TensorType) for v in node.outputs):
+        return False
+    elements = sum(math.prod(shape or ()) for shape in shapes)
+    # A large constant that others still read stays in the file, as a tied embedding does. So does one that is stored
+    # as narrow integers.
+    freed = sum(t.size for v, t in zip(operands, tensors, strict=True) if t.size <= _MOST_GROWTH or _is_freed(v, node))
+    if elements > freed + _MOST_GROWTH or any(tensor.dtype == ir.DataType.STRING for tensor in tensors):
+        return False
+    results = _rearranged(node, tensors[0]) or (_evaluated(editor, node) if elements <= _MOST_EVALUATED else None)
+    if results is None:
+        node.meta["unfoldable"] = True
+        return False
+    for output, result in zip(list(node.outputs), results, strict=True):
+        if is_read(output):
+            _replace_by_constant(editor, output, result)
+    return True
+
+
+def _is_freed(constant: ir.Value, node: ir.Node) -> bool:
+    narrow = constant.dtype is not None and constant.dtype.is_integer() and constant.dtype.bitwidth <= 8
+    return constant.consumers() == (node,) and not (narrow and node.op_type == "Cast")
+
+
+def _replace_by_constant(editor: Editor, output: ir.Value, values: Array | ir.TensorProtocol) -> bool:
+    name, is_port = output.name, output.is_graph_output()
+    constant = editor.constant(values, f"{name}/constant")
+    editor.replace(output, constant)
+    if not is_port and output.graph is None:
+        constant.name = name
+    return True
+
+
+def _rearranged(node: ir.Node, source: ir.TensorProtocol) -> list[ir.TensorProtocol] | None:
+    """Weights are only moved when they are read, so that the model holds no second copy."""
+    shape = static(sizes(node.outputs[0])) or []
+    if node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm")
+        return [computed(lambda: source.numpy().transpose(order), source.dtype, shape)]
+    if node.op_type in _RESHAPES and math.prod(shape) == source.size:
+        return [computed(lambda: source.numpy().reshape(shape), source.dtype, shape)]
+    if node.op_type == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT:
+        return [computed(source.numpy, ir.DataType.FLOAT, shape)]
+    return None
+
+
+def _evaluated(editor: Editor, node: ir.Node) -> list[ir.TensorProtocol] | None:
+    """The runtime computes it, so that the constant is the one that it would have used."""
+    operands = {value: ir.Value(name=value.name, type=value.type, shape=value.shape) for value in node.inputs if value}
+    outputs = [ir.Value(name=f"{node.name}/result{position}") for position in range(len(node.outputs))]
+    twin = ir.node(node.op_type, [value and operands[value] for value in node.inputs], node.attributes, outputs=outputs)
+    graph = ir.Graph(
+        list(operands.values()), outputs, nodes=[twin], name="fold", opset_imports=editor.model.opset_imports
+    )
+    proto = ir.serde.serialize_model(ir.Model(graph, ir_version=editor.model.ir_version))
+    feeds = {value.name: np.asarray(value.const_value) for value in operands}
+    try:
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), session_options(1, plain=True), ["CPUExecutionProvider"], enable_fallback=False
+        )
+        results = [ir.tensor(np.array(result)) for result in session.run(None, feeds)]
+    except Exception:  # the runtime's exception classes have no base of their own
+        return None
+    fits = all(result.dtype == value.dtype for result, value in zip(results, node.outputs, strict=True))
+    return results if fits else None
+
+
+def _inline_known_branch(editor: Editor, node: ir.Node) -> bool:
+    condition = scalar(node.inputs[0])
+    if condition is None:
+        return False
+    branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
+    results, moved = list(branch.outputs), list(branch)
+    branch.outputs.clear()
+    branch.remove(moved)
+    assert node.graph is not None
+    node.graph.insert_before(node, moved)
+    for output, result in zip(list(node.outputs), results, strict=False):
+        if is_read(output):
+            editor.replace(output, editor.add("Identity", result))
+    return True
+
+
+def _merge_twins(editor: Editor, node: ir.Node) -> bool:
+    """Two nodes that compute the same from the same."""
+    key = _computation(node)
+    if key is None:
+        return False
+    twin = editor.twins.get(key)
+    if twin is None or twin is node or _computation(twin) != key:
+        editor.twins[key] = node
+        return False
+    return twin.outputs[0].name != "" and editor.replace(node.outputs[0], twin.outputs[0])
+
+
+def _computation(node: ir.Node) -> object:
+    if node.graph is None or len(node.outputs) != 1 or node.op_type == "Identity":
+        return None
+    if node.op_type in _RANDOM or node.op_type in _QUANTIZERS or node.op_type in _UNITS:
+        return None
+    attributes = []
+    for name, attribute in sorted(node.attributes.items()):
+        if attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS):
+            return None
+        attributes.append(
+            (name, _content(attribute.value) if attribute.type.name == "TENSOR" else repr(attribute.value))
+        )
+    operands = [
+        value if value is None or value.const_value is None else _content(value.const_value) for value in node.inputs
+    ]
+    return id(node.graph), node.op_type, tuple(operands), tuple(attributes)
+
+
+def _content(tensor: ir.TensorProtocol) -> object:
+    if tensor.size > 32 or tensor.dtype == ir.DataType.STRING:
+        return id(tensor)
+    return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
+
+
+def _simplify_cast(editor: Editor, node: ir.Node) -> bool:
+    """A cast to the type that a tensor has, and a cast after one that lost nothing."""
+    source, output = node.inputs[0], node.outputs[0]
+    if source is None or source.dtype is None or output.dtype is None:
+        return False
+    if source.dtype == output.dtype:
+        return editor.replace(output, source)
+    if node.op_type == "CastLike":
+        return editor.replace(output, editor.add("Cast", source, to=output.dtype, **dict(node.attributes)))
+    earlier = made_by(source, "Cast")
+    origin = earlier.inputs[0] if earlier else None
+    if origin is None or origin.dtype is None or ir.DataType.STRING in (origin.dtype, source.dtype, output.dtype):
+        return False
+    before, between = origin.dtype.numpy(), source.dtype.numpy()
+    # NumPy counts int64 to float64 as safe. And an integer that is too large wraps, where a float does not.
+    lossless = np.can_cast(before, between) and (before.kind in ("b", between.kind) or before == output.dtype.numpy())
+    return lossless and before.itemsize < between.itemsize + (before.kind == "b") and editor.set_input(node, 0, origin)
+
+
+def _drop_default_attributes(editor: Editor, node: ir.Node) -> bool:
+    """The integer AveragePool refuses any `dilations`."""
+    dilations = node.attributes.get_ints("dilations")
+    return dilations is not None and set(dilations) <= {1} and bool(node.attributes.pop("dilations"))
+
+
+RULES = (
+    Rule({"Identity", "Dropout", "Concat", "Sum", "Mean", "Max", "Min", *_NEUTRAL}, _drop_identity),
+    Rule((), _fold_known_entries),
+    Rule({"Cast", "CastLike"}, _simplify_cast),
+    Rule((), _fold_constants),
+    Rule({"If"}, _inline_known_branch),
+    Rule((), _merge_twins),
+    Rule({"AveragePool"}, _drop_default_attributes),
+)

@@ -1,0 +1,107 @@
+"""Gives a model unique names, no functions, and all its constants as initializers of the main graph."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from quantkit.backends.onnx.load_file import root_cause
+from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
+from quantkit.backends.onnx.storage import graphs_of
+from quantkit.errors import ModelError
+
+_CONSTANT_TYPES = {"value_float": ir.DataType.FLOAT, "value_int": ir.DataType.INT64, "value_string": ir.DataType.STRING}
+
+
+def normalize(model: ir.Model) -> None:
+    _inline_functions(model)
+    graph = model.graph
+    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    remove_dead_code(model)
+    _make_names_unique(model)
+    for scope in graphs_of(model):
+        for node in scope:
+            if node.op_identifier() == ("", "Constant", "") and (tensor := _constant_tensor(node)) is not None:
+                _replace_by_initializer(node, tensor, graph)
+        if scope is not graph:
+            _hoist_initializers(scope, graph)
+    _give_outputs_a_node(model)
+
+
+def restore_ports(prepared: ir.Model, source: ir.Model) -> None:
+    """The outputs keep the shapes that the user declared, whatever inference found."""
+    for value, declared in zip(prepared.graph.outputs, source.graph.outputs, strict=True):
+        value.type = declared.type or value.type
+        if declared.shape is not None:
+            value.shape = declared.shape.copy()
+
+
+def _inline_functions(model: ir.Model) -> None:
+    if not model.functions:
+        return
+    for function in model.functions.values():  # the runtime, too, reads a body in the model's opset
+        function.opset_imports.update({d: v for d, v in model.opset_imports.items() if d in function.opset_imports})
+    try:
+        InlinePass()(model)
+    except (ValueError, RuntimeError) as error:
+        raise ModelError(f"A local function cannot be written out: {root_cause(error)}. Export it again.") from error
+    used = {node.domain for node in model.graph.all_nodes()}
+    for domain in model.opset_imports.keys() - used - {""}:
+        del model.opset_imports[domain]
+
+
+def _make_names_unique(model: ir.Model) -> None:
+    """The first bearer of a name keeps it, and the ports come first."""
+    names = Names(model)
+    graphs = graphs_of(model)
+    values = [*model.graph.inputs, *model.graph.outputs]
+    for graph in graphs:
+        values += [*graph.inputs, *graph.initializers.values(), *(output for node in graph for output in node.outputs)]
+    seen: set[str | None] = set()
+    for value in dict.fromkeys(values):
+        if value.name and value.name in seen:
+            value.name = names.for_value(value.name)
+        seen.add(value.name)
+    seen = set()
+    for node in (node for graph in graphs for node in graph):
+        if not node.name or node.name in seen:
+            node.name = names.for_node(node.name or node.op_type)
+        seen.add(node.name)
+
+
+def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.TENSOR:
+            return attribute.as_tensor()
+        if dtype := _CONSTANT_TYPES.get(name.removesuffix("s")):
+            return ir.tensor(attribute.value, dtype)
+    return None
+
+
+def _replace_by_initializer(node: ir.Node, tensor: ir.TensorProtocol, main: ir.Graph) -> None:
+    old = node.outputs[0]
+    value = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+    scope = node.graph
+    assert scope is not None
+    old.replace_all_uses_with(value, replace_graph_outputs=True)
+    scope.remove(node, safe=True)
+    (scope if value.is_graph_output() else main).register_initializer(value)
+
+
+def _hoist_initializers(body: ir.Graph, main: ir.Graph) -> None:
+    for name, value in list(body.initializers.items()):
+        if not value.is_graph_output() and not value.is_graph_input():
+            main.register_initializer(body.initializers.pop(name))
+
+
+def _give_outputs_a_node(model: ir.Model) -> None:
+    """A body must compute its own outputs, so one that is a constant becomes an Identity of it."""
+    names = Names(model)
+    for body in graphs_of(model)[1:]:
+        constants = []
+        for position, value in enumerate(body.outputs):
+            if value.is_initializer() and not value.is_graph_input():
+                copy = ir.Value(name=names.for_value(f"{value.name}/copy"), type=value.type)
+                body.append(ir.node("Identity", [value], outputs=[copy], name=names.for_node("Identity")))
+                body.outputs[position] = copy
+                constants.append(value)
+        if constants:
+            _hoist_initializers(body, model.graph)

@@ -1,0 +1,159 @@
+"""Lifts a model to the opset that has 4-bit and 16-bit quantization and Gelu.
+
+onnx.version_converter is not used: it gives an old Upsample or Resize the newer default coordinates, which changes
+the result, and it drops names and metadata. Most versions of an operator only add types; the others are rows here.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.prepare.editor import Editor, is_read
+from quantkit.backends.onnx.prepare.shape_arithmetic import operand
+from quantkit.backends.onnx.prepare.sizes import array
+from quantkit.errors import ModelError
+
+LEAST_OPSET = 21
+_IR_VERSIONS = {21: 10, 22: 10, 23: 11, 24: 12}
+_LATER_IR_VERSION = 13
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+Upgrade = Callable[[Editor, ir.Node], None]
+
+
+def require_opset(model: ir.Model, version: int) -> None:
+    """From `LEAST_OPSET` on, no operator has changed its meaning."""
+    version = model.opset_imports[""] = max(version, model.opset_imports.get("", version))
+    model.ir_version = max(model.ir_version, _IR_VERSIONS.get(version, _LATER_IR_VERSION))
+
+
+def lift_opset(editor: Editor) -> None:
+    model = editor.model
+    source = model.opset_imports.get("", LEAST_OPSET)
+    require_opset(model, LEAST_OPSET)
+    for node in list(model.graph.all_nodes()):
+        node.version = None
+        for version, upgrade in _UPGRADES.get(node.op_type, ()) if node.domain == "" else ():
+            if source < version:
+                editor.visit(node)
+                upgrade(editor, node)
+
+
+def _to_inputs(*names: str | None, dtype: type = np.int64) -> Upgrade:
+    """These attributes became the inputs from the second on."""
+
+    def upgrade(editor: Editor, node: ir.Node) -> None:
+        for position, name in enumerate(names, 1):
+            if name in node.attributes:
+                editor.set_input(node, position, editor.constant(np.array(node.attributes.pop(name).value, dtype)))
+
+    return upgrade
+
+
+def _to_typed_inputs(*names: str | None) -> Upgrade:
+    """As `_to_inputs`, in the type of the first input. The Cast is folded later."""
+
+    def upgrade(editor: Editor, node: ir.Node) -> None:
+        for position, name in enumerate(names, 1):
+            if name in node.attributes:
+                number = editor.constant(np.array(node.attributes.pop(name).value, np.float32))
+                editor.set_input(node, position, editor.add("CastLike", number, node.inputs[0]))
+
+    return upgrade
+
+
+def _resize(editor: Editor, node: ir.Node) -> None:
+    scales = operand(node, 1)
+    factors = array(scales)
+    node.op_type = "Resize"
+    editor.set_input(node, 2, scales)
+    editor.set_input(node, 1, None)
+    mode = node.attributes.get_string("mode", "nearest")
+    node.attributes["mode"] = ir.AttrString("mode", "linear" if mode == "bilinear" else mode)
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+    shrinks = factors is not None and bool((factors < 1).any())  # the runtime rounds up when it shrinks
+    node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+
+
+def _softmax(editor: Editor, node: ir.Node) -> None:
+    """It used to run over all axes from `axis` on. Rules take the reshaping out again where that is one axis."""
+    axis, source, output = node.attributes.get_int("axis", 1), node.inputs[0], node.outputs[0]
+    node.attributes["axis"] = ir.AttrInt64("axis", -1)
+    if axis != -1:
+        rows = editor.copy(node, editor.add("Flatten", source, axis=axis))
+        editor.replace(output, editor.add("Reshape", rows, editor.add("Shape", source), allowzero=1))
+
+
+def _split(editor: Editor, node: ir.Node) -> None:
+    if operand(node, 1) is None:
+        node.attributes.add(ir.AttrInt64("num_outputs", len(node.outputs)))
+
+
+def _batch_norm(editor: Editor, node: ir.Node) -> None:
+    spatial = node.attributes.pop("spatial", None)
+    if (spatial is not None and not spatial.value) or any(map(is_read, node.outputs[1:])):
+        raise ModelError(f"The BatchNormalization {node.name!r} is in a training form. Export the model for inference.")
+    node.resize_outputs(1)
+
+
+def _group_norm(editor: Editor, node: ir.Node) -> None:
+    """Its gain and bias used to be per group."""
+    groups = editor.ints([node.attributes.get_int("num_groups", 1)])
+    repeats = editor.add("Div", editor.add("Shape", node.inputs[0], start=1, end=2), groups)
+    for position in (1, 2):
+        column = editor.add("Unsqueeze", node.inputs[position], editor.ints([1]))
+        editor.set_input(
+            node, position, editor.add("Reshape", editor.add("Expand", column, repeats), editor.ints([-1]))
+        )
+
+
+def _scan(editor: Editor, node: ir.Node) -> None:
+    raise ModelError(f"The Scan {node.name!r} is of opset 8, whose form was withdrawn. Export with a later opset.")
+
+
+def _scatter(editor: Editor, node: ir.Node) -> None:
+    node.op_type = "ScatterElements"
+
+
+def _roi_align(editor: Editor, node: ir.Node) -> None:
+    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
+
+
+def _grid_sample(editor: Editor, node: ir.Node) -> None:
+    node.attributes.add(ir.AttrString("mode", node.attributes.get_string("mode", "linear").removeprefix("bi")))
+
+
+def _top_k(editor: Editor, node: ir.Node) -> None:
+    editor.set_input(node, 1, editor.ints([node.attributes.get_int("k", 1)]))
+    node.attributes.pop("k", None)
+
+
+def _dft(editor: Editor, node: ir.Node) -> None:
+    editor.set_input(node, 2, editor.ints(node.attributes.get_int("axis", 1)))
+    node.attributes.pop("axis", None)
+
+
+# By operator: the version that changed it, and how to follow.
+_UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
+    "BatchNormalization": [(14, _batch_norm)],
+    "Clip": [(11, _to_typed_inputs("min", "max"))],
+    "DFT": [(20, _dft)],
+    "Dropout": [(12, _to_inputs("ratio", dtype=np.float32))],
+    "GridSample": [(20, _grid_sample)],
+    "GroupNormalization": [(21, _group_norm)],
+    "Pad": [(11, _to_inputs("pads")), (11, _to_typed_inputs(None, "value"))],
+    "ReduceSum": [(13, _to_inputs("axes"))],
+    "Resize": [(11, _resize)],
+    "RoiAlign": [(16, _roi_align)],
+    "Scan": [(9, _scan)],
+    "Scatter": [(11, _scatter)],
+    "Slice": [(10, _to_inputs("starts", "ends", "axes"))],
+    "Split": [(13, _to_inputs("split")), (18, _split)],
+    "Squeeze": [(13, _to_inputs("axes"))],
+    "TopK": [(10, _top_k)],
+    "Unsqueeze": [(13, _to_inputs("axes"))],
+    "Upsample": [(9, _to_inputs("scales", dtype=np.float32)), (11, _resize)],
+    **{f"Reduce{name}": [(18, _to_inputs("axes"))] for name in _REDUCTIONS},
+    **{name: [(13, _softmax)] for name in ("Softmax", "LogSoftmax", "Hardmax")},
+}

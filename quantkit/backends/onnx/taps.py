@@ -1,0 +1,79 @@
+"""Makes inner tensors of a float or quantized model readable, without changing which kernels the runtime picks."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+# What quantizers append to a tensor's name for its integer form: quantkit, ONNX Runtime and tools built on it.
+INTEGER_SUFFIXES = ("/q", "_quantized", "_QuantizeLinear_Output")
+# Where an integer operator has the scale of its output. The zero point follows it.
+_OUTPUT_SCALES = {
+    "QuantizeLinear": 1,
+    "QLinearConcat": 0,
+    "QLinearConv": 6,
+    "QLinearMatMul": 6,
+    "QLinearAdd": 6,
+    "QLinearMul": 6,
+    "QGemm": 7,
+    "QLinearAveragePool": 3,
+    "QLinearGlobalAveragePool": 3,
+    "QLinearLeakyRelu": 3,
+    "QLinearSigmoid": 3,
+    "QLinearSoftmax": 3,
+}
+
+
+def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
+    """A clone with more outputs, and the output for each tap that the main graph has."""
+    model = model.clone()
+    graph = model.graph
+    values = {v.name: v for v in (*graph.inputs, *(output for node in graph for output in node.outputs)) if v.name}
+    outputs_by_tap = {}
+    for tap in sorted(taps):
+        tapped = values.get(tap)
+        codes = _codes_of(tapped) if tapped else None
+        if tapped is None:
+            codes = next((values[tap + suffix] for suffix in INTEGER_SUFFIXES if tap + suffix in values), None)
+        if codes and (grid := _grid(codes)):
+            # A reader of its own: one more reader of the float form would keep the runtime from fusing.
+            name = f"{tap}/tap"
+            while name in values:
+                name += "_"
+            inputs, attributes = grid
+            tapped = values[name] = ir.Value(name=name)
+            graph.append(ir.node("DequantizeLinear", [codes, *inputs], attributes, outputs=[tapped]))
+        if tapped is not None:
+            if not tapped.is_graph_output():
+                graph.outputs.append(tapped)
+            outputs_by_tap[tap] = tapped.name or ""
+    return model, outputs_by_tap
+
+
+def _codes_of(value: ir.Value) -> ir.Value | None:
+    """The integer tensor that stands for a float one, if the runtime may never compute the float one."""
+    producer = value.producer()
+    if producer is None or value.is_graph_output():
+        return None
+    if producer.op_type == "DequantizeLinear":
+        return producer.inputs[0]
+    readers = value.consumers()
+    if readers and all(reader.op_type == "QuantizeLinear" and reader.graph is value.graph for reader in readers):
+        return readers[0].outputs[0]
+    return None
+
+
+def _grid(codes: ir.Value) -> tuple[list[ir.Value | None], dict[str, ir.Attr]] | None:
+    """The scale and zero point of an integer tensor, and the attributes that go with them."""
+    for reader in codes.consumers():
+        if reader.op_type == "DequantizeLinear" and reader.graph is codes.graph:
+            return list(reader.inputs[1:]), dict(reader.attributes)
+    producer = codes.producer()
+    while producer is not None and producer.inputs:
+        if (position := _OUTPUT_SCALES.get(producer.op_type)) is not None:
+            grid = list(producer.inputs[position : position + 2])
+            return (grid, {}) if grid and grid[0] is not None else None
+        if producer.op_type == "DynamicQuantizeLinear":
+            return list(producer.outputs[1:]), {}
+        source = producer.inputs[0]  # an operator that only moves codes keeps their grid
+        producer = source and source.producer()
+    return None
