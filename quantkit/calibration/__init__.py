@@ -1,0 +1,1 @@
+"""Streams samples through a float model and keeps statistics that merge."""

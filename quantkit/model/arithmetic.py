@@ -17,6 +17,7 @@ class IntType(Enum):
     """An integer grid: its least code, its greatest code and the NumPy type that holds it."""
 
     I4 = (-8, 7, "int8")
+    I7 = (-64, 63, "int8")
     I8 = (-128, 127, "int8")
     I8_NARROW = (-127, 127, "int8")
     U8 = (0, 255, "uint8")

@@ -65,6 +65,7 @@ class Tensor:
     constant: Array | None = None  # the values of a constant operand, such as an Add's
     pinned: QParams | None = None  # the grid that training or an earlier tool left on it
     nested: bool = False  # inside a loop or a branch, where only its extremes can be observed
+    measured: bool = False  # an operator that is not shown reads its shape
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -108,6 +109,7 @@ class Unit:
     clamp: tuple[float, float] = UNCLAMPED  # the fused activation: (0, inf) is Relu
     # Without weights: scaling channel c of all inputs by f > 0 scales just channel c of the output by f, clamp aside.
     keeps_channels: bool = False
+    sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
 
 

@@ -5,7 +5,21 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from quantkit.model.arithmetic import Array, QParams, QuantizedWeights
-from quantkit.model.graph import Mode
+from quantkit.model.graph import Mode, Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Relayout:
+    """An exact rewrite of a static convolution with too few input channels for the fast kernel.
+
+    The plan's weights and bias are already those of the rewritten kernel.
+    """
+
+    window: Window
+    extra_channels: int = 0  # of zeros, appended to the input
+    # Space to depth along the last spatial axis: so many neighbouring cells form one cell, with all their channels.
+    input_cells: int = 1
+    output_cells: int = 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,6 +43,10 @@ class UnitPlan:
     # Per channel. The unit's result is dequantized and multiplied by these, so its output is a float tensor.
     # A norm folds them into its gain and bias.
     output_factors: Array | None = None
+    # Dynamic, where the kernel has `row_scaling`: each row of the input is divided by its largest magnitude, or by
+    # this if that is more, and the row of the product is multiplied by the same before the bias is added.
+    row_floor: float | None = None
+    relayout: Relayout | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal
 
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.graph import Kind, Mode
@@ -24,10 +25,17 @@ class Kernel:
     fixed_output_16: QParams | None = None
     sixteen_bit: bool = False  # it also takes 16-bit activations
     float_output: bool = False  # a static kernel can end in a dequantize epilogue
+    operator_float_output: bool = False  # it can do so when the recipe's form is "operators"
     saturates: bool = False  # without VNNI it adds pairs of products in 16 bits
     per_channel: bool = True
     symmetric_inputs: tuple[int, ...] = ()  # positions of inputs that need zero point 0
     int4: bool = False  # weight-only mode takes 4-bit weights in blocks
+    row_scaling: bool = False  # the dynamic kernel has one scale per tensor, and the emitter can scale rows around it
+    # The fast path wants channel counts that these divide, and a least number of output channels. The emitter of a
+    # target that sets them takes weights with more channels than the unit has, and `UnitPlan.relayout`.
+    input_multiple: int = 1
+    output_multiple: int = 1
+    least_outputs: int = 1
     speedup: float = 2.0  # of the integer kernel over float, roughly
 
 
@@ -39,6 +47,7 @@ class Target:
     kernels: Mapping[Kind, Kernel]
     activation_types: tuple[IntType, ...]  # the first is the default
     weight_types: tuple[IntType, ...] = (IntType.I8_NARROW,)
+    bias_16: Literal["int32", "int64"] = "int64"  # the bias type beside 16-bit activations
     asymmetric_weights: bool = False
     symmetric_activations: bool = False  # zero points are 0
     unsigned_if_positive: bool = False  # with symmetric activations: a tensor that is never negative takes u8

@@ -1,0 +1,1 @@
+"""Decides every number and every mode. It imports no framework."""

@@ -1,0 +1,66 @@
+"""Tells a model's format, and hands it to its backend. A runtime is imported only when its backend is needed."""
+
+import importlib
+import os
+from pathlib import Path
+from types import ModuleType
+
+from quantkit.errors import ModelError, missing_extra
+from quantkit.model.backend import Artifact, Backend, ModelSource
+from quantkit.model.target import ModelFormat, Target
+
+_BY_SUFFIX = {
+    ".onnx": ModelFormat.ONNX,
+    ".tflite": ModelFormat.TFLITE,
+    ".lite": ModelFormat.TFLITE,
+    **dict.fromkeys((".keras", ".h5", ".hdf5", ".pb", ".mlir"), ModelFormat.TENSORFLOW),
+}
+_BY_PACKAGE = {
+    **dict.fromkeys(("onnx", "onnx_ir"), ModelFormat.ONNX),
+    **dict.fromkeys(("keras", "tensorflow", "tf_keras"), ModelFormat.TENSORFLOW),
+}
+_BACKENDS = {".onnx": "onnx", ".tflite": "tflite", ".savedmodel": "tensorflow", ".mlir": "tensorflow"}
+_EXTRAS = {"ai_edge_litert": "tflite", "flatbuffers": "tflite", "tensorflow": "tensorflow", "keras": "tensorflow"}
+_KNOWN = "ONNX (.onnx), TFLite (.tflite), Keras (.keras, .h5), a SavedModel folder or a frozen graph (.pb)"
+
+
+def identify(model: object) -> ModelSource:
+    if isinstance(model, ModelSource):
+        return model
+    if isinstance(model, str | os.PathLike):
+        return ModelSource(model=Path(model), format=_format_of_path(Path(model)))
+    if isinstance(model, bytes | bytearray):
+        return ModelSource(model=bytes(model), format=ModelFormat.TFLITE if model[4:8] == b"TFL3" else ModelFormat.ONNX)
+    for base in type(model).__mro__:
+        if format := _BY_PACKAGE.get(base.__module__.partition(".")[0]):
+            return ModelSource(model=model, format=format)
+    raise ModelError(f"A {type(model).__name__} is no model that quantkit reads. Export it to {_KNOWN}.")
+
+
+def open_backend(source: ModelSource, target: Target) -> Backend:
+    backend: Backend = _module(_BACKENDS[target.suffix]).open_model(source, target)
+    return backend
+
+
+def open_artifact(source: ModelSource) -> Artifact:
+    artifact: Artifact = _module(source.format.lower()).open_artifact(source)
+    return artifact
+
+
+def _format_of_path(path: Path) -> ModelFormat:
+    if not path.exists():
+        raise ModelError(f"The model {path} does not exist. Check the path.")
+    if path.is_dir():
+        return ModelFormat.TENSORFLOW
+    if format := _BY_SUFFIX.get(path.suffix.lower()):
+        return format
+    raise ModelError(f"The suffix of {path} names no model format. quantkit reads {_KNOWN}.")
+
+
+def _module(backend: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"quantkit.backends.{backend}.backend")
+    except ModuleNotFoundError as error:
+        if extra := _EXTRAS.get((error.name or "").partition(".")[0]):
+            raise missing_extra(extra, "This model format") from error
+        raise

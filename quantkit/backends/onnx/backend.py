@@ -1,0 +1,79 @@
+"""The ONNX backend, as the pipeline sees it."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+
+import onnx_ir as ir
+
+from quantkit.backends.onnx.aggregate import observe
+from quantkit.backends.onnx.artifact import OnnxArtifact
+from quantkit.backends.onnx.emit import emit
+from quantkit.backends.onnx.lift import lift
+from quantkit.backends.onnx.lift_quantized import holds_integers, store_trained_weights, unsign_activations
+from quantkit.backends.onnx.load import load_model, open_artifact
+from quantkit.backends.onnx.prepare import prepare
+from quantkit.errors import ModelError, RecipeError
+from quantkit.model.arithmetic import IntType
+from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
+from quantkit.model.graph import Graph
+from quantkit.model.plan import Plan
+from quantkit.model.signature import Signature
+from quantkit.model.target import Target
+
+__all__ = ["open_artifact", "open_model"]
+
+_WIDE_AND_NARROW_TYPES_OPSET = 21
+
+
+def open_model(source: ModelSource, target: Target) -> Backend:
+    return _OnnxBackend(source, for_onnxruntime=target.name == "onnxruntime")
+
+
+class _OnnxBackend:
+    def __init__(self, source: ModelSource, *, for_onnxruntime: bool) -> None:
+        self._loaded, self._for_onnxruntime = load_model(source), for_onnxruntime
+
+    @property
+    def signatures(self) -> Sequence[Signature]:
+        return self._loaded.signatures
+
+    @property
+    def digest(self) -> str:
+        return self._loaded.digest
+
+    @property
+    def original(self) -> Artifact:
+        return self._loaded.original
+
+    @cached_property
+    def graph(self) -> Graph:
+        model, trained_weights = self._prepared
+        graph = lift(model)
+        if not (trained_weights or any(unit.weights for unit in graph.units)) and holds_integers(self._loaded.model):
+            raise ModelError("This model is already quantized: it has no float weights left. Pass the float model.")
+        return graph
+
+    def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
+        return observe(self._prepared[0], whole, extremes, self._loaded.custom_ops)
+
+    def emit(self, plan: Plan) -> Artifact:
+        prepared = self._prepared[0]
+        types = {grid.type for unit in plan.units.values() for grid in unit.inputs}
+        types |= {unit.weights.type for unit in plan.units.values() if unit.weights}
+        if types & {IntType.I4, IntType.I16} and prepared.opset_imports[""] < _WIDE_AND_NARROW_TYPES_OPSET:
+            raise RecipeError("4 and 16 bits need opset 21, to which this model does not convert. Export it again.")
+        notes = ["ONNX Runtime's CPU runs units with 16-bit activations in float."] * (IntType.I16 in types)
+        if not self._for_onnxruntime:
+            notes.append("ONNX Runtime judged this file. It runs some i8 patterns in float that other runtimes fuse.")
+        model = emit(prepared, self.graph, plan, for_onnxruntime=self._for_onnxruntime)
+        return OnnxArtifact(model, custom_ops=self._loaded.custom_ops, notes=notes)
+
+    @cached_property
+    def _prepared(self) -> tuple[ir.Model, int]:
+        """With the number of its weights that training had put on a grid."""
+        model = prepare(self._loaded.model, contrib_ops=self._for_onnxruntime)
+        trained_weights = store_trained_weights(model)
+        if self._for_onnxruntime:
+            unsign_activations(model)
+        return model, trained_weights

@@ -1,0 +1,105 @@
+"""Writes a plan into a copy of the prepared model."""
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.emit_builder import Builder, Operand
+from quantkit.backends.onnx.emit_conv import write_conv
+from quantkit.backends.onnx.emit_matmul import write_lookup, write_matmul, write_recurrent
+from quantkit.backends.onnx.prepare.editor import remove_dead_code
+from quantkit.model.arithmetic import Array, QParams
+from quantkit.model.graph import Graph, Kind, Mode, Unit
+from quantkit.model.plan import Plan, UnitPlan
+
+# ONNX Runtime runs these on 8-bit codes, and fuses only some of them out of a Q/DQ pair.
+_TAKE_CODES = frozenset({Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.RESIZE, Kind.CONCAT, Kind.CLAMP})
+
+
+def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool) -> ir.Model:
+    model = prepared.clone()
+    builder = Builder(model, for_onnxruntime=for_onnxruntime)
+    for name in graph.inputs:
+        if name in plan.ports:
+            _take_integers(builder, name, plan.ports[name])
+    tables = {plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.EMBEDDING}
+    for unit in graph.units:
+        unit_plan, builder.node = plan.units[unit.name], builder.nodes[unit.name]
+        # The integer operators take 8 bits only.
+        as_operator = plan.form == "operators" and all(grid.type.bits == 8 for grid in unit_plan.inputs)
+        if unit_plan.mode is Mode.FLOAT:
+            if unit_plan.output_factors is not None:
+                _scale_norm(builder, unit_plan.output_factors)
+        elif unit.window:
+            write_conv(builder, unit, unit_plan, as_operator and unit.op == "Conv")
+        elif unit.kind is Kind.MATMUL:
+            write_matmul(builder, unit, unit_plan, as_operator, is_table=unit_plan.weights in tables)
+        elif unit.kind is Kind.EMBEDDING:
+            write_lookup(builder, unit, unit_plan)
+        elif unit.kind is Kind.RECURRENT:
+            write_recurrent(builder, unit, unit_plan)
+        else:
+            _write_weightless(builder, unit, unit_plan, as_operator)
+    for name in graph.outputs:
+        if name in plan.ports and name not in graph.inputs:
+            _give_integers(builder, name, plan.ports[name])
+    remove_dead_code(model)
+    return model
+
+
+def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) -> None:
+    codes = [builder.codes(builder.values[name], grid) for name, grid in zip(unit.inputs, plan.inputs, strict=True)]
+    grid = plan.outputs[0] if plan.outputs else None
+    one_grid = len({*plan.inputs, *plan.outputs}) == 1
+    if grid and one_grid and unit.kind in _TAKE_CODES and builder.for_onnxruntime and grid.type.bits == 8:
+        results = _on_codes(builder, unit, codes, grid)
+    elif grid and unit.kind is Kind.PRODUCT and as_operator:
+        operands = [part for side, own in zip(codes, plan.inputs, strict=True) for part in (side, *builder.grid(own))]
+        product = builder.like_original(*operands, *builder.grid(grid), op="QLinearMatMul")[0]
+        results = [builder.clamped_codes(product, grid, unit.clamp)]
+    else:
+        results = list(builder.like_original(*map(builder.dequantized, codes, plan.inputs)))
+        if not grid:
+            builder.define(unit.outputs[0], builder.clamped(results[0], unit.clamp))
+            return
+        results = [builder.rounded(result, own, unit.clamp) for result, own in zip(results, plan.outputs, strict=True)]
+    for name, result, own in zip(unit.outputs, results, plan.outputs, strict=True):
+        builder.define_codes(name, result, own)
+
+
+def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], grid: QParams) -> list[ir.Value]:
+    if unit.kind is Kind.CLAMP:
+        low, high = grid.quantize(np.array(unit.clamp))
+        return list(builder.like_original(*codes, low, high, op="Clip"))
+    padding: list[Operand] = [builder.node.inputs[1], builder.grid(grid)[1]] if unit.kind is Kind.PAD else []
+    return list(builder.like_original(*codes, *padding))
+
+
+def _scale_norm(builder: Builder, factors: Array) -> None:
+    for position, value in enumerate(builder.node.inputs[1:], 1):
+        if value and value.const_value is not None:
+            builder.node.replace_input_with(position, builder.constant(value.const_value.numpy() * factors))
+
+
+def _integer_port(old: ir.Value, codes: ir.Value, grid: QParams, spare_name: str) -> None:
+    """Hands the name and the shape of a float port to its codes."""
+    name, old.name = old.name, spare_name
+    codes.name, codes.shape, codes.dtype = name, old.shape, ir.DataType.from_numpy(grid.type.dtype)
+
+
+def _take_integers(builder: Builder, name: str, grid: QParams) -> None:
+    graph, old, codes = builder.model.graph, builder.values[name], ir.Value(name=builder.fresh())
+    builder.node = graph[0]
+    _integer_port(old, codes, grid, builder.fresh())
+    graph.inputs[graph.inputs.index(old)] = codes
+    builder.values[name] = builder.op("DequantizeLinear", codes, *builder.grid(grid))
+    builder.values[name].shape = old.shape
+    graph.outputs[:] = [codes if value is old else value for value in graph.outputs]
+    old.replace_all_uses_with(builder.values[name])
+
+
+def _give_integers(builder: Builder, name: str, grid: QParams) -> None:
+    graph, old = builder.model.graph, builder.values[name]
+    codes = ir.Value(name=builder.fresh())
+    graph.append(ir.node("QuantizeLinear", [old, *builder.grid(grid)], outputs=[codes], name=builder.fresh()))
+    graph.outputs[:] = [codes if value is old else value for value in graph.outputs]
+    _integer_port(old, codes, grid, builder.fresh())

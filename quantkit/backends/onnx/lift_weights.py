@@ -1,0 +1,169 @@
+"""Views the constant operands of ONNX nodes as the engine's weights, and turns that view back."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.ops import constant, rank
+from quantkit.model.arithmetic import Array
+from quantkit.model.graph import Kind, Mode, Weights, Window
+
+_LEAST_TABLE_VALUES = 1024  # a smaller table saves less than its lookup's extra nodes take
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Weighted:
+    kind: Kind
+    weights: Weights
+    data: tuple[ir.Value, ...]
+    bias: Array | None = None
+    takes_bias: bool = True
+    window: Window | None = None
+    refusals: Mapping[Mode, str] = field(default_factory=dict)
+
+
+def weights_of(node: ir.Node) -> Weighted | None:
+    """None unless the node's weights, and its bias if it has one, are float constants."""
+    reader = _READERS.get(node.op_type) if node.domain == "" else None
+    return reader(node) if reader else None
+
+
+def conv_layout(view: Array, size: tuple[int, ...]) -> Array:
+    """From [groups, out, k] to ONNX's [groups * out, in, *size]."""
+    return np.moveaxis(view.reshape(view.shape[0] * view.shape[1], *size, -1), -1, 1)
+
+
+def conv_transpose_layout(view: Array, size: tuple[int, ...]) -> Array:
+    """From [groups, out, k] to ONNX's [groups * in, out, *size]."""
+    groups, out, _ = view.shape
+    return np.moveaxis(view.reshape(groups, out, *size, -1), -1, 1).reshape(-1, out, *size)
+
+
+def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:
+    tensor = value.const_value if value else None
+    return tensor if tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size else None
+
+
+def _bias(node: ir.Node, count: int) -> tuple[bool, Array | None]:
+    """Whether the third input is absent or a constant, and its values."""
+    if len(node.inputs) < 3 or node.inputs[2] is None:
+        return True, None
+    values = constant(node, 2)
+    usable = values is not None and values.size in (1, count) and values.shape[-1:] in ((), (1,), (count,))
+    return usable, np.broadcast_to(values.ravel(), count) if usable and values is not None else None
+
+
+def _window(node: ir.Node, size: tuple[int, ...]) -> Window:
+    axes, padding = len(size), node.attributes.get_string("auto_pad", "NOTSET")
+    pads = node.attributes.get_ints("pads", [0] * 2 * axes) if padding == "NOTSET" else [0] * 2 * axes
+    return Window(
+        size=size,
+        strides=tuple(node.attributes.get_ints("strides", [1] * axes)),
+        dilations=tuple(node.attributes.get_ints("dilations", [1] * axes)),
+        pads=None if padding.startswith("SAME") else tuple(zip(pads[:axes], pads[axes:], strict=True)),
+    )
+
+
+def _convolution(node: ir.Node) -> Weighted | None:
+    source, value = node.inputs[:2]
+    if source is None or value is None or (tensor := _stored(value)) is None:
+        return None
+    first, second, *size = tensor.shape.numpy()
+    groups, transposed = node.attributes.get_int("group", 1), node.op_type == "ConvTranspose"
+    out, channels = (second, first // groups) if transposed else (first // groups, second)
+    shape = (groups, out, math.prod(size) * channels)
+
+    def read() -> Array:
+        grouped = tensor.numpy().reshape(groups, first // groups, second, *size)
+        return np.moveaxis(grouped, 1 if transposed else 2, -1).reshape(shape)
+
+    usable, bias = _bias(node, groups * out)
+    # Only the runtime's depthwise kernel is free of saturation, and it takes one output for each input.
+    kind = Kind.CONV_TRANSPOSE if transposed else Kind.DEPTHWISE if channels == out == 1 < groups else Kind.CONV
+    refusals = {Mode.STATIC: "no axis of a grouped ConvTranspose's weights holds its output channels"}
+    weighted = Weighted(
+        kind=kind,
+        weights=Weights(key=f"{value.name}|{node.op_type}|{groups}", shape=shape, read=read),
+        data=(source,),
+        bias=bias,
+        window=_window(node, tuple(size)),
+        refusals=refusals if transposed and groups > 1 else {},
+    )
+    return weighted if usable else None
+
+
+def _matrix(value: ir.Value | None, *, by_rows: bool) -> Weights | None:
+    """A constant matrix, or a Transpose of one. `by_rows`: each of its rows is an output."""
+    producer = value.producer() if value else None
+    if producer and producer.op_type == "Transpose" and list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]:
+        return _matrix(producer.inputs[0], by_rows=not by_rows)
+    if value is None or (tensor := _stored(value)) is None or len(tensor.shape) != 2:
+        return None
+    out, k = tensor.shape.numpy()[:: 1 if by_rows else -1]
+    return Weights(
+        key=f"{value.name}|{'rows' if by_rows else 'columns'}",
+        shape=(1, out, k),
+        read=lambda: (tensor.numpy() if by_rows else tensor.numpy().T)[None],
+    )
+
+
+def _product(node: ir.Node) -> Weighted | None:
+    attributes = node.attributes
+    source, weights = node.inputs[0], _matrix(node.inputs[1], by_rows=bool(attributes.get_int("transB", 0)))
+    plain = attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
+    if source is None or weights is None or not plain or attributes.get_int("transA", 0):
+        return None
+    usable, bias = _bias(node, weights.shape[1])
+    # On more axes a bias is a separate float Add, which costs a pass over the output.
+    takes_bias = node.op_type == "Gemm" or rank(source) == 2
+    return (
+        Weighted(kind=Kind.MATMUL, weights=weights, data=(source,), bias=bias, takes_bias=takes_bias)
+        if usable
+        else None
+    )
+
+
+def _lookup(node: ir.Node) -> Weighted | None:
+    weights = _matrix(node.inputs[0], by_rows=True)
+    if weights is None or node.attributes.get_int("axis", 0) not in (0, -2):
+        return None
+    if math.prod(weights.shape) < _LEAST_TABLE_VALUES or weights.shape[2] < 8:
+        return None
+    return Weighted(kind=Kind.EMBEDDING, weights=weights, data=(), takes_bias=False)
+
+
+def _recurrent(node: ir.Node) -> Weighted | None:
+    """The input and the recurrent matrix are two groups, the narrower one padded with zeros."""
+    matrices = [tensor for value in node.inputs[1:3] if (tensor := _stored(value)) is not None]
+    if len(matrices) != 2:
+        return None
+    directions, rows, _ = matrices[0].shape.numpy()
+    k = max(tensor.shape.numpy()[2] for tensor in matrices)
+
+    def read() -> Array:
+        flat = [tensor.numpy().reshape(directions * rows, -1) for tensor in matrices]
+        return np.stack([np.pad(matrix, ((0, 0), (0, k - matrix.shape[1]))) for matrix in flat])
+
+    has_kernel = node.op_type == "LSTM" and not node.attributes.get_int("layout", 0)
+    return Weighted(
+        kind=Kind.RECURRENT,
+        weights=Weights(
+            key="|".join(str(v and v.name) for v in node.inputs[1:3]), shape=(2, directions * rows, k), read=read
+        ),
+        data=tuple(value for value in (node.inputs[0], *node.inputs[3:]) if value and value.const_value is None),
+        takes_bias=False,
+        refusals={} if has_kernel else {Mode.DYNAMIC: f"the runtime has no integer kernel for this {node.op_type}"},
+    )
+
+
+_READERS: Mapping[str, Callable[[ir.Node], Weighted | None]] = {
+    "Conv": _convolution,
+    "ConvTranspose": _convolution,
+    "MatMul": _product,
+    "Gemm": _product,
+    "Gather": _lookup,
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), _recurrent),
+}

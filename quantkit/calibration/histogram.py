@@ -1,0 +1,80 @@
+"""Histograms over fixed logarithmic bins, which need no first pass and merge by addition."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from quantkit.model.arithmetic import Array
+
+_MANTISSA_BITS = 23
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Histogram:
+    """Counts per channel. A value's bin is its sign, its float32 exponent and its leading `precision` bits.
+
+    Each channel keeps the `width` bins below its own peak, and smaller magnitudes fall into the lowest of them. The
+    window depends on the peak alone, so the order of the samples does not matter.
+    """
+
+    precision: int
+    low: Array  # [channels] float32; exact, also where the counts come from a sample of the values
+    high: Array
+    counts: Array  # [channels, 1 + 2 * width] int64: zeros, then positive, then negative values by rising magnitude
+
+    @classmethod
+    def of(cls, rows: Array, low: Array, high: Array, *, precision: int, octaves: int) -> Self:
+        """Counts float32 `rows`, [n, channels], which lie within `low` and `high`."""
+        width, channels = octaves << precision, len(low)
+        index = _bin_of(rows, precision)
+        index -= _bin_of(np.maximum(-low, high), precision) - width
+        np.clip(index, 1, width, out=index)
+        index += (rows < 0) * np.int32(width)
+        index *= rows != 0
+        index += np.arange(channels, dtype=np.int32) * (1 + 2 * width)
+        counts = np.bincount(index.ravel(), minlength=channels * (1 + 2 * width))
+        return cls(precision=precision, low=low, high=high, counts=counts.reshape(channels, -1))
+
+    def merge(self, other: "Histogram") -> "Histogram":
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        top = _bin_of(np.maximum(-low, high), self.precision)
+        counts = self._counts_below(top) + other._counts_below(top)
+        return Histogram(precision=self.precision, low=low, high=high, counts=counts)
+
+    def bins(self) -> tuple[Array, Array]:
+        """The centres, in rising order, and their counts. Both are [channels, bins]."""
+        width = self._width
+        index = np.maximum(self._top[:, None] + np.arange(1 - width, 1, dtype=np.int32), 0)
+        shift = _MANTISSA_BITS - self.precision
+        magnitudes = ((index << shift) | (1 << (shift - 1))).view(np.float32)
+        centres = np.concatenate([-magnitudes[:, ::-1], np.zeros_like(magnitudes[:, :1]), magnitudes], 1)
+        counts = np.concatenate([self.counts[:, :width:-1], self.counts[:, : width + 1]], 1)
+        return np.clip(centres, self.low[:, None], self.high[:, None]), counts
+
+    @property
+    def _width(self) -> int:
+        return int(self.counts.shape[1]) // 2
+
+    @property
+    def _top(self) -> Array:
+        return _bin_of(np.maximum(-self.low, self.high), self.precision)
+
+    def _counts_below(self, top: Array) -> Array:
+        """The counts in the window that ends at `top`, which is nowhere lower than this one's."""
+        rise, width = top - self._top, self._width
+        moved = np.flatnonzero(rise)
+        if not moved.size:
+            return self.counts
+        place = np.maximum(np.arange(1, width + 1) - rise[moved, None], 1)
+        place = np.concatenate([np.zeros_like(place[:, :1]), place, place + width], 1)
+        place += np.arange(moved.size)[:, None] * (1 + 2 * width)
+        counts = self.counts.copy()
+        counts[moved] = np.bincount(place.ravel(), counts[moved].ravel(), place.size).reshape(place.shape)
+        return counts
+
+
+def _bin_of(values: Array, precision: int) -> Array:
+    bits = values.view(np.int32) & 0x7FFFFFFF
+    bits >>= _MANTISSA_BITS - precision
+    return bits

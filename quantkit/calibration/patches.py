@@ -1,0 +1,85 @@
+"""Draws the vectors that a unit's weights multiply from a tensor."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from quantkit.model.arithmetic import Array
+from quantkit.model.graph import Unit, Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patching:
+    """How a unit reads its input. Siblings that read it alike share their moments."""
+
+    tensor: str
+    channel_axis: int
+    groups: int
+    k: int
+    window: Window | None
+
+    @classmethod
+    def of(cls, unit: Unit) -> Self:
+        assert unit.weights
+        groups, _, k = unit.weights.shape
+        return cls(tensor=unit.inputs[0], channel_axis=unit.channel_axis, groups=groups, k=k, window=unit.window)
+
+    @property
+    def key(self) -> str:
+        """Its name in stored statistics."""
+        window = self.window and (self.window.size, self.window.strides, self.window.dilations, self.window.pads)
+        return f"{self.tensor}|{self.channel_axis}|{self.groups}x{self.k}|{window or ''}"
+
+    def draw(self, values: Array, count: int, rng: np.random.Generator) -> Array:
+        """At most `count` patches for each entry of the batch, as [groups, n, k]."""
+        if self.window is None:
+            rows = draw_rows(values, self.channel_axis, count * len(values), rng)
+            return rows.reshape(-1, self.groups, self.k).swapaxes(0, 1)
+        cells = _draw_windows(np.moveaxis(values, self.channel_axis, -1), self.window, count, rng)
+        n, taps, _ = cells.shape
+        return cells.reshape(n, taps, self.groups, -1).transpose(2, 0, 1, 3).reshape(self.groups, n, self.k)
+
+
+def by_channel(values: Array, channel_axis: int) -> Array:
+    """The same values as [outer, channels, inner]."""
+    values = np.atleast_1d(values)
+    axis = min(channel_axis, values.ndim - 1) % values.ndim
+    return values.reshape(math.prod(values.shape[:axis]), values.shape[axis], -1)
+
+
+def draw_rows(values: Array, channel_axis: int, count: int, rng: np.random.Generator) -> Array:
+    """The channels at up to `count` positions, as a new array [n, channels]."""
+    values = by_channel(values, channel_axis)
+    outer, _, inner = values.shape
+    picked = _pick(outer * inner, count, rng)
+    return np.asarray(values[picked // inner, :, picked % inner])
+
+
+def _pick(total: int, count: int, rng: np.random.Generator) -> Array:
+    return np.arange(total) if total <= count else np.sort(rng.choice(total, count, replace=False, shuffle=False))
+
+
+def _draw_windows(values: Array, window: Window, count: int, rng: np.random.Generator) -> Array:
+    """From [batch, *spatial, channels] to [n, taps, channels], with zeros where a window overhangs."""
+    batch, *extents, _ = values.shape
+    places, before = [], []
+    for axis, (extent, stride) in enumerate(zip(extents, window.strides, strict=True)):
+        span = (window.size[axis] - 1) * window.dilations[axis] + 1
+        same = max((-(-extent // stride) - 1) * stride + span - extent, 0)
+        first, last = window.pads[axis] if window.pads else (same // 2, same - same // 2)
+        places.append(max((extent + first + last - span) // stride + 1, 1))
+        before.append(first)
+    entry, *origins = np.unravel_index(_pick(batch * math.prod(places), count * batch, rng), (batch, *places))
+    taps = np.indices(window.size).reshape(len(extents), -1)
+    cells = [
+        origin[:, None] * stride - first + tap * dilation
+        for origin, stride, first, tap, dilation in zip(
+            origins, window.strides, before, taps, window.dilations, strict=True
+        )
+    ]
+    inside = [np.clip(cell, 0, extent - 1) for cell, extent in zip(cells, extents, strict=True)]
+    patches = values[entry[:, None], *inside]
+    patches[np.any(np.not_equal(cells, inside), 0)] = 0
+    return np.asarray(patches)

@@ -1,0 +1,58 @@
+"""Streams samples through a backend's aggregators."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from quantkit.calibration.collectors import MomentsCollector, TensorCollector
+from quantkit.calibration.stats import Stats
+from quantkit.calibration.wishes import Wishes
+from quantkit.model.arithmetic import Array
+from quantkit.model.backend import Backend
+from quantkit.model.signature import Sample
+
+
+def gather(backend: Backend, samples: Sequence[Sample], wishes: Wishes, progress: bool) -> Stats:
+    if not (wishes.tensors or wishes.moments):
+        return Stats(digest=backend.digest, samples=len(samples))
+    whole = set(wishes.whole)
+    tensors = {
+        name: TensorCollector(detail, wishes.channel_axes[name], whole=name in whole)
+        for name, detail in wishes.tensors.items()
+    }
+    moments = {patching: MomentsCollector(patching, block) for patching, block in wishes.moments.items()}
+    with backend.observe(wishes.whole, wishes.extremes) as observe:
+        for sample in tqdm(samples, "Calibrating", unit="sample", leave=False, disable=None if progress else True):
+            seen = {name: values for name, values in observe(sample).items() if values.size}
+            mask = _real_tokens(sample)
+            real = {name: _without_padding(values, mask) if name in whole else values for name, values in seen.items()}
+            for name in seen.keys() & tensors.keys():
+                tensors[name].add(seen[name], real[name], sample.seed)
+            for patching, collector in moments.items():
+                if patching.tensor in seen:
+                    collector.add((seen if patching.window else real)[patching.tensor], sample.seed)
+    return Stats(
+        digest=backend.digest,
+        samples=len(samples),
+        tensors={name: found for name, collector in tensors.items() if (found := collector.finish())},
+        moments={patching.key: summed for patching, collector in moments.items() if (summed := collector.finish())},
+    )
+
+
+def _real_tokens(sample: Sample) -> Array | None:
+    """The attention mask of a padded batch, [batch, length] of bool."""
+    for name, values in sample.feeds.items():
+        if "mask" in name.casefold() and values.ndim == 2 and values.dtype.kind in "biuf":
+            mask = values == 1
+            if mask.any() and not mask.all() and not values[~mask].any():
+                return np.asarray(mask)
+    return None
+
+
+def _without_padding(values: Array, mask: Array | None) -> Array:
+    """Drops the rows of padded tokens from a tensor that has one row for each token."""
+    if mask is None or values.shape[:-1] not in (mask.shape, (math.prod(mask.shape),)):
+        return values
+    return np.asarray(values.reshape(mask.size, -1)[mask.ravel()])

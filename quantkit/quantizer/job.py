@@ -1,0 +1,71 @@
+"""The inputs of planning, and the look-ups that every step makes in them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from quantkit.errors import RecipeError
+from quantkit.model.arithmetic import IntType
+from quantkit.model.graph import Graph, Mode, Unit
+from quantkit.model.target import Kernel, Target
+from quantkit.recipe.settings import Recipe, UnitSettings
+
+ACTIVATION_TYPES = {"int8": IntType.I8, "uint8": IntType.U8, "int16": IntType.I16}
+WEIGHT_TYPES = {"int8": IntType.I8_NARROW, "int8_full": IntType.I8, "uint8": IntType.U8, "int4": IntType.I4}
+_NO_KERNEL = Kernel(modes=())
+
+
+@dataclass(frozen=True)
+class Choice:
+    mode: Mode
+    reason: str
+    per_row: bool = False  # dynamic: each row of the input gets its own scale
+
+
+Choices = Mapping[str, Choice]  # by unit name
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Job:
+    graph: Graph
+    target: Target
+    recipe: Recipe
+    settings: Mapping[str, UnitSettings]  # by unit name
+
+    def __post_init__(self) -> None:
+        activations = [name for name, type in ACTIVATION_TYPES.items() if type in self.target.activation_types]
+        weights = [name for name, type in WEIGHT_TYPES.items() if type in self.target.weight_types]
+        weights += ["int4"] * any(kernel.int4 for kernel in self.target.kernels.values())
+        for settings in set(self.settings.values()):
+            self._require("activations", settings.activations, ["auto", *activations])
+            self._require("weights", settings.weights, weights)
+            if not (settings.symmetric_weights or self.target.asymmetric_weights):
+                raise RecipeError(f"The target {self.target.name} takes symmetric weights only. Drop that setting.")
+
+    def _require(self, key: str, value: str, known: list[str]) -> None:
+        if value not in known:
+            raise RecipeError(f"The target {self.target.name} has no {value} {key}. Use one of: {', '.join(known)}.")
+
+    def kernel(self, unit: Unit) -> Kernel:
+        return self.target.kernels.get(unit.kind, _NO_KERNEL)
+
+    def activation_type(self, unit: Unit) -> IntType:
+        return ACTIVATION_TYPES.get(self.settings[unit.name].activations, self.target.activation_types[0])
+
+    def weight_type(self, unit: Unit) -> IntType:
+        """A kernel without a 4-bit form gets 8 bits."""
+        wanted = WEIGHT_TYPES[self.settings[unit.name].weights]
+        return IntType.I8_NARROW if wanted is IntType.I4 and not self.kernel(unit).int4 else wanted
+
+    def activations(self, unit: Unit) -> list[str]:
+        """The unit's inputs that are not constant."""
+        return [name for name in unit.inputs if self.graph.tensors[name].constant is None]
+
+    @cached_property
+    def sharers(self) -> Mapping[str, list[Unit]]:
+        """The units that read each stored weight, by its key."""
+        units: dict[str, list[Unit]] = {}
+        for unit in self.graph.units:
+            if unit.weights:
+                units.setdefault(unit.weights.key, []).append(unit)
+        return units

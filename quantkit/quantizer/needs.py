@@ -1,0 +1,76 @@
+"""Works out which statistics a recipe needs."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from quantkit.calibration.patches import Patching
+from quantkit.calibration.ranges import RANGE_METHODS
+from quantkit.calibration.wishes import Detail, Wishes
+from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.quantizer.channels import may_rescale
+from quantkit.quantizer.job import Job
+from quantkit.quantizer.placement import place
+
+_WIDEST_BLOCK = 4608
+_COVARIANCE_BYTES = 1 << 30  # for all units together; past it, covariances keep narrower diagonal blocks
+
+
+def needs_data(job: Job) -> bool:
+    """Whether no plan can be made without samples or statistics."""
+    choices = place(job)
+    ranged = [
+        name
+        for unit in job.graph.units
+        if choices[unit.name].mode is Mode.STATIC
+        for name in (*job.activations(unit), *unit.outputs)
+    ]
+    return job.recipe.io != "float" or not all(job.graph.tensors[name].pinned for name in ranged)
+
+
+def wishes_for(job: Job) -> Wishes:
+    graph, choices = job.graph, place(job)
+    tensors: dict[str, Detail] = defaultdict(lambda: Detail.EXTREMES)
+    covariances: dict[Patching, bool] = defaultdict(bool)
+    for name in graph.inputs:
+        tensors[name] |= Detail.EXTREMES  # so that the report can tell when other data clips
+    for name in graph.outputs if job.recipe.io != "float" else ():
+        tensors[name] |= RANGE_METHODS[job.recipe.ranges].needs
+        for part in job.activations(graph.producers[name]) if name in graph.producers else ():
+            tensors[part] |= Detail.EXTREMES
+    for unit in graph.units:
+        mode, settings = choices[unit.name].mode, job.settings[unit.name]
+        rescales = mode is not Mode.FLOAT and may_rescale(job, unit, mode)
+        if mode is Mode.STATIC:
+            for name in (*job.activations(unit), *unit.outputs):
+                tensors[name] |= RANGE_METHODS[settings.ranges].needs | (
+                    Detail.CHANNELS if rescales else Detail.EXTREMES
+                )
+        if mode is Mode.FLOAT or not _reads_patches(job, unit):
+            continue
+        if rescales:
+            tensors[unit.inputs[0]] |= Detail.CHANNELS
+        if mode is Mode.DYNAMIC and (rescales or job.recipe.placement != "table"):
+            tensors[unit.inputs[0]] |= Detail.CHANNELS | Detail.RESERVOIR
+        if settings.rounding == "compensated" or settings.bias_correction:
+            covariances[Patching.of(unit)] |= settings.rounding == "compensated"
+    block = _block_width(covariances)
+    return Wishes(
+        tensors={name: Detail.EXTREMES if graph.tensors[name].nested else kept for name, kept in tensors.items()},
+        channel_axes={name: graph.tensors[name].channel_axis for name in tensors},
+        moments={patching: min(block, patching.k) if wanted else 0 for patching, wanted in covariances.items()},
+    )
+
+
+def _reads_patches(job: Job, unit: Unit) -> bool:
+    """Whether the unit is its weights times patches of a tensor whose values can be observed."""
+    if unit.kind not in (Kind.CONV, Kind.DEPTHWISE, Kind.MATMUL) or not unit.weights or not job.activations(unit):
+        return False
+    return not job.graph.tensors[unit.inputs[0]].nested
+
+
+def _block_width(covariances: Mapping[Patching, bool]) -> int:
+    wanted = [patching for patching, needed in covariances.items() if needed]
+    block = _WIDEST_BLOCK
+    while block > 72 and sum(4 * p.groups * p.k * min(p.k, block) for p in wanted) > _COVARIANCE_BYTES:
+        block //= 2
+    return block

@@ -1,0 +1,111 @@
+"""Predicts the rounding noise of a unit from statistics, without running anything."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from quantkit.calibration.histogram import Histogram
+from quantkit.calibration.summary import Reservoir
+from quantkit.model.arithmetic import Array, IntType
+from quantkit.model.graph import Unit
+from quantkit.quantizer.channels import input_channels
+from quantkit.quantizer.job import Job
+
+_SAMPLED_WEIGHTS = 1 << 18
+_COMPENSATED_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
+_PAIRED_STEP = 1.25  # how much bounded pairs widen a step
+# A row is never scaled up by more than this against the typical one, so that a flat row cannot set the shared range.
+ROW_FLOOR = 0.25
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ChannelProfile:
+    """A tensor's channels; each array is [channels]."""
+
+    low: Array
+    high: Array
+    variance: Array
+    active: Array  # the share of values that are not zero, and so get rounded
+
+    @classmethod
+    def of(cls, histogram: Histogram) -> Self:
+        centres, counts = histogram.bins()
+        shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
+        mean = (centres * shares).sum(1, keepdims=True)
+        return cls(
+            low=np.minimum(histogram.low, 0).astype(np.float64),
+            high=np.maximum(histogram.high, 0).astype(np.float64),
+            variance=((centres - mean) ** 2 * shares).sum(1),
+            active=(shares * (centres != 0)).sum(1),
+        )
+
+    @property
+    def peak(self) -> Array:
+        return np.asarray(np.maximum(-self.low, self.high))
+
+    def static_step(self, divisors: Array) -> float:
+        return float((self.high / divisors).max() - (self.low / divisors).min()) / 255
+
+
+def dynamic_step(reservoir: Reservoir, divisors: Array) -> float:
+    """The root mean square of the step that a quantizer picks for each sample."""
+    spans = np.maximum((reservoir.high / divisors).max(1), 0) - np.minimum((reservoir.low / divisors).min(1), 0)
+    return float(np.sqrt(np.mean(spans**2))) / 255
+
+
+def row_floor(reservoir: Reservoir, divisors: Array) -> float:
+    """The least magnitude that a row is divided by."""
+    return max(ROW_FLOOR * float(np.median(np.abs(reservoir.rows / divisors).max(-1))), 1e-12)
+
+
+def per_row_step(reservoir: Reservoir, divisors: Array) -> float:
+    """The same where each row is first divided by its own peak."""
+    rows = reservoir.rows / divisors
+    peaks = np.maximum(np.abs(rows).max(-1, keepdims=True), row_floor(reservoir, divisors))
+    span = np.maximum((rows / peaks).max(), 0) - np.minimum((rows / peaks).min(), 0)
+    return float(span * np.sqrt(np.mean(peaks**2))) / 255
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ReaderProfile:
+    """What errors in a unit's input channels and in its weights cost, relative to the power of its output."""
+
+    importance: Array  # [channels]: the cost of a unit of squared error in each
+    peaks: Array  # [groups, some rows, channels of a group]: the largest weight over the window
+    exposure: Array  # [groups, channels of a group]: the cost of a unit of squared error in one of those weights
+    levels: float  # from zero to the largest weight
+    block_size: int | None
+
+    @classmethod
+    def of(cls, job: Job, unit: Unit, variance: Array) -> Self:
+        assert unit.weights
+        settings, (groups, out, k) = job.settings[unit.name], unit.weights.shape
+        rows = unit.weights.read()[:, :: max(groups * out * k // _SAMPLED_WEIGHTS, 1)]
+        weights = np.abs(rows, order="C").reshape(groups, rows.shape[1], -1, input_channels(unit) // groups)
+        power = np.einsum("gotc,gotc->gc", weights, weights, dtype=np.float64).ravel()
+        signal = float(power @ variance) or 1.0
+        exposure = variance * (weights.shape[2] / signal)
+        exposure *= _COMPENSATED_SHARE if settings.rounding == "compensated" else 1
+        if len(job.sharers[unit.weights.key]) > 1:  # a tied table hands the same errors to its lookups
+            exposure += 1 / (power.sum() or 1.0)
+        type = job.weight_type(unit)
+        paired = settings.bounded_pairs and job.kernel(unit).saturates and type.bits == 8
+        return cls(
+            importance=power / signal,
+            peaks=weights.max(2),
+            exposure=exposure.reshape(groups, -1),
+            levels=(type.high - type.middle) / (_PAIRED_STEP if paired else 1),
+            block_size=settings.block_size if type is IntType.I4 else None,
+        )
+
+    @property
+    def channel_peaks(self) -> Array:
+        return np.asarray(self.peaks.max(1).ravel())
+
+    def weight_noise(self, divisors: Array) -> float:
+        divisors = divisors.reshape(self.exposure.shape)
+        starts = np.arange(0, divisors.shape[1], self.block_size or divisors.shape[1])
+        steps = np.maximum.reduceat(self.peaks * divisors[:, None].astype(np.float32), starts, -1) / self.levels
+        exposure = np.add.reduceat(self.exposure / divisors**2, starts, -1)
+        return float(np.einsum("gob,gob,gb->", steps, steps, exposure)) / 12

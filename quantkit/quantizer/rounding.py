@@ -1,0 +1,89 @@
+"""Rounds weights onto a given grid: to the nearest code, or so that the errors cancel on real inputs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.model.arithmetic import Array, IntType, per_column
+from quantkit.quantizer.pairs import Pairing, bound_against
+
+_STRIDE = 64  # columns whose errors are pushed onward in one matrix product
+_CHUNK = 1 << 20  # weights rounded at once, which bounds the temporary arrays
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class WeightGrid:
+    type: IntType
+    scale: Array  # [groups, out, blocks]
+    zero_point: Array
+    block_size: int | None
+    pairing: Pairing
+
+
+def row_chunks(shape: tuple[int, ...]) -> list[slice]:
+    groups, out, k = shape
+    rows = max(_CHUNK // max(groups * k, 1), 1)
+    return [slice(start, start + rows) for start in range(0, out, rows)]
+
+
+def round_nearest(weights: Array, grid: WeightGrid) -> Array:
+    codes = np.empty_like(weights, grid.type.dtype)
+    for rows in row_chunks(weights.shape):
+        scale, zero_point = (
+            per_column(part[:, rows], grid.block_size, weights.shape[-1]) for part in (grid.scale, grid.zero_point)
+        )
+        steps = weights[:, rows] / scale
+        np.rint(steps, out=steps)
+        if zero_point.any():
+            steps += zero_point
+        np.clip(steps, grid.type.low, grid.type.high, out=steps)
+        grid.pairing.enforce(steps)
+        codes[:, rows] = steps
+    return codes
+
+
+def round_compensated(weights: Array, grid: WeightGrid, covariances: Iterable[Array]) -> Array:
+    """Rounds column by column, and lets each column make up for the errors of those before it.
+
+    This is GPTQ in its LDL form, which needs no inverse. `covariances` are the positive definite diagonal blocks,
+    [groups, b, b], of the inputs' covariance.
+    """
+    groups, out, k = weights.shape
+    codes = np.zeros((k, groups, out), np.int16)
+    done = np.zeros(k, bool)
+    scales = np.ascontiguousarray(grid.scale.transpose(2, 0, 1))
+    zero_points = np.ascontiguousarray(grid.zero_point.transpose(2, 0, 1), np.float32)
+    lows, highs = grid.type.low - zero_points, grid.type.high - zero_points
+    offset = 0
+    for covariance in covariances:
+        # The busiest inputs go first, from the end, while most columns are still free to make up for them.
+        order = np.argsort(np.einsum("gii->i", covariance), kind="stable")
+        feedback = _feedback(covariance, order)
+        del covariance
+        errors = np.ascontiguousarray(weights.swapaxes(1, 2)[:, offset + order])  # a weight, until it is rounded
+        for end in range(len(order), 0, -_STRIDE):
+            start = max(end - _STRIDE, 0)
+            wanted = errors[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
+            for place in range(end - 1, start - 1, -1):
+                column = offset + int(order[place])
+                block = column // (grid.block_size or k)
+                steps = (feedback[:, place, None, place + 1 : end] @ errors[:, place + 1 : end])[:, 0]
+                steps += wanted[:, place - start]
+                steps /= scales[block]
+                np.rint(steps, out=steps)
+                np.minimum(np.maximum(steps, lows[block], out=steps), highs[block], out=steps)
+                for partner in grid.pairing.partners(column, k):
+                    if done[partner]:
+                        bound_against(steps, codes[partner])
+                codes[column], done[column] = steps + zero_points[block], True
+                errors[:, place] -= steps * scales[block]
+        offset += len(order)
+    return codes.astype(grid.type.dtype).transpose(1, 2, 0)
+
+
+def _feedback(covariance: Array, order: Array) -> Array:
+    """Row j holds the shares of the errors of the columns after j that column j takes over."""
+    factor = np.linalg.cholesky(covariance.take(order, 1).take(order, 2), upper=True)
+    factor /= np.einsum("gii->gi", factor)[..., None].copy()
+    return np.asarray(factor, np.float32)

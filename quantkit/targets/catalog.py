@@ -1,0 +1,47 @@
+"""Finds the target for a name, a model or an output file."""
+
+from pathlib import Path
+
+from quantkit.errors import RecipeError, did_you_mean
+from quantkit.model.target import ModelFormat, Target
+from quantkit.targets import onnx, tensorflow, tflite
+
+TARGETS = {target.name: target for target in (*onnx.TARGETS, *tflite.TARGETS, *tensorflow.TARGETS)}
+
+
+def target_for_model(format: ModelFormat, name: str | None) -> Target:
+    """The named target, or the first that reads the format."""
+    fitting = [target for target in TARGETS.values() if format in target.reads]
+    target = _named(name) if name else fitting[0]
+    if target not in fitting:
+        offers = ", ".join(f"{other.name} ({other.suffix})" for other in fitting)
+        raise RecipeError(
+            f"The target {target.name} ({target.suffix}) does not take {format} models. These do: {offers}."
+        )
+    return target
+
+
+def target_for_output(path: Path, name: str | None) -> Target:
+    """The named target, or the first that writes the path's suffix."""
+    target = _named(name) if name else None
+    if target and target.suffix != path.suffix.lower():
+        raise RecipeError(f"The target {target.name} writes {target.suffix}, not {path.name}. Change the suffix.")
+    target = target or next((other for other in TARGETS.values() if other.suffix == path.suffix.lower()), None)
+    if not target:
+        suffixes = ", ".join(dict.fromkeys(other.suffix for other in TARGETS.values()))
+        raise RecipeError(f"The suffix of {path.name} names no output format. Use one of: {suffixes}.")
+    return target
+
+
+def target_for_result(format: ModelFormat) -> Target:
+    """The target whose runtime judges a quantized model of the format."""
+    return TARGETS[
+        {ModelFormat.ONNX: "onnxruntime", ModelFormat.TFLITE: "litert", ModelFormat.TENSORFLOW: "xla"}[format]
+    ]
+
+
+def _named(name: str) -> Target:
+    if (target := TARGETS.get(name.strip().lower())) is None:
+        hint = did_you_mean(name, TARGETS) or f" The targets are: {', '.join(TARGETS)}."
+        raise RecipeError(f"There is no target {name!r}.{hint}")
+    return target

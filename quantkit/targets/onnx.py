@@ -1,0 +1,70 @@
+"""The targets that take ONNX files."""
+
+from quantkit.model.arithmetic import IntType
+from quantkit.model.graph import Kind, Mode
+from quantkit.model.target import Kernel, ModelFormat, Target
+
+_STATIC_OR_STORED = (Mode.STATIC, Mode.WEIGHT_ONLY)
+_FREE = Kernel(sixteen_bit=True)
+_SAME = Kernel(same_scale=True, sixteen_bit=True)
+
+ONNXRUNTIME = Target(
+    name="onnxruntime",
+    suffix=".onnx",
+    reads=(ModelFormat.ONNX,),
+    # With i8 activations a residual block stays float on x86.
+    activation_types=(IntType.U8, IntType.I8, IntType.I16),
+    weight_types=(IntType.I8_NARROW, IntType.I8, IntType.U8),
+    asymmetric_weights=True,
+    bias_16="int32",
+    kernels={
+        Kind.CONV: Kernel(
+            modes=_STATIC_OR_STORED,
+            sixteen_bit=True,
+            operator_float_output=True,
+            saturates=True,
+            input_multiple=4,
+            output_multiple=8,
+            least_outputs=16,
+            speedup=3.5,
+        ),
+        Kind.DEPTHWISE: Kernel(
+            modes=_STATIC_OR_STORED, sixteen_bit=True, input_multiple=16, output_multiple=16, speedup=1.5
+        ),
+        Kind.CONV_TRANSPOSE: Kernel(modes=(Mode.WEIGHT_ONLY,)),
+        Kind.MATMUL: Kernel(
+            modes=(Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY),
+            sixteen_bit=True,
+            float_output=True,
+            saturates=True,
+            int4=True,
+            row_scaling=True,
+            speedup=3.2,
+        ),
+        Kind.EMBEDDING: Kernel(modes=(Mode.WEIGHT_ONLY,), int4=True),
+        Kind.RECURRENT: Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY), saturates=True),
+        Kind.PRODUCT: Kernel(sixteen_bit=True, float_output=True, speedup=1.2),
+        **dict.fromkeys((Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), _FREE),
+        **dict.fromkeys((Kind.SIGMOID, Kind.LEAKY_RELU, Kind.SOFTMAX), _FREE),
+        **dict.fromkeys((Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.RESIZE, Kind.CLAMP), _SAME),
+    },
+)
+
+_STANDARD_WEIGHTED = Kernel(modes=_STATIC_OR_STORED, float_output=True)
+
+STANDARD = Target(
+    name="onnx",
+    suffix=".onnx",
+    reads=(ModelFormat.ONNX,),
+    activation_types=(IntType.I8,),
+    symmetric_activations=True,
+    advice_if_slow="This file is meant for other runtimes. For ONNX Runtime on a CPU, use the target onnxruntime.",
+    kernels={
+        **dict.fromkeys((Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE, Kind.MATMUL), _STANDARD_WEIGHTED),
+        **dict.fromkeys((Kind.EMBEDDING, Kind.RECURRENT), Kernel(modes=(Mode.WEIGHT_ONLY,))),
+        **dict.fromkeys((Kind.ADD, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), Kernel()),
+        **dict.fromkeys((Kind.MOVE, Kind.PAD, Kind.MAX_POOL), Kernel(same_scale=True)),
+    },
+)
+
+TARGETS = (ONNXRUNTIME, STANDARD)
