@@ -1,6 +1,7 @@
 """Reads the TOML files that users write, recipes and calibration sets, into typed settings."""
 
 import dataclasses
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -20,7 +21,10 @@ MAX_LINE_DOTS = 1000  # tomllib's time and memory grow with the square of a dott
 
 def read_table(path: Path, version: int, where: str, error: type[QuantkitError]) -> dict[str, Any]:
     """The file's keys, without `version`. A file that states no version is of version 1."""
+    text = ""
     try:
+        if path.exists() and not path.is_file():
+            raise error(f"{where} is not a plain file. Check the path.")
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
@@ -36,7 +40,9 @@ def read_table(path: Path, version: int, where: str, error: type[QuantkitError])
     except RecursionError as cause:
         raise error(f"{where} is nested too deeply. Is it the right file?") from cause
     except ValueError as cause:
-        raise error(f'{where} is not valid TOML: {cause}. Lines look like: key = "value"') from cause
+        raise error(f'{where} is not valid TOML: {cause}.{_quote_line(text, cause)} Write: key = "value"') from cause
+    if not table:
+        raise error(f"{where} is empty. It starts with the line: version = {version}")
     stated = table.pop("version", 1)
     if type(stated) is not int or stated < 1:
         raise error(f"{where}: {stated!r} is not a version. Write: version = {version}")
@@ -68,6 +74,13 @@ def convert_table(
                 raise error(f"{where}: {key} cannot be {value!r}.{hint} It takes: {', '.join(choices)}.") from cause
             raise error(f"{where}: {key} cannot be {value!r}. {cause}.") from cause
     return into(**values)
+
+
+def _quote_line(text: str, cause: ValueError) -> str:
+    """The faulty line with its odd characters spelt out, since a no-break space or a curly quote is hard to see."""
+    found = re.search(r"at line (\d+)", str(cause))
+    line = text.split("\n")[int(found[1]) - 1] if found else ""
+    return f" The line is {line[:80]!a}." if line else ""
 
 
 def _choices(annotation: object) -> list[str]:

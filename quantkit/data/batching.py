@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from quantkit.data.casting import as_array, cast
-from quantkit.data.item import Item, Warn, pick, show_shape
+from quantkit.data.item import MAX_SAMPLES, Item, Warn, pick, show_shape
 from quantkit.data.naming import values_by_port
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
@@ -14,6 +14,7 @@ from quantkit.model.signature import Port
 
 Feeds = dict[str, Array]
 IMAGE_RANK = 4
+MAX_BATCH = 2**16  # that is built from rows
 
 
 class Batcher:
@@ -27,10 +28,15 @@ class Batcher:
 
     def add(self, item: Item) -> Iterator[Feeds]:
         values = values_by_port(item, list(self._ports.values()), self._warn)
+        if item.stacked:
+            _refuse_collated_lists(values, self._ports, item.origin)
         arrays = {name: as_array(values[name], _where(item.origin, name)) for name in self._ports if name in values}
-        if not (item.stacked or self._is_image_batch(arrays)) or not (height := self._stack_height(arrays)):
+        height = self._stack_height(arrays) if item.stacked or self._is_image_batch(arrays) else None
+        if height is None:
             yield from self._fit(arrays, item.origin)
             return
+        if min(height, item.count or height) > MAX_SAMPLES:
+            raise DataError(f"There are {height:,} samples in {item.origin}. Give a few hundred, or --count.")
         for index in pick(height, item.count if item.stacked else None):
             row = {name: _row(array, _shape(self._ports[name]), index) for name, array in arrays.items()}
             yield from self._fit(row, f"sample {index} in {item.origin}" if height > 1 else item.origin)
@@ -49,15 +55,15 @@ class Batcher:
             for name, shape in shapes.items()
         )
 
-    def _stack_height(self, arrays: Feeds) -> int:
-        """How many samples the arrays hold along their first axis, or 0 if they can only be one sample."""
-        heights = {len(array) if array.ndim else 0 for array in arrays.values()}
+    def _stack_height(self, arrays: Feeds) -> int | None:
+        """How many samples the arrays hold along their first axis, or None if they can only be one sample."""
+        heights = {len(array) if array.ndim else None for array in arrays.values()}
         for name, array in arrays.items():
             shape = _shape(self._ports[name])
             is_whole = shape is not None and array.ndim == len(shape) and shape[:1] != (None,) and _fits(array, shape)
             if is_whole or (shape is not None and (array.ndim < len(shape) or self._is_one_signal(array, shape))):
-                return 0
-        return heights.pop() if len(heights) == 1 else 0
+                return None
+        return heights.pop() if len(heights) == 1 else None
 
     def _is_one_signal(self, array: Array, shape: Shape) -> bool:
         return array.ndim == 1 and shape == (None,) and len(self._ports) == 1
@@ -80,6 +86,8 @@ class Batcher:
         heights = {array.shape[:1] for array in feeds.values()}
         if len(sizes) > 1 or len(heights) > 1 or not (size := sizes.pop()):
             raise _shape_error(_where(origin, misfits[0]), arrays[misfits[0]], _shape(self._ports[misfits[0]]) or ())
+        if size > MAX_BATCH:
+            raise DataError(f"The model takes batches of {size:,}, and {origin} is not one. Give whole batches.")
         self._size = size
         for index in range(heights.pop()[0]):
             self._waiting.append({name: array[index].copy() for name, array in feeds.items()})
@@ -94,6 +102,16 @@ class Batcher:
                 "joined. Pad them to one shape, or give whole batches."
             )
         return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+
+def _refuse_collated_lists(values: Mapping[str, object], ports: Mapping[str, Port], origin: str) -> None:
+    """PyTorch collates lists into a list of tensors, with the batch last. It would pass for many short samples."""
+    for name, value in values.items():
+        if isinstance(value, list) and value and hasattr(value[0], "detach") and not ports[name].sequence:
+            raise DataError(
+                f"{_where(origin, name)} is a list of tensors, as a DataLoader makes of plain lists. "
+                'Give one tensor; for a Hugging Face dataset, use dataset.with_format("torch").'
+            )
 
 
 def _layout(row: Mapping[str, Array]) -> tuple[tuple[str, Shape], ...]:

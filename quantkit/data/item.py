@@ -8,6 +8,7 @@ from quantkit.model.graph import Shape
 from quantkit.model.signature import Port
 
 Warn = Callable[[str], None]
+MAX_SAMPLES = 1_000_000
 MAX_SAMPLE_BYTES = 4 * 2**30
 
 

@@ -11,6 +11,8 @@ from quantkit.data.item import Item, Warn, required
 from quantkit.errors import DataError
 from quantkit.model.signature import Port, Signature
 
+TF_INFINITE = -1
+
 
 def read_dataset(dataset: object, signatures: Sequence[Signature], warn: Warn) -> Iterator[tuple[Signature, Item]]:
     by_name = {signature.name: signature for signature in signatures}
@@ -81,7 +83,7 @@ def _is_stacked(dataset: Any, ports: Sequence[Port]) -> bool:
     if isinstance(dataset, Mapping):
         if any(hasattr(part, "column_names") for part in dataset.values()):
             raise DataError(f"The data has the splits {list(dataset)}. Give one of them, such as dataset['train'].")
-        return True
+        return bool(dataset)
     if isinstance(dataset, tuple | list) and len(dataset) > 1 and all(map(_is_array, dataset[:8])):
         ranks = [len(part.shape) for part in dataset[:2]]
         labelled = len(dataset) == 2 and ranks[0] > ranks[1] and dataset[0].shape[:1] == dataset[1].shape[:1] != (1,)
@@ -110,6 +112,8 @@ def _iterate(dataset: Any) -> Iterator[object]:
             f"The data is a {type(dataset).__name__}, which holds no samples. "
             "Give an iterable of samples, a stacked array or a path."
         )
+    if hasattr(dataset, "cardinality") and dataset.cardinality() == TF_INFINITE:
+        raise DataError("The tf.data.Dataset repeats for ever. Give a part of it, such as dataset.take(200).")
     if isinstance(dataset, Iterable) or not hasattr(dataset, "__len__"):
         yield from dataset
     else:  # a map-style dataset need not raise IndexError at its end

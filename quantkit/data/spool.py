@@ -1,6 +1,7 @@
 """Checks samples and copies them once to a temporary file, which then serves any number of passes."""
 
 import hashlib
+import itertools
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from quantkit.data.batching import Batcher
-from quantkit.data.item import Warn
+from quantkit.data.item import MAX_SAMPLES, Warn
 from quantkit.data.objects import read_dataset
 from quantkit.errors import DataError, OutputError
 from quantkit.model.arithmetic import Array
@@ -119,7 +120,9 @@ def open_spool(dataset: object, signatures: Sequence[Signature], *, progress: bo
         store = _Store(file, signatures)
         feeds = _checked_feeds(dataset, signatures, warn)
         with tqdm(feeds, desc="Reading", unit=" samples", leave=False, disable=None if progress else True) as bar:
-            records = [store.append(signature, arrays) for signature, arrays in bar]
+            records = [store.append(signature, arrays) for signature, arrays in itertools.islice(bar, MAX_SAMPLES + 1)]
+        if len(records) > MAX_SAMPLES:
+            raise DataError(f"The data has over {MAX_SAMPLES:,} samples. Does it repeat for ever? Give a few hundred.")
         _refuse_empty(records, signatures)
         _warn_if_poor(records, warn)
         yield Spool(store, records, tuple(warnings))

@@ -14,6 +14,8 @@ from quantkit.tables import convert_table, read_table
 VERSION = 1
 Count = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=1, le=16384)]
+# Not tuple[Side, Side]: msgspec 0.23 crashes on a union of a bounded int and a tuple of fixed length.
+Sides = Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)]
 Numbers = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=3)]
 Column = Count | str
 Normalization = Literal["imagenet", "unit", "signed", "none", "caffe", "clip", "standard"]
@@ -27,7 +29,7 @@ class CalibrationSet:
     count: Count | None = None
     normalize: Normalization | None = None
 
-    size: Side | tuple[Side, Side] | None = None  # height and width
+    size: Side | Sides | None = None  # height and width
     resize: Side | None = None  # of the shorter side, before the centre is cut out
     fit: Literal["crop", "stretch", "pad"] | None = None
     interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] | None = None

@@ -2,12 +2,11 @@
 
 import csv
 import itertools
+import json
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Literal
-
-import msgspec
 
 from quantkit.errors import DataError, did_you_mean
 
@@ -43,7 +42,7 @@ def _lines(path: Path) -> Generator[str, None, None]:
                         f"{path} has a line of over {MAX_LINE:,} characters. Put each text on its own line."
                     )
                 if "\0" in line:
-                    raise UnicodeError
+                    raise DataError(f"{path} holds NUL characters, so it is UTF-16 or not text. Save it as UTF-8.")
                 yield line
     except UnicodeError as error:
         raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
@@ -56,12 +55,14 @@ def _json_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int, 
             continue
         where = f"{path}, line {number}"
         try:
-            record = msgspec.json.decode(line, type=str | dict[str, object])
-        except (msgspec.MsgspecError, RecursionError) as error:
-            raise DataError(f"{where} is not a JSON object or string ({error}). Put one on each line.") from error
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{where} is not valid JSON ({error}). Put one object on each line.") from error
         if isinstance(record, str):
             yield number, (record,)
             continue
+        if not isinstance(record, dict):
+            raise DataError(f"{where} is not a JSON object or string. Put one on each line, with no array around them.")
         names, values = list(record), list(record.values())
         places = _places(names, keys or wanted, where)
         if places is None:
@@ -87,9 +88,9 @@ def _table_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int,
                 continue
             if width == 1:  # a lone column needs no quotes around its commas
                 cells = [separator.join(cells)]
-            if len(cells) <= max(places) or any(map(str.strip, cells[width:])):
+            if len(cells) <= max(*places, width > 1) or any(map(str.strip, cells[width:])):
                 raise DataError(
-                    f"{path}, line {number} has {len(cells)} cells, and the first row has {width}. "
+                    f"{path}, line {number} does not have the first row's {width} cells, but {len(cells)}. "
                     f"Put quotes around a text that holds {separator!r}, and remove lines that are not rows."
                 )
             yield number, tuple(cells[place] for place in places)

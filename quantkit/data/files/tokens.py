@@ -1,5 +1,6 @@
 """Turns a text into the inputs of a language model, which are known by their usual names."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -51,20 +52,24 @@ def text_encoder(
     stated = ids.shape[-1] if ids.shape else None
     if stated and settings.length not in (None, stated):
         raise DataError(f"length is {settings.length}, and the model takes {show_ports([ids])}. Drop length.")
-    tokenizer, length = _load_tokenizer(path, settings, stated)
+    length = stated or settings.length or DEFAULT_LENGTH
+    tokenizer = _load_tokenizer(path, settings.tokenizer, length)
+    pad_id = next((found for found in map(tokenizer.token_to_id, PAD_TOKENS) if found is not None), 0)
 
     def encode(text: Text) -> dict[str, Array]:
+        cut = tuple(part[: length * MAX_CHARACTERS_PER_TOKEN] for part in text)
         try:
-            tokens = tokenizer.encode(*(part[: length * MAX_CHARACTERS_PER_TOKEN] for part in text))
+            (tokens,) = tokenizer.encode_batch([cut if len(cut) > 1 else cut[0]])
         except Exception as error:  # the library raises no narrower type
             raise DataError(f"The tokenizer {settings.tokenizer} failed on {text[0][:40]!r}: {error}.") from error
-        if tokens.overflowing and not (stated or settings.length):
+        if len(tokens) == length and not (stated or settings.length):
             warn(f"Longer texts were cut to {length} tokens. length in a calibration set takes another number.")
+        padding = [0] * ((stated or 0) - len(tokens))
         rows = {
-            "ids": tokens.ids,
-            "mask": tokens.attention_mask,
-            "types": tokens.type_ids,
-            "positions": range(len(tokens.ids)),
+            "ids": tokens.ids + [pad_id] * len(padding),
+            "mask": tokens.attention_mask + padding,
+            "types": tokens.type_ids + padding,
+            "positions": range(len(tokens) + len(padding)),
         }
         return {
             port.name: _empty_cache(port)
@@ -89,8 +94,8 @@ def _roles(ports: Sequence[Port]) -> dict[str, str]:
     }
 
 
-def _load_tokenizer(path: Path, settings: CalibrationSet, stated: int | None) -> tuple[Any, int]:
-    if settings.tokenizer is None:
+def _load_tokenizer(path: Path, name: str | None, length: int) -> Any:
+    if name is None:
         raise DataError(
             f"{path} is text, and the model takes token ids. "
             "Give the model's tokenizer.json with --tokenizer, or as tokenizer in a calibration set."
@@ -99,25 +104,18 @@ def _load_tokenizer(path: Path, settings: CalibrationSet, stated: int | None) ->
         from tokenizers import Tokenizer
     except ImportError as error:
         raise missing_extra("text", "Reading text") from error
-    file = Path(settings.tokenizer)
+    file = Path(name)
     file = file / "tokenizer.json" if file.is_dir() else file
     if not file.is_file() or file.stat().st_size > MAX_TOKENIZER_BYTES:
         raise DataError(f"The tokenizer {file} does not exist, or is too large. Give the path of a tokenizer.json.")
+    # Releases 0 and 1 of the library share the file format, but not the calls that set padding and truncation.
+    truncation = {"max_length": length, "direction": "Right", "strategy": "LongestFirst", "stride": 0}
     try:
-        tokenizer = Tokenizer.from_file(str(file))
+        description = json.loads(file.read_bytes()) | {"padding": None, "truncation": truncation}
+        tokenizer = Tokenizer.from_str(json.dumps(description))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # the library raises no narrower type
         raise DataError(f"{file} is damaged, or is not a tokenizer.json ({error}). Give the model's own.") from error
-    length = (
-        stated or settings.length or min((tokenizer.truncation or {}).get("max_length", DEFAULT_LENGTH), DEFAULT_LENGTH)
-    )
-    tokenizer.enable_truncation(length)
-    if stated:
-        known = (found for found in map(tokenizer.token_to_id, PAD_TOKENS) if found is not None)
-        padding = tokenizer.padding or {"pad_id": next(known, 0), "direction": "right"}
-        tokenizer.enable_padding(length=stated, pad_id=padding["pad_id"], direction=padding["direction"])
-    else:
-        tokenizer.no_padding()
-    return tokenizer, length
 
 
 def _batch_of_one(row: Sequence[int], port: Port) -> Array:

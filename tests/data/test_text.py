@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+
+from quantkit.data.files.texts import MAX_LINE, read_texts
+from quantkit.errors import DataError
+from tests.data.spooling import column, port, spooled, write_tokenizer
+
+TEXTS = ["good, very good", 'a "bad" café']
+IDS, MASK, TYPES = (port(name, (None, None), "int64") for name in ("input_ids", "attention_mask", "token_type_ids"))
+FILES = {
+    "plain.txt": 'good, very good\na "bad" café\n',
+    "windows.TXT": '\ufeffgood, very good\r\n\r\n  a "bad" café  ',
+    "plain.csv": 'id,text\n1,"good, very good"\n2,"a ""bad"" café"\n',
+    "excel.csv": '\ufeffsep=;\r\nReviews, 2024\r\n;;\r\nId; Text ;\r\n1;good, very good;\r\n;;\r\n2;"a ""bad"" café";\r\n',
+    "lone.csv": 'Sentence\ngood, very good\na "bad" café\n',
+    "tabs.csv": 'text\tlabel\ngood, very good\t1\na "bad" café\t0\n',
+    "excel.tsv": 'text\tlabel\n"good, very good"\t1\n"a ""bad"" café"\t0\n',
+    "objects.jsonl": '{"Text": "good, very good", "score": NaN}\n\n{"id": 2, "Text": "a \\"bad\\" caf\\u00e9"}',
+    "strings.jsonl": '"good, very good"\n"a \\"bad\\" café"\n',
+}
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    return write_tokenizer(tmp_path / "tokenizer.json", ["good", "bad"])
+
+
+def write(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+def texts(path, wanted=None):
+    return [text for _, text in read_texts(path, wanted)]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them_give_the_same_texts(tmp_path, name):
+    assert texts(write(tmp_path, name, FILES[name])) == [(text,) for text in TEXTS]
+
+
+def test_quotes_in_an_unquoted_tsv_are_text(tmp_path):
+    for rows in (['" so it begins', "next"], ['" so it begins', 'and ends "']):
+        path = write(tmp_path, "glue.tsv", "sentence\tlabel\n" + "".join(f"{row}\t1\n" for row in rows))
+        assert texts(path) == [(row,) for row in rows]
+
+
+def test_columns_by_name_by_number_and_in_pairs(tmp_path):
+    path = write(tmp_path, "a.csv", 'Left Side,right\n"two\nlines",b\n')
+    assert texts(path, ("right", "left_side")) == [("b", "two\nlines")]
+    assert texts(path, 2) == [("right",), ("b",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "café".encode("cp1252"), "not UTF-8"),
+        ("a.txt", "cafe".encode("utf-16-le"), "UTF-16"),
+        pytest.param("a.txt", b"a" * (MAX_LINE + 1), "a line of over", id="endless line"),
+        ("a.csv", "id,body\n1,good\n", r"no column.*'body'.*--column"),
+        ("a.csv", "text,question\na,b\n", "several columns"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.csv", "text,label\ngood, very good,1\n", "line 2.*quotes"),
+        ("a.csv", "text,label\ngood,1\nTotal\n", "line 3"),
+        ("a.csv", 'text,label\n"good,1\nbad,0\n', "Check the quotes"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"content": "b"}', "line 2 has no column 'text'"),
+        ("a.jsonl", '{"text": 5}', "not a string"),
+        ("a.jsonl", '[{"text": "a"}]', "no array"),
+        pytest.param("a.jsonl", "[" * 100_000, "not valid JSON", id="deep nesting"),
+    ],
+)
+def test_a_damaged_or_ambiguous_file_is_named_with_the_cause(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=f"{name}.*{message}"):
+        texts(write(tmp_path, name, content))
+
+
+def test_a_pair_fills_ids_mask_and_types(tmp_path, tokenizer):
+    path = write(tmp_path, "a.csv", "a,b\ngood good,bad\n")
+    (feeds,), _ = spooled(path, TYPES, IDS, MASK, tokenizer=tokenizer, column=["a", "b"])
+    assert {name: array.tolist() for name, array in feeds.items()} == {
+        "input_ids": [[1, 4, 4, 2, 5, 2]],
+        "attention_mask": [[1] * 6],
+        "token_type_ids": [[0, 0, 0, 0, 1, 1]],
+    }
+
+
+def test_a_stated_length_pads_and_cuts(tmp_path, tokenizer):
+    path = write(tmp_path, "a.txt", "good\nbad bad bad bad\n")
+    (feeds,), _ = spooled(path, port("ids", (2, 4), "int32"), port("mask", (2, 4)), tokenizer=str(tmp_path))
+    assert feeds["ids"].tolist() == [[1, 4, 2, 3], [1, 5, 5, 2]]
+    assert feeds["mask"].tolist() == [[1, 1, 1, 0], [1, 1, 1, 1]]
+
+
+def test_cutting_to_the_default_length_is_reported(tmp_path, tokenizer):
+    (feeds,), (warning,) = spooled(write(tmp_path, "a.txt", "good " * 999), IDS, tokenizer=tokenizer)
+    assert feeds["input_ids"].shape == (1, 256)
+    assert "cut to 256 tokens" in warning
+
+
+def test_a_decoder_starts_with_an_empty_cache(tmp_path, tokenizer):
+    ports = (IDS, port("position_ids", (None, None), "int64"), port("past_key_values.0.key", (None, 3, None, 8)))
+    (feeds,), _ = spooled(write(tmp_path, "a.txt", "good"), *ports, tokenizer=tokenizer)
+    assert feeds["position_ids"].tolist() == [[0, 1, 2]]
+    assert feeds["past_key_values.0.key"].shape == (1, 3, 0, 8)
+
+
+def test_a_model_that_takes_strings_needs_no_tokenizer(tmp_path):
+    found = column(write(tmp_path, "a.txt", FILES["plain.txt"]), port(shape=(None,), dtype=object))
+    assert np.concatenate(found).tolist() == TEXTS
+
+
+def test_text_that_cannot_be_tokenized_for_the_model(tmp_path, tokenizer):
+    path = write(tmp_path, "a.txt", "good")
+    for ports, flags, message in (
+        ([IDS], {}, "--tokenizer"),
+        ([IDS], {"tokenizer": str(path)}, "not a tokenizer.json"),
+        ([IDS], {"tokenizer": str(tmp_path / "none.json")}, "does not exist"),
+        ([IDS, port("pixel_values")], {"tokenizer": tokenizer}, r"\.npz"),
+        ([port()], {"tokenizer": tokenizer}, r"\.npz"),
+    ):
+        with pytest.raises(DataError, match=message):
+            spooled(path, *ports, **flags)
