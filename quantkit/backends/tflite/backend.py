@@ -1,0 +1,95 @@
+"""The TFLite backend. A TensorFlow model is first converted to a float flatbuffer."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+
+import numpy as np
+
+from quantkit.backends.tflite import aggregate
+from quantkit.backends.tflite.artifact import TfliteArtifact
+from quantkit.backends.tflite.emit import emit
+from quantkit.backends.tflite.lift import Lifted, lift
+from quantkit.backends.tflite.micro import check_for_micro
+from quantkit.backends.tflite.model_file import ModelFile
+from quantkit.backends.tflite.prepare.passes import prepare
+from quantkit.backends.tflite.program import Value
+from quantkit.backends.tflite.schema import DTYPES
+from quantkit.backends.tflite.source import model_digest, model_file
+from quantkit.errors import ModelError
+from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
+from quantkit.model.graph import Graph
+from quantkit.model.plan import Plan
+from quantkit.model.signature import Port, Signature
+from quantkit.model.target import Target
+from quantkit.targets.tflite import MICRO
+
+_MICRO_NOTE = "It was verified in LiteRT. TFLite Micro's kernels round differently, by about one step each."
+
+
+def open_model(source: ModelSource, target: Target) -> Backend:
+    return TfliteBackend(source, for_micro=target.name == MICRO.name)
+
+
+def open_artifact(source: ModelSource) -> Artifact:
+    file = model_file(source)
+    file.program  # noqa: B018  # a damaged file is refused now
+    return TfliteArtifact(file)
+
+
+class TfliteBackend:
+    def __init__(self, source: ModelSource, *, for_micro: bool) -> None:
+        self._source, self._for_micro = source, for_micro
+        self._file = model_file(source)
+        program = self._file.program
+        self.signatures = [
+            Signature(
+                name=entry.name,
+                inputs=_ports(entry.inputs, program.bodies[entry.body].inputs),
+                outputs=_ports(entry.outputs, program.bodies[entry.body].outputs),
+            )
+            for entry in program.entries
+        ]
+        self.original = TfliteArtifact(self._file)
+
+    @cached_property
+    def digest(self) -> str:
+        return model_digest(self._source, self._file)
+
+    @property
+    def graph(self) -> Graph:
+        return self._lifted.graph
+
+    @cached_property
+    def _lifted(self) -> Lifted:
+        program = self._file.load()
+        try:
+            prepare(program, for_micro=self._for_micro)
+            if self._for_micro:
+                check_for_micro(program)
+            return lift(program, for_micro=self._for_micro)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            self.original.inspect(Graph(units=(), tensors={}, inputs=(), outputs=()), None)  # the runtime says why
+            raise
+
+    def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
+        return aggregate.observe(emit(self._lifted, Plan(units={})), whole, extremes)
+
+    def emit(self, plan: Plan) -> Artifact:
+        return TfliteArtifact(ModelFile.of(emit(self._lifted, plan)), [_MICRO_NOTE] if self._for_micro else [])
+
+
+def _ports(positions: Mapping[str, int], values: Sequence[Value]) -> tuple[Port, ...]:
+    return tuple(_port(name, values[positions[name]]) for name in sorted(positions, key=positions.__getitem__))
+
+
+def _port(name: str, value: Value) -> Port:
+    if value.type not in DTYPES and value.type != "STRING":
+        raise ModelError(f"The model's port {name!r} has the type {value.type}. Export it with float or integer ports.")
+    others = ((value.port_name or b"").decode(errors="replace"), value.name, f"{name}:0", name.removesuffix(":0"))
+    return Port(
+        name=name,
+        dtype=np.dtype(np.float32) if value.grid else DTYPES.get(value.type, np.dtype(object)),
+        shape=value.shape,
+        aliases=tuple(other for other in dict.fromkeys(others) if other and other != name),
+    )

@@ -1,0 +1,1 @@
+"""Float-to-float rewrites that keep the model's function."""

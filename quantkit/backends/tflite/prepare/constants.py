@@ -1,0 +1,76 @@
+"""Makes constants of what is computed from constants alone, such as float16 or sparse weights."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from quantkit.backends.tflite.model_file import ModelFile
+from quantkit.backends.tflite.names import Namer
+from quantkit.backends.tflite.program import Body, Entry, Node, Program, Scales, Value
+from quantkit.backends.tflite.run import open_session
+from quantkit.backends.tflite.schema import DTYPES
+from quantkit.model.signature import Sample
+
+_FOLDED = frozenset(
+    """ADD CAST CONCATENATION DENSIFY DEQUANTIZE DIV EXPAND_DIMS MUL NEG PACK QUANTIZE RESHAPE REVERSE_V2 RSQRT SLICE
+    SPLIT SPLIT_V SQRT SQUEEZE STRIDED_SLICE SUB TRANSPOSE UNPACK""".split()  # noqa: SIM905
+)
+
+
+def fold(program: Program) -> None:
+    """The runtime itself computes the values, so each operator means what it means there."""
+    for body in (program.bodies[index] for index in program.reached()):
+        folded, known, ports = dict[Node, None](), set[Value](), set(body.outputs)
+        for node in body.nodes:
+            constant = all(v in known or (v.data is not None and not v.is_variable) for v in node.operands)
+            if constant and _is_worth_folding(node) and ports.isdisjoint(node.outputs):
+                folded[node] = None
+                known.update(node.outputs)
+        body.nodes = [node for node in body.nodes if node not in folded]
+        if results := [value for value in body.values() if value in known]:
+            _compute(list(folded), results)
+
+
+def _is_worth_folding(node: Node) -> bool:
+    read, written = (sum(math.prod(value.dims) for value in side) for side in (node.operands, node.outputs))
+    plain = all(value.type in DTYPES and None not in (value.shape or ()) for value in node.outputs)
+    return node.op in _FOLDED and plain and written <= read
+
+
+def _compute(nodes: list[Node], results: list[Value]) -> None:
+    body = Body(inputs=[], outputs=results, nodes=nodes)
+    file = ModelFile.of(Program(bodies=[body], entries=[Entry(name="", body=0, inputs={}, outputs={})]), scratch=True)
+    with open_session(file, plain=True) as session:
+        arrays = session.fetch_stored(Sample(signature="", feeds={}, seed=0), file.program.bodies[0].outputs)
+    producers = body.producers()
+    for value, data in zip(results, arrays, strict=True):
+        value.data, value.dims, value.shape = data, data.shape, data.shape
+        if producers[value].op == "DEQUANTIZE":
+            value.pinned_scales = _symmetric_scales(producers[value].operands[0])
+
+
+def _symmetric_scales(codes: Value) -> Scales | None:
+    middle = {"INT8": 0, "UINT8": 128}.get(codes.type)
+    return codes.scales if codes.scales and np.all(codes.scales.zero_point == middle) else None
+
+
+def sink_into_loops(program: Program, unique: Namer) -> None:
+    """A constant that a loop carries unchanged becomes a constant of its bodies, where it can be a weight."""
+    calls = Counter(callee for node in program.nodes() for callee in node.callees)
+    for index in program.reached():
+        outer = program.bodies[index]
+        ports, results = set(outer.outputs), dict[Value, Value]()
+        for loop in outer.nodes:
+            loop.inputs = [value and results.get(value, value) for value in loop.inputs]
+            if loop.op != "WHILE" or any(calls[callee] > 1 for callee in loop.callees):
+                continue
+            condition, body = (program.bodies[callee] for callee in loop.callees)
+            for place, start in reversed(list(enumerate(loop.operands))):
+                unchanged = body.inputs[place] is body.outputs[place] and len(loop.inputs) > 1
+                if unchanged and start.floats is not None and loop.outputs[place] not in ports:
+                    for inner in (condition, body):
+                        vars(inner.inputs.pop(place)).update(vars(replace(start, name=unique(start.name))))
+                    del body.outputs[place], loop.inputs[place]
+                    results[loop.outputs.pop(place)] = start

@@ -1,0 +1,33 @@
+"""Chooses forms that XNNPACK takes in int8. Each operator that it refuses also splits its graph in two."""
+
+import numpy as np
+
+from quantkit.backends.tflite.prepare.editing import Editor, Rule
+from quantkit.backends.tflite.program import Node, options
+from quantkit.backends.tflite.schema import schema
+
+
+def global_pool_to_mean(node: Node, editor: Editor) -> list[Node] | None:
+    """MEAN also has an output scale of its own, so the averages keep their precision."""
+    source, window = node.operands[0], node.options
+    if not source.is_float or (source.shape or ())[1:3] != (window.filterHeight, window.filterWidth):
+        return None
+    if window.padding != schema.Padding.VALID or node.activation != "NONE":
+        return None
+    axes = editor.constant(node.outputs[0], np.array([1, 2], np.int32))
+    return [Node(op="MEAN", inputs=[source, axes], outputs=node.outputs, options=options("Reducer", keepDims=True))]
+
+
+def reshape_to_constant(node: Node, editor: Editor) -> list[Node] | None:
+    """A shape with at most one unknown size needs no computing: that size is -1."""
+    source, shape = node.operands[0], node.outputs[0].shape
+    is_computed = node.op != "RESHAPE" or any(value.data is None for value in node.operands[1:])
+    if not is_computed or not source.is_float or not shape or shape.count(None) > 1 or 0 in shape:
+        return None
+    return [editor.reshape(source, node.outputs[0], shape)]
+
+
+RULES: dict[str, list[Rule]] = {
+    "AVERAGE_POOL_2D": [global_pool_to_mean],
+    **{op: [reshape_to_constant] for op in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")},
+}
