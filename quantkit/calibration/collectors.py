@@ -24,7 +24,7 @@ class TensorCollector:
         self._totals: TensorStats | None = None
         self._histogram: Histogram | None = None
         self._reservoir: Reservoir | None = None
-        self._pending: list[tuple[Array, Array, Array]] = []  # rows with their sample's extremes
+        self._pending: list[tuple[Array, Array, Array, Array]] = []  # the arguments of Histogram.of, by sample
         self._channels = 0
 
     def add(self, values: Array, real: Array, seed: int) -> None:
@@ -61,17 +61,24 @@ class TensorCollector:
             values = values.reshape(-1, 1)
         count = max(_COUNTED_PER_SAMPLE // len(low), 32)
         rows = draw_rows(values, self._channel_axis, count, np.random.default_rng(seed))
-        self._pending.append((rows, low, high))
+        half_peaks = np.zeros((2, len(low)), np.float32)
+        half_peaks[seed % 2] = np.maximum(-low, high)
+        self._pending.append((rows, low, high, half_peaks))
         if len(self._pending) * max(rows.size, _COUNTED_PER_SAMPLE // 4) >= _COUNTED_AT_ONCE:
             self._flush()
 
     def _flush(self) -> None:
         if not self._pending:
             return
-        rows, lows, highs = zip(*self._pending, strict=True)
+        rows, lows, highs, halves = zip(*self._pending, strict=True)
         precision, octaves = (7, 20) if Detail.FINE in self._detail else (3, 6)
         new = Histogram.of(
-            np.concatenate(rows), np.min(lows, 0), np.max(highs, 0), precision=precision, octaves=octaves
+            np.concatenate(rows),
+            np.min(lows, 0),
+            np.max(highs, 0),
+            np.max(halves, 0),
+            precision=precision,
+            octaves=octaves,
         )
         self._histogram, self._pending = self._histogram.merge(new) if self._histogram else new, []
 

@@ -21,10 +21,11 @@ class Histogram:
     precision: int
     low: Array  # [channels] float32; exact, also where the counts come from a sample of the values
     high: Array
+    half_peaks: Array  # [2, channels]: the largest magnitude in each of two random halves of the samples
     counts: Array  # [channels, 1 + 2 * width] int64: zeros, then positive, then negative values by rising magnitude
 
     @classmethod
-    def of(cls, rows: Array, low: Array, high: Array, *, precision: int, octaves: int) -> Self:
+    def of(cls, rows: Array, low: Array, high: Array, half_peaks: Array, *, precision: int, octaves: int) -> Self:
         """Counts float32 `rows`, [n, channels], which lie within `low` and `high`."""
         width, channels = octaves << precision, len(low)
         index = _bin_of(rows, precision)
@@ -34,13 +35,14 @@ class Histogram:
         index *= rows != 0
         index += np.arange(channels, dtype=np.int32) * (1 + 2 * width)
         counts = np.bincount(index.ravel(), minlength=channels * (1 + 2 * width))
-        return cls(precision=precision, low=low, high=high, counts=counts.reshape(channels, -1))
+        return cls(precision=precision, low=low, high=high, half_peaks=half_peaks, counts=counts.reshape(channels, -1))
 
     def merge(self, other: "Histogram") -> "Histogram":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         top = _bin_of(np.maximum(-low, high), self.precision)
         counts = self._counts_below(top) + other._counts_below(top)
-        return Histogram(precision=self.precision, low=low, high=high, counts=counts)
+        half_peaks = np.maximum(self.half_peaks, other.half_peaks)
+        return Histogram(precision=self.precision, low=low, high=high, half_peaks=half_peaks, counts=counts)
 
     def bins(self) -> tuple[Array, Array]:
         """The centres, in rising order, and their counts. Both are [channels, bins]."""

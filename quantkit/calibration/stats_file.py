@@ -114,7 +114,8 @@ def _read_tensor(entry: _TensorEntry, index: int, arrays: Mapping[str, Array]) -
         channels, bins = counts.shape
         low, high = (_checked(arrays[f"histogram/{index}/{end}"], np.float32, (channels,)) for end in ("low", "high"))
         counts = _checked(counts, np.int64, (channels, bins | 1))
-        histogram = Histogram(precision=entry.histogram_precision, low=low, high=high, counts=counts)
+        halves = _checked(arrays[f"histogram/{index}/half_peaks"], np.float32, (2, channels))
+        histogram = Histogram(precision=entry.histogram_precision, low=low, high=high, half_peaks=halves, counts=counts)
     if entry.reservoir:
         rows = arrays[f"reservoir/{index}/rows"]
         n, _, channels = rows.shape

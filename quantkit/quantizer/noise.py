@@ -25,6 +25,7 @@ class ChannelProfile:
 
     low: Array
     high: Array
+    reach: Array  # the magnitude to allow for on new data
     variance: Array
     active: Array  # the share of values that are not zero, and so get rounded
 
@@ -36,6 +37,7 @@ class ChannelProfile:
         return cls(
             low=np.minimum(histogram.low, 0).astype(np.float64),
             high=np.maximum(histogram.high, 0).astype(np.float64),
+            reach=_reach(histogram.half_peaks.astype(np.float64)),
             variance=((centres - mean) ** 2 * shares).sum(1),
             active=(shares * (centres != 0)).sum(1),
         )
@@ -46,6 +48,16 @@ class ChannelProfile:
 
     def static_step(self, divisors: Array) -> float:
         return float((self.high / divisors).max() - (self.low / divisors).min()) / 255
+
+
+def _reach(half_peaks: Array) -> Array:
+    """A channel that seldom fires may go far beyond the peak that calibration saw, and a fixed range would clip it.
+
+    So each channel gets the largest peak of any channel that, on half of the samples, looked no larger than it does.
+    """
+    seemed, peaks = half_peaks.min(0), half_peaks.max(0)
+    order = np.argsort(seemed)
+    return np.asarray(np.maximum.accumulate(peaks[order])[np.searchsorted(seemed[order], peaks, "right") - 1])
 
 
 def dynamic_step(reservoir: Reservoir, divisors: Array) -> float:

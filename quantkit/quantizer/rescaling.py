@@ -96,7 +96,7 @@ class Rescaler:
         if not (read_as_float(job, choices, writer) and absorbs(job, choices, writer, tensor)):
             return {}
         profile = self._tensor(tensor)
-        divisors = self._within_clamp(tensor, _bounded(profile.peak))
+        divisors = self._within_clamp(tensor, _bounded(profile.reach))
         before, after = (profile.static_step(d) ** 2 * (profile.active @ d**2) for d in (divisors**0, divisors))
         return {writer.name: divisors} if after * _GAIN_FOR_CONV < before else {}
 
@@ -113,7 +113,8 @@ class Rescaler:
         )
         if key not in self._found:
             noise = self._noise_function(group, choices, written)
-            candidates = list(self._candidates(group))
+            may_clip = bool(written) or any(choices[unit.name].mode is Mode.STATIC for unit in group.readers)
+            candidates = list(self._candidates(group, may_clip))
             for name, indices in group.channels.items() if stored else ():
                 for divisors in candidates if observed_channels(self._stats, name) else ():
                     np.maximum.at(divisors, indices, self._within_clamp(name, divisors[indices]))
@@ -152,12 +153,12 @@ class Rescaler:
             return lambda divisors: step(reservoir, divisors)
         return self._tensor(tensor).static_step
 
-    def _candidates(self, group: ChannelGroup) -> Iterator[Array]:
+    def _candidates(self, group: ChannelGroup, may_clip: bool) -> Iterator[Array]:
         peaks, weights, deviations = np.zeros((3, group.size))
         for name, indices in group.channels.items():
             if observed_channels(self._stats, name):
                 profile = self._tensor(name)
-                np.maximum.at(peaks, indices, profile.peak)
+                np.maximum.at(peaks, indices, profile.reach if may_clip else profile.peak)
                 np.maximum.at(deviations, indices, np.sqrt(profile.variance))
         for unit in group.readers:
             np.maximum.at(weights, group.channels[unit.inputs[0]], _bounded(self._reader(unit).channel_peaks))
@@ -176,11 +177,11 @@ class Rescaler:
     def _within_clamp(self, tensor: str, divisors: Array) -> Array:
         """A Relu6 still cuts at 6 after division, so divisors, which are at most 1, must keep the peaks under it."""
         profile = self._tensor(tensor)
-        for limit, reach in zip(self._job.graph.producers[tensor].clamp, (profile.low, profile.high), strict=True):
-            if limit:
-                excludes_zero = (limit > 0) == (reach is profile.low)
-                divisors = np.maximum(divisors, 1 if excludes_zero else np.minimum(reach / limit, 1))
-        return divisors
+        low, high = self._job.graph.producers[tensor].clamp
+        if low > 0 or high < 0:
+            return np.ones_like(divisors)
+        limit = min(abs(limit) or np.inf for limit in (low, high))
+        return np.asarray(np.maximum(divisors, np.minimum(profile.reach / limit, 1)))
 
     def _tensor(self, name: str) -> ChannelProfile:
         if name not in self._tensors:
