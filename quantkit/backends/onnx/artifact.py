@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import onnx_ir as ir
 from quantkit.backends.onnx.inspection import inspect_model
 from quantkit.backends.onnx.run import RUNTIME, Session, open_session, session_options
 from quantkit.backends.onnx.storage import Layout
-from quantkit.backends.onnx.taps import with_taps
+from quantkit.backends.onnx.taps import port_grid, with_taps
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Inspection, Runner
 from quantkit.model.graph import Graph
@@ -47,24 +48,35 @@ class OnnxArtifact:
     def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:
         model, outputs_by_tap = with_taps(self.model, taps) if taps else (self.model, {})
         with open_session(model, session_options(threads, plain=plain), self._custom_ops) as session:
-            yield _OnnxRunner(session, [value.name or "" for value in self.model.graph.outputs], outputs_by_tap)
+            yield _OnnxRunner(session, self.model.graph, outputs_by_tap)
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
-        return inspect_model(self.model, graph, sample, self._custom_ops)
+        return inspect_model(self.model, graph, sample and _coded(sample, self.model.graph), self._custom_ops)
 
 
 class _OnnxRunner:
-    def __init__(self, session: Session, outputs: Sequence[str], outputs_by_tap: Mapping[str, str]) -> None:
+    def __init__(self, session: Session, graph: ir.Graph, outputs_by_tap: Mapping[str, str]) -> None:
         self._session = session
-        self._outputs = outputs
+        self._graph = graph
+        self._outputs = {value.name or "": port_grid(value) for value in graph.outputs}
         self._outputs_by_tap = outputs_by_tap
 
     def run(self, sample: Sample) -> Mapping[str, Array]:
-        return self._session.fetch(sample, self._outputs)
+        arrays = self._session.fetch(_coded(sample, self._graph), list(self._outputs))
+        return {name: grid.dequantize(arrays[name]) if grid else arrays[name] for name, grid in self._outputs.items()}
 
     def tap(self, sample: Sample) -> Mapping[str, Array]:
-        arrays = self._session.fetch(sample, list(dict.fromkeys(self._outputs_by_tap.values())))
+        arrays = self._session.fetch(_coded(sample, self._graph), list(dict.fromkeys(self._outputs_by_tap.values())))
         return {tap: np.asarray(arrays[output], np.float32) for tap, output in self._outputs_by_tap.items()}
 
     def time(self, sample: Sample) -> float:
-        return self._session.time(sample)
+        return self._session.time(_coded(sample, self._graph))
+
+
+def _coded(sample: Sample, graph: ir.Graph) -> Sample:
+    """The sample with its float values quantized for the inputs that take integers."""
+    feeds = dict(sample.feeds)
+    for value in graph.inputs:
+        if value.name in feeds and feeds[value.name].dtype.kind == "f" and (grid := port_grid(value)):
+            feeds[value.name] = grid.quantize(feeds[value.name])
+    return replace(sample, feeds=feeds)

@@ -12,12 +12,12 @@ from quantkit.model.graph import Mode
 GLUE = frozenset({"QuantizeLinear", "DequantizeLinear", "Transpose", "Reshape", "ReorderInput", "ReorderOutput"})
 
 _PAIR_BOUND = 128  # 255 x 128 still fits into 16 bits
-_CODES = frozenset({ir.DataType.INT8, ir.DataType.UINT8})
+CODE_TYPES = frozenset({ir.DataType.INT8, ir.DataType.UINT8})
 _WEIGHT_ONLY = frozenset(
     {"MatMulNBits", "GatherBlockQuantized", "MatMulBnb4", "MatMulFpQ4", "QEmbedLayerNormalization"}
 )
 _INTEGER_INPUT = frozenset({"ConvInteger", "MatMulInteger", "MatMulIntegerToFloat", "QGemm", "QAttention"})
-_MOVERS = frozenset(
+MOVERS = frozenset(
     {"Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "Identity", "MaxPool", "NhwcMaxPool"}
     | {"Pad", "ReduceMax", "ReduceMin", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"}
     | {"Transpose", "Unsqueeze", "Clip", "Relu", "Max", "Min"}
@@ -32,12 +32,12 @@ def integer_values(model: ir.Model) -> set[ir.Value]:
     """The 8-bit tensors of an optimized graph, which the runtime saves without most types."""
     integers: set[ir.Value] = set()
     for node in model.graph.all_nodes():
-        integers.update(value for value in node.inputs if value and value.dtype in _CODES)
+        integers.update(value for value in node.inputs if value and value.dtype in CODE_TYPES)
         quantizes = node.op_type.endswith("QuantizeLinear") or node.op_type.startswith("QLinear")
         requantizes = node.op_type == "QGemm" and len(node.inputs) > 7 and node.inputs[7] is not None
         if quantizes or requantizes:
             integers.add(node.outputs[0])
-        elif node.op_type in _MOVERS and node.inputs[0] in integers:
+        elif node.op_type in MOVERS and node.inputs[0] in integers:
             integers.update(node.outputs)
     return integers
 
@@ -54,7 +54,7 @@ def mode_of(kernel: ir.Node, written: ir.Node, integers: Set[ir.Value], *, has_w
     if has_weights:
         operands = written.inputs[:1] if written.op_type == "Gather" else written.inputs[1:3]
         return Mode.WEIGHT_ONLY if any(_stored_codes(operand) for operand in operands) else Mode.FLOAT
-    return Mode.STATIC if op in _MOVERS and kernel.inputs[0] in integers else Mode.FLOAT
+    return Mode.STATIC if op in MOVERS and kernel.inputs[0] in integers else Mode.FLOAT
 
 
 def asks_for_integer(node: ir.Node) -> bool:
@@ -108,7 +108,7 @@ def _is_quantized_on_the_fly(value: ir.Value | None) -> bool:
     while value and (producer := value.producer()):
         if producer.op_type == "QuantizeLinear":
             return _producer_type(producer.inputs[1]) is not None
-        if producer.op_type not in _MOVERS:
+        if producer.op_type not in MOVERS:
             return producer.op_type == "DynamicQuantizeLinear"
         value = producer.inputs[0]
     return False

@@ -62,7 +62,7 @@ def load_model(source: ModelSource) -> LoadedModel:
     model, size = read_model(source.model)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    for scope in (model.graph, *model.functions.values()):
+    for scope in (model.graph, *(function.graph for function in model.functions.values())):
         if scope.opset_imports.get("", 0) > NEWEST_OPSET:
             scope.opset_imports[""] = NEWEST_OPSET
     model.ir_version = min(model.ir_version, NEWEST_IR_VERSION)

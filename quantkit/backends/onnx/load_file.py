@@ -154,8 +154,9 @@ def _densify(model: onnx.ModelProto, label: str) -> None:
 
 def _attach_external_data(model: ir.Model, path: Path | None, label: str) -> int:
     """Replaces each reference to another file by a checked tensor. Returns those files' size."""
-    nodes = [node for graph in (model.graph, *model.functions.values()) for node in graph.all_nodes()]
-    graphs = [model.graph, *(body for outer in (model.graph, *model.functions.values()) for body in outer.subgraphs())]
+    roots = [model.graph, *(function.graph for function in model.functions.values())]
+    graphs = [graph for root in roots for graph in (root, *root.subgraphs())]
+    nodes = [node for graph in graphs for node in graph]
     values = [v for g in graphs for v in g.initializers.values() if isinstance(v.const_value, ir.ExternalTensor)]
     attributes = [(n, a) for n in nodes for a in n.attributes.values() if isinstance(a.value, ir.ExternalTensor)]
     tensors = [*(value.const_value for value in values), *(attribute.value for _, attribute in attributes)]

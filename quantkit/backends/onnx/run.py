@@ -66,7 +66,7 @@ class Session:
                 continue
             if port.dtype == ir.DataType.STRING:
                 array = array.astype(str).astype(object)
-            elif port.dtype.is_floating_point():
+            elif port.dtype and port.dtype.is_floating_point():
                 array = np.asarray(array, port.dtype.numpy())
             content = port.elem_type if isinstance(port, ir.OptionalType) else port
             feeds[name] = [np.asarray(item) for item in array] if isinstance(content, ir.SequenceType) else array

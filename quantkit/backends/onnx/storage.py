@@ -122,7 +122,12 @@ class Layout:
         """The model with its large tensors as external data in the file `location`."""
         for (value, tensor), offset in zip(self._large, self._offsets(), strict=False):
             value.const_value = ir.ExternalTensor(
-                location, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=value.name or ""
+                location,
+                offset,
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=value.name or "",
             )
         return ir.serde.serialize_model(self._model)
 
@@ -148,7 +153,7 @@ class Layout:
     def size(self) -> int:
         pieces = self._pieces()
         if pieces is None:
-            return self.skeleton("model.onnx.data").ByteSize() + self._offsets()[-1]
+            return int(self.skeleton("model.onnx.data").ByteSize()) + self._offsets()[-1]
         return _length(pieces)
 
     def to_proto(self) -> onnx.ModelProto:
@@ -194,7 +199,7 @@ class Layout:
 
 def _alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """The same values under a name of their own."""
-    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape))
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
 
 
 def _length(pieces: Sequence[bytes | ir.TensorProtocol]) -> int:

@@ -4,6 +4,10 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from quantkit.backends.onnx.inspection_kernels import MOVERS
+from quantkit.backends.onnx.prepare.sizes import scalar
+from quantkit.model.arithmetic import IntType, QParams
+
 # What quantizers append to a tensor's name for its integer form: quantkit, ONNX Runtime and tools built on it.
 INTEGER_SUFFIXES = ("/q", "_quantized", "_QuantizeLinear_Output")
 # Where an integer operator has the scale of its output. The zero point follows it.
@@ -21,6 +25,21 @@ _OUTPUT_SCALES = {
     "QLinearSigmoid": 3,
     "QLinearSoftmax": 3,
 }
+
+
+_PORT_TYPES = {ir.DataType.INT8: IntType.I8, ir.DataType.UINT8: IntType.U8, ir.DataType.INT16: IntType.I16}
+
+
+def port_grid(port: ir.Value) -> QParams | None:
+    """The grid of an input or output that carries quantized values."""
+    found = _grid(port) if port.dtype in _PORT_TYPES else None
+    if found is None or port.dtype is None:
+        return None
+    numbers = [scalar(value) for value in found[0] if value]
+    scale, zero_point = (*numbers, 0)[:2]
+    if scale is None or zero_point is None:
+        return None
+    return QParams(type=_PORT_TYPES[port.dtype], scale=scale, zero_point=int(zero_point))
 
 
 def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
@@ -52,6 +71,8 @@ def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[st
 def _codes_of(value: ir.Value) -> ir.Value | None:
     """The integer tensor that stands for a float one, if the runtime may never compute the float one."""
     producer = value.producer()
+    if port_grid(value):
+        return value
     if producer is None or value.is_graph_output():
         return None
     if producer.op_type == "DequantizeLinear":
@@ -74,6 +95,6 @@ def _grid(codes: ir.Value) -> tuple[list[ir.Value | None], dict[str, ir.Attr]] |
             return (grid, {}) if grid and grid[0] is not None else None
         if producer.op_type == "DynamicQuantizeLinear":
             return list(producer.outputs[1:]), {}
-        source = producer.inputs[0]  # an operator that only moves codes keeps their grid
-        producer = source and source.producer()
+        source = producer.inputs[0] if producer.op_type in MOVERS else None
+        producer = source.producer() if source else None
     return None

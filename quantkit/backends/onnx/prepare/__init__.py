@@ -2,7 +2,17 @@
 
 import onnx_ir as ir
 
-from quantkit.backends.onnx.prepare import activations, affine, constants, layout, norms, products
+from quantkit.backends.onnx.prepare import (
+    activations,
+    affine,
+    attention,
+    constants,
+    layout,
+    norms,
+    products,
+    residuals,
+    tokens,
+)
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, remove_dead_code
 from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
 from quantkit.backends.onnx.prepare.opset import lift_opset
@@ -20,13 +30,18 @@ _RULES: tuple[Rule, ...] = (
 
 
 def prepare(model: ir.Model, *, contrib_ops: bool) -> ir.Model:
-    """A new model that shares its unchanged tensors with `model`. `contrib_ops` allows ONNX Runtime's own operators."""
+    """A new model that shares its unchanged tensors with `model`. `contrib_ops` tunes it for ONNX Runtime."""
     prepared = model.clone()
     normalize(prepared)
     editor = Editor(prepared)
     lift_opset(editor)
     compute_in_float32(editor)
-    editor.rewrite(_RULES)
+    editor.rewrite((*residuals.SPLIT_RULES, *_RULES))
+    if contrib_ops:
+        editor.rewrite((*attention.RULES, *_RULES))
+    editor.rewrite((*tokens.RULES, *_RULES))
+    if contrib_ops:
+        editor.rewrite(residuals.HIDE_RULES)
     remove_dead_code(prepared)
     restore_ports(prepared, model)
     return prepared

@@ -66,7 +66,7 @@ def _as_layer(node: ir.Node | None, adder: ir.Node | None = None, bias: ir.Value
     if node.attributes.get_float("alpha", 1) != 1 or node.attributes.get_float("beta", 1) != 1:
         return None
     groups = node.attributes.get_int("group", 1)
-    layer = _Layer(node=node, weights=weights, shape=shape, bias=array(bias), adder=adder)
+    layer = _Layer(node=node, weights=weights, shape=tuple(shape), bias=array(bias), adder=adder)
     fits = groups > 0 and shape[0] % groups == 0
     return layer if fits and (bias is None or (layer.bias is not None and sizes(bias) == (layer.channels,))) else None
 
@@ -139,7 +139,7 @@ def _fold_arithmetic(editor: Editor, node: ir.Node) -> bool:
 
 def _fold_batch_norm(editor: Editor, node: ir.Node) -> bool:
     layer = _layer_before(node, node.inputs[0])
-    if layer is None or node.attributes.get_int("training_mode", 0) or any(map(is_read, node.outputs[1:])):
+    if layer is None or node.attributes.get_int("training_mode") or any(map(is_read, node.outputs[1:])):
         return False
     if layer.node.op_type == "MatMul" and rank(node.inputs[0]) != 2:  # its channels are the last axis, not the second
         return False

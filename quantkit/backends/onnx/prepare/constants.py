@@ -188,7 +188,9 @@ def _simplify_cast(editor: Editor, node: ir.Node) -> bool:
     if source.dtype == output.dtype:
         return editor.replace(output, source)
     if node.op_type == "CastLike":
-        return editor.replace(output, editor.add("Cast", source, to=output.dtype, **dict(node.attributes)))
+        return editor.replace(
+            output, editor.add_node("Cast", [source], {**node.attributes, "to": output.dtype}).outputs[0]
+        )
     earlier = made_by(source, "Cast")
     origin = earlier.inputs[0] if earlier else None
     if origin is None or origin.dtype is None or ir.DataType.STRING in (origin.dtype, source.dtype, output.dtype):

@@ -15,7 +15,7 @@ _MOST_SWEEPS = 12  # real models settle within five; stopping early only leaves 
 
 
 class Rule(NamedTuple):
-    """`apply` sees the last node of its pattern, and says whether it changed anything. No `operators` means all."""
+    """`apply` gets the last node of its pattern, and says if it changed anything. No `operators`: all standard ones."""
 
     operators: Collection[str]
     apply: Callable[["Editor", ir.Node], bool]
@@ -73,9 +73,10 @@ class Editor:
                 self._inference.enter(node, body)
                 changed |= self._sweep(body, rules)
             self._inference.infer(node)
-            if node.domain == "":
-                self.visit(node)
-                changed |= any(apply(self, node) for wanted, apply in rules if not wanted or node.op_type in wanted)
+            changed |= self._inference.equate_inputs(node)
+            self.visit(node)
+            op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+            changed |= any(apply(self, node) for wanted, apply in rules if op in wanted or not (wanted or node.domain))
         return changed
 
     def visit(self, node: ir.Node) -> None:
@@ -85,7 +86,9 @@ class Editor:
     def constant(self, values: Array | ir.TensorProtocol, name: str | None = None) -> ir.Value:
         tensor = ir.tensor(values) if isinstance(values, np.ndarray | np.generic) else values
         name = self.names.for_value(name or f"{self.cursor.name}/constant")
-        value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+        value = ir.Value(
+            name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+        )
         self.model.graph.register_initializer(value)
         return value
 
@@ -151,9 +154,9 @@ class Editor:
             new.name, new.doc_string = name, old.doc_string
             new.metadata_props.update(old.metadata_props)
             new.meta["inherited"] = True
-        if source in self._added and not source.meta["named"] and node.graph is None:
-            if all(added.name != node.name for added in self._added):
-                source.name, source.meta["named"] = node.name, True
+        name_is_free = node.graph is None and all(added.name != node.name for added in self._added)
+        if source in self._added and not source.meta["named"] and name_is_free:
+            source.name, source.meta["named"] = node.name, True
         return True
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value | None) -> bool:

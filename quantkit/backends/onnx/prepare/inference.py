@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from quantkit.backends.onnx.prepare.shape_arithmetic import operand, output_entries, output_sizes
+from quantkit.backends.onnx.prepare.shape_arithmetic import ELEMENTWISE, operand, output_entries, output_sizes
 from quantkit.backends.onnx.prepare.sizes import MOST_ENTRIES, Entry, Size, Symbolic, entries, product, sizes
 from quantkit.backends.onnx.storage import is_large
 
 CONTRIB = "com.microsoft"
 # Operators for which ONNX has no inference, with the outputs that are like the first input.
-_LIKE_INPUT = {
+_LIKE_INPUT: dict[str, dict[str, tuple[int, ...]]] = {
     "": dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization", "SimplifiedLayerNormalization"), (0,)),
     CONTRIB: dict.fromkeys(("BiasGelu", "BiasSoftmax", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding"), (0,))
     | dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), (0, 3)),
@@ -56,7 +56,9 @@ class Inference:
     def __init__(self, model: ir.Model) -> None:
         self._opsets = model.opset_imports
         self._counter = itertools.count()
-        for value in model.graph.inputs:
+        self._inputs = list(model.graph.inputs)
+        self._declared_names: dict[Size, str] = {}
+        for value in self._inputs:
             declared = list(value.shape or ())
             if value.shape is not None and isinstance(value.type, ir.TensorType):
                 value.meta["sizes"] = tuple(self._declared_size(size, declared) for size in declared)
@@ -64,10 +66,33 @@ class Inference:
     def _declared_size(self, size: int | ir.SymbolicDim, shape: Sequence[object]) -> Size:
         if isinstance(size, int):
             return size if size > 0 else self._unknown()
-        # Equal names are equal sizes, by the specification. Placeholders, and a name used twice in a shape, are not.
-        name = size.value or ""
-        is_placeholder = not name.isidentifier() or name.lower() in ("none", "dynamic", "unk", "unknown")
-        return self._unknown() if is_placeholder or shape.count(size) > 1 else Symbolic((name,))
+        symbol = self._unknown()
+        if size.value and size.value.isidentifier() and shape.count(size) == 1:
+            self._declared_names[symbol] = size.value
+        return symbol
+
+    def equate_inputs(self, node: ir.Node) -> bool:
+        """Takes two sizes of inputs as equal once they have one name and `node` lays them over each other.
+
+        The name alone is not enough: exports often call both an encoder's and a decoder's length "sequence".
+        """
+        if node.op_type not in ELEMENTWISE and node.op_type not in ("MatMul", "Concat"):
+            return False
+        shapes = [shape[::-1] for value in node.inputs if (shape := sizes(value))]
+        equated = False
+        for axis, column in enumerate(itertools.zip_longest(*shapes), 1):
+            if node.op_type == "MatMul" and axis <= 2:
+                continue
+            if node.op_type == "Concat" and (node.attributes.get_int("axis", 0) + axis) % len(shapes[0]) == 0:
+                continue
+            named = [size for size in dict.fromkeys(column) if size in self._declared_names]
+            for size in named[1:]:
+                if self._declared_names[size] == self._declared_names[named[0]]:
+                    equated = True
+                    del self._declared_names[size]
+                    for value in (value for value in self._inputs if size in value.meta.get("sizes", ())):
+                        value.meta["sizes"] = tuple(named[0] if own == size else own for own in value.meta["sizes"])
+        return equated
 
     def _unknown(self) -> Symbolic:
         return Symbolic((f"?{next(self._counter)}",))

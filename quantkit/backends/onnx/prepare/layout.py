@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, made_by, made_only_for
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
-from quantkit.backends.onnx.prepare.sizes import entries, integers, rank, sizes
+from quantkit.backends.onnx.prepare.sizes import array, entries, integers, rank, sizes
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 POINTWISE = frozenset(
@@ -94,6 +94,13 @@ def _drop_unchanged_shape(editor: Editor, node: ir.Node) -> bool:
     return source is not None and unchanged and editor.replace(node.outputs[0], source)
 
 
+def _drop_unit_resize(editor: Editor, node: ir.Node) -> bool:
+    source, scales = node.inputs[0], array(operand(node, 2))
+    if source is None or scales is None or node.attributes.get_string("coordinate_transformation_mode") != "asymmetric":
+        return False
+    return scales.size > 0 and bool((scales == 1).all()) and editor.replace(node.outputs[0], source)
+
+
 def _simplify_reshape(editor: Editor, node: ir.Node) -> bool:
     """Skips a reshape just before it, and spells a computed shape as a constant with 0 or -1 for unknown sizes."""
     output = node.outputs[0]
@@ -138,6 +145,7 @@ RULES = (
     Rule({"Transpose"}, _merge_transposes),
     Rule(_CROSSABLE, _sink_transposes),
     Rule({*RESHAPES, "Expand", "Slice", "Tile", "Pad"}, _drop_unchanged_shape),
+    Rule({"Resize"}, _drop_unit_resize),
     Rule({"Reshape"}, _unflatten_softmax),
     Rule({"Reshape"}, _unwrap_transpose),
     Rule(RESHAPES, _simplify_reshape),

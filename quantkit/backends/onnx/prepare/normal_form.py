@@ -78,7 +78,9 @@ def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
 
 def _replace_by_initializer(node: ir.Node, tensor: ir.TensorProtocol, main: ir.Graph) -> None:
     old = node.outputs[0]
-    value = ir.Value(name=old.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape), const_value=tensor)
+    value = ir.Value(
+        name=old.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()), const_value=tensor
+    )
     scope = node.graph
     assert scope is not None
     old.replace_all_uses_with(value, replace_graph_outputs=True)

@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.prepare.editor import Editor, is_read
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
-from quantkit.backends.onnx.prepare.sizes import array
 from quantkit.errors import ModelError
 
 LEAST_OPSET = 21
@@ -45,7 +44,7 @@ def _to_inputs(*names: str | None, dtype: type = np.int64) -> Upgrade:
 
     def upgrade(editor: Editor, node: ir.Node) -> None:
         for position, name in enumerate(names, 1):
-            if name in node.attributes:
+            if name and name in node.attributes:
                 editor.set_input(node, position, editor.constant(np.array(node.attributes.pop(name).value, dtype)))
 
     return upgrade
@@ -56,7 +55,7 @@ def _to_typed_inputs(*names: str | None) -> Upgrade:
 
     def upgrade(editor: Editor, node: ir.Node) -> None:
         for position, name in enumerate(names, 1):
-            if name in node.attributes:
+            if name and name in node.attributes:
                 number = editor.constant(np.array(node.attributes.pop(name).value, np.float32))
                 editor.set_input(node, position, editor.add("CastLike", number, node.inputs[0]))
 
@@ -64,16 +63,17 @@ def _to_typed_inputs(*names: str | None) -> Upgrade:
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
-    scales = operand(node, 1)
-    factors = array(scales)
-    node.op_type = "Resize"
-    editor.set_input(node, 2, scales)
-    editor.set_input(node, 1, None)
-    mode = node.attributes.get_string("mode", "nearest")
-    node.attributes["mode"] = ir.AttrString("mode", "linear" if mode == "bilinear" else mode)
-    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-    shrinks = factors is not None and bool((factors < 1).any())  # the runtime rounds up when it shrinks
-    node.attributes.add(ir.AttrString("nearest_mode", "ceil" if shrinks else "floor"))
+    """The old nearest mode rounds up along the axes that shrink, and down along the others."""
+    source, scales = node.inputs[0], operand(node, 1)
+    mode = node.attributes.get_string("mode", "nearest").removeprefix("bi")
+    attributes = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    if node.op_type == "Resize" and mode == "nearest":
+        one = editor.constant(np.ones((), np.float32))
+        inputs = [source, None, editor.add("Min", scales, one)]
+        source = editor.add_node("Resize", inputs, attributes | {"nearest_mode": "ceil"}).outputs[0]
+        scales = editor.add("Max", scales, one)
+    resize = editor.add_node("Resize", [source, None, scales], attributes | {"nearest_mode": "floor"})
+    editor.replace(node.outputs[0], resize.outputs[0])
 
 
 def _softmax(editor: Editor, node: ir.Node) -> None:

@@ -43,7 +43,10 @@ def _unflatten_gemm(editor: Editor, node: ir.Node) -> bool:
     before, flat, after = sizes(flatten.inputs[0]), sizes(gemm.inputs[0]), sizes(node.outputs[0])
     if not before or not after or not flat or len(flat) != 2 or rank(weights) != 2:
         return False
-    if before[:-1] != after[:-1] or before[-1] != flat[-1] or rank(operand(gemm, 2)) not in (None, 1):
+    leading, depth = after[:-1], flat[-1]
+    if before[: len(leading)] != leading or product(leading) != flat[0] or not isinstance(depth, int):
+        return False
+    if rank(operand(gemm, 2)) not in (None, 1) or depth == 0:
         return False
     if any(gemm.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")) or gemm.attributes.get_int(
         "transA"
@@ -51,7 +54,8 @@ def _unflatten_gemm(editor: Editor, node: ir.Node) -> bool:
         return False
     if gemm.attributes.get_int("transB", 0):
         weights = editor.add("Transpose", weights, perm=[1, 0])
-    result = editor.add("MatMul", flatten.inputs[0], weights, name=gemm.name)
+    rows = editor.add("Reshape", flatten.inputs[0], editor.ints([*[0] * len(leading), depth]))
+    result = editor.add("MatMul", rows, weights, name=gemm.name)
     return editor.replace(node.outputs[0], editor.add("Add", result, gemm.inputs[2]) if operand(gemm, 2) else result)
 
 
