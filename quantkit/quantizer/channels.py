@@ -105,7 +105,7 @@ def _is_capped(unit: Unit) -> bool:
 
 def _carries(job: Job, choices: Choices, stats: Stats, unit: Unit) -> bool:
     """Whether factors on the channels of the unit's inputs come out on its output."""
-    if unit.weights or not unit.inputs or not may_rescale(job, unit, choices[unit.name].mode):
+    if unit.weights or not (unit.inputs and unit.outputs) or not may_rescale(job, unit, choices[unit.name].mode):
         return False
     if unit.keeps_channels:
         return True

@@ -16,6 +16,9 @@ from quantkit.quantizer.rescaling import Rescaling
 from quantkit.recipe.settings import UnitSettings
 
 _SOFTMAX_REACH = 32.0  # a score this far below the largest has no weight, so lower ones can clip
+# Pixels scaled to -1..1 all lie midway between two steps of the grid that spans them, so they round at random and by
+# the most. On a slightly wider grid the error is smaller, and alike for neighbouring values.
+_OFF_THE_TIES = 1.005
 
 
 class Grids:
@@ -125,6 +128,8 @@ class Grids:
             settings = next((self._job.settings[unit.name] for unit in static), self._job.recipe)
             divisors = self._rescaling.of_output(writer, tensor) if writer else None
             low, high = self._range(tensor, divisors, settings, type, symmetric)
+        if tensor in graph.inputs and low < 0 and math.isclose(-low, high, rel_tol=1e-3):
+            low, high = low * _OFF_THE_TIES, high * _OFF_THE_TIES
         if any(unit.kind is Kind.SOFTMAX for unit in graph.readers(tensor)) and low < -1e3:
             low = -high - _SOFTMAX_REACH
         return low, high

@@ -13,6 +13,7 @@ SELECTING = frozenset({Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.CONCAT, Kind.MAX
 # What these write has outliers that move from sample to sample, which fixed ranges cannot follow.
 _UNSTEADY = frozenset({Kind.POINTWISE, Kind.PRODUCT, Kind.SOFTMAX, Kind.NORM})
 _MASKED_SCORE = -1e3  # no attention score is this low unless a mask put it there
+_UNSEEN = "calibration saw no values for it"
 
 _WHY = {
     Mode.STATIC: "the target has an integer kernel for it",
@@ -46,6 +47,10 @@ def place(job: Job, stats: Stats | None = None, decided: Choices | None = None) 
         if passes_on or (unit.weights and choices[unit.name].mode is Mode.STATIC):
             steady.update(unit.outputs)
     choices |= _chain_choices(job, open_units, choices)
+    if unseen := [name for name, choice in choices.items() if choice.reason == _UNSEEN]:
+        # Calibration does not look at units that would stay float anyway. They keep that first reason.
+        blind = place(job, None, decided)
+        choices |= {name: blind[name] for name in unseen if blind[name].mode is Mode.FLOAT}
     if job.recipe.integer_only:
         _require_integers(job, choices)
     return {unit.name: choices[unit.name] for unit in job.graph.units}
@@ -85,11 +90,8 @@ def _obstacle(job: Job, unit: Unit, mode: Mode, stats: Stats | None, masked: Col
         return f"the target has no 16-bit kernel for {unit.op}"
     if any(name in masked for name in (*unit.inputs, *unit.outputs)):
         return "it handles masked attention scores, whose sentinel must set no scale"
-    if stats is not None:
-        for name in (*job.activations(unit), *unit.outputs):
-            if name not in stats.tensors and not job.graph.tensors[name].pinned:
-                return f"calibration saw no value of {name}"
-    return None
+    ranged = [name for name in (*job.activations(unit), *unit.outputs) if not job.graph.tensors[name].pinned]
+    return _UNSEEN if stats and not all(name in stats.tensors for name in ranged) else None
 
 
 def _insists(job: Job, unit: Unit) -> bool:

@@ -57,15 +57,15 @@ class Rescaler:
                     result.exits.update(self._exit(tensor, choices))
         return result
 
-    def input_noise(self, unit: Unit, choices: Choices, rescaling: Rescaling) -> float | None:
-        """The predicted noise that rounding its input adds to a unit's output, relative to that output."""
+    def noise(self, unit: Unit, choices: Choices, rescaling: Rescaling) -> float:
+        """The predicted noise of rounding a unit's input and weights, relative to the power of its output."""
         tensor = unit.inputs[0]
         if observed_channels(self._stats, tensor) != input_channels(unit):
-            return None
-        divisors = rescaling.of_input(unit, tensor)
+            return 0.0
+        divisors, reader = rescaling.of_input(unit, tensor), self._reader(unit)
         divisors = np.ones(input_channels(unit)) if divisors is None else divisors
-        cost = self._reader(unit).importance * self._tensor(tensor).active
-        return self._step(tensor, unit, choices)(divisors) ** 2 / 12 * float(cost @ divisors**2)
+        cost = float((reader.importance * self._tensor(tensor).active) @ divisors**2)
+        return self._step(tensor, unit, choices)(divisors) ** 2 / 12 * cost + reader.weight_noise(divisors)
 
     def _entries(self, tensor: str, choices: Choices) -> dict[str, Array]:
         """Readers of a float tensor can divide it just before they round it."""

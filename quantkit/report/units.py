@@ -1,19 +1,16 @@
 """Joins what the plan, the runtime and the probes say of each unit."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 from quantkit.model.backend import Execution
-from quantkit.model.fidelity import MAX_DB
 from quantkit.model.graph import Graph, Mode
 from quantkit.model.plan import Plan, UnitPlan
+from quantkit.model.work import multiplies
 from quantkit.report.facts import UnitFacts
 from quantkit.report.overview import unit_facts
 from quantkit.report.probes import Probe
-from quantkit.report.work import multiplies
-
-# What one 8-bit grid leaves of a well-behaved tensor. A fall from exact to here is no unit's fault.
-_CLEAN_DB = 40.0
 
 
 def describe_units(
@@ -24,29 +21,20 @@ def describe_units(
     probes: Mapping[str, Probe],
     sizes: Mapping[str, int],
 ) -> list[UnitFacts]:
-    sizes = {**sizes, **{name: probe.size for name, probe in probes.items()}}
+    sizes = {**sizes, **{name: math.prod(probe.shape) for name, probe in probes.items()}}
     measured = {name: db for name, probe in probes.items() if (db := probe.sqnr_db) is not None}
-    # A tap may show a float unit's output after its reader's grid. That noise is the reader's, so a static reader
-    # is held against what arrived before the grid.
-    after_grid: dict[str, float] = {}
-    before_grid: dict[str, float] = {}
     described = []
     for unit in graph.units:
-        execution = executions.get(unit.name)
-        facts = unit_facts(unit, *_mode_and_reason(plan.units[unit.name] if plan else None, execution))
-        arriving = before_grid if facts.mode is Mode.STATIC else after_grid
-        incoming = min((arriving.get(name, MAX_DB) for name in unit.inputs), default=MAX_DB)
-        for name in unit.outputs:
-            after_grid[name] = measured.get(name, incoming)
-            before_grid[name] = max(after_grid[name], incoming) if facts.mode is Mode.FLOAT else after_grid[name]
-        sqnr = min((measured[name] for name in unit.outputs if name in measured), default=None)
-        drop = None if sqnr is None else min(incoming, _CLEAN_DB) - min(sqnr, _CLEAN_DB)
-        facts = replace(facts, multiplies=multiplies(unit, sizes), sqnr_db=sqnr, drop_db=drop)
+        execution, before = executions.get(unit.name), float_executions.get(unit.name)
+        facts = replace(
+            unit_facts(unit, *_mode_and_reason(plan.units[unit.name] if plan else None, execution)),
+            multiplies=multiplies(unit, sizes),
+            sqnr_db=min((measured[name] for name in unit.outputs if name in measured), default=None),
+            float_seconds=before.seconds if before else None,
+        )
         if execution:
             facts = replace(facts, kernel=execution.kernel, seconds=execution.seconds)
             facts = replace(facts, fell_back=execution.fell_back, saturates=execution.saturates)
-        if unit.name in float_executions:
-            facts = replace(facts, float_seconds=float_executions[unit.name].seconds)
         described.append(facts)
     return described
 

@@ -12,6 +12,7 @@ from quantkit.model.graph import Graph, Mode
 from quantkit.model.plan import Plan
 from quantkit.model.signature import Sample
 from quantkit.model.target import Target
+from quantkit.model.work import multiplies, tensor_sizes
 from quantkit.recipe.settings import Recipe
 from quantkit.report import cautions
 from quantkit.report.contest import LARGE_MODEL, hold_contest
@@ -22,7 +23,6 @@ from quantkit.report.report import Report
 from quantkit.report.terminal import printable
 from quantkit.report.timing import check_timing_shapes, cpu_name
 from quantkit.report.units import describe_units
-from quantkit.report.work import multiplies, tensor_sizes
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 256, 4
 _MOST_MULTIPLIES = 250e9  # over all judged samples: a few seconds in float on one core
@@ -91,7 +91,7 @@ def verify(
         trials=list(trials),
         operators=_operator_times(before.seconds_by_operator, inspection.seconds_by_operator),
         distributions=diagnosis.distributions(),
-        units=units,
+        units=diagnosis.units(),
     )
 
 

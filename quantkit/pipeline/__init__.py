@@ -12,11 +12,14 @@ from quantkit.backends.formats import identify, open_artifact, open_backend
 from quantkit.calibration.cluster import open_cluster
 from quantkit.calibration.holdout import in_seed_order, split
 from quantkit.calibration.stats import Stats
-from quantkit.data.spool import open_spool
-from quantkit.errors import DataError, OutputError
+from quantkit.data.spool import Spool, open_spool
+from quantkit.errors import DataError, RecipeError
 from quantkit.files import replacing
 from quantkit.model.backend import Artifact, Backend, ModelSource
 from quantkit.model.target import Target
+from quantkit.pipeline.result import Result
+from quantkit.pipeline.settle import Evidence, settle
+from quantkit.quantizer.budget import Metric
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import needs_data, wishes_for
 from quantkit.quantizer.placement import place
@@ -30,29 +33,9 @@ from quantkit.report.timing import check_timing_shapes
 from quantkit.report.verify import verify
 from quantkit.targets.catalog import target_for_model, target_for_result
 
+__all__ = ["Result", "calibrate", "compare", "inspect", "load", "quantize"]
+
 AnyPath = str | os.PathLike[str]
-
-
-class Result:
-    """A quantized model with its report."""
-
-    def __init__(self, artifact: Artifact, report: Report, target: Target, source: ModelSource) -> None:
-        self.report = report
-        self._artifact, self._target, self._source = artifact, target, source
-
-    @cached_property
-    def model(self) -> object:
-        """The format's own in-memory object."""
-        return self._artifact.native()
-
-    def save(self, path: AnyPath) -> None:
-        path, target, source = Path(path), self._target, self._source.model
-        if path.suffix.lower() != target.suffix:
-            raise OutputError(f"The target {target.name} writes {target.suffix}, not {path.name}. Change the suffix.")
-        if isinstance(source, Path) and path.exists() and source.exists() and path.samefile(source):
-            raise OutputError(f"{path} is the float model. Choose another name.")
-        with replacing(path) as staged:
-            self._artifact.write(staged)
 
 
 def quantize(
@@ -63,52 +46,27 @@ def quantize(
     target: str | None = None,
     stats: Stats | AnyPath | None = None,
     eval_data: object = None,
+    metric: Metric | None = None,
     cluster: object = None,
     progress: bool = True,
 ) -> Result:
     """Quantizes a float model, verifies the result in its stock runtime, and returns both."""
+    if metric is not None and not isinstance(metric, Metric):
+        raise RecipeError("Give the metric as quantkit.Metric(score, max_drop).")
     source, backend, chosen, settings = _open(model, recipe, target)
     with ExitStack() as stack:
         gather = stack.enter_context(open_cluster(cluster, partial(open_backend, source, chosen)))
-        spools = [
+        stats = _checked_stats(stats, backend)
+        samples, evaluation = (
             None if data is None else stack.enter_context(open_spool(data, backend.signatures, progress=progress))
             for data in (dataset, eval_data)
-        ]
-        samples, evaluation = spools
+        )
+        evidence = _evidence(samples, evaluation, calibrated=stats is not None)
         job = _job(backend, chosen, settings)
-        fit, held = (
-            (split(samples) if not (evaluation or stats) else (in_seed_order(samples), None))
-            if samples
-            else (None, None)
-        )
-        if stats is not None:
-            stats = stats if isinstance(stats, Stats) else Stats.load(stats)
-            if stats.digest != backend.digest:
-                raise DataError("These statistics belong to another model. Calibrate this one.")
-        elif fit:
-            stats = gather(backend, fit, wishes_for(job), progress)
-        elif needs_data(job):
+        if not (stats or samples) and needs_data(job):
             raise DataError("This recipe needs samples. Give some, or use the recipe dynamic, weight_only or int4.")
-        else:
-            stats = Stats(digest="")
-        plan = Planner(job, stats).plan(place(job, stats))
-        artifact = backend.emit(plan)
-        report = verify(
-            backend,
-            artifact,
-            evaluation or held or fit or (),
-            judged_on="the evaluation data"
-            if evaluation
-            else "kept out of calibration"
-            if held
-            else "also used for calibration",
-            recipe=settings,
-            target=chosen,
-            plan=plan,
-            stats=stats,
-            warnings=[text for spool in spools if spool for text in spool.warnings],
-        )
-    return Result(artifact, report, chosen, source)
+        stats = stats or (gather(backend, evidence.fit, wishes_for(job), progress) if samples else Stats(digest=""))
+        return Result(*settle(backend, job, stats, evidence, metric), chosen, source)
 
 
 def calibrate(
@@ -183,3 +141,24 @@ def _open(
 
 def _job(backend: Backend, target: Target, recipe: Recipe) -> Job:
     return Job(graph=backend.graph, target=target, recipe=recipe, settings=settings_by_unit(recipe, backend.graph))
+
+
+def _checked_stats(stats: Stats | AnyPath | None, backend: Backend) -> Stats | None:
+    loaded = stats if stats is None or isinstance(stats, Stats) else Stats.load(stats)
+    if loaded and loaded.digest != backend.digest:
+        raise DataError("These statistics belong to another model. Calibrate this one.")
+    return loaded
+
+
+def _evidence(samples: Spool | None, evaluation: Spool | None, *, calibrated: bool) -> Evidence:
+    noted = [text for spool in (samples, evaluation) if spool for text in spool.warnings]
+    if evaluation:
+        fit = in_seed_order(samples) if samples else ()
+        return Evidence(fit=fit, judged=evaluation, judged_on="the evaluation data", warnings=noted)
+    if not samples:
+        return Evidence()
+    fit, held = split(samples)
+    if calibrated:
+        return Evidence(fit=fit, judged=held or fit, judged_on="the statistics may have seen them", warnings=noted)
+    judged_on = "kept out of calibration" if held else "also used for calibration"
+    return Evidence(fit=fit, judged=held or fit, judged_on=judged_on, warnings=noted)

@@ -1,0 +1,69 @@
+"""Plans, emits and verifies, and goes round once more if the runtime gets the result wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from quantkit.calibration.stats import Stats
+from quantkit.errors import DataError, RuntimeRefusal
+from quantkit.model.backend import Artifact, Backend
+from quantkit.model.signature import Sample
+from quantkit.model.work import tensor_sizes
+from quantkit.pipeline.door import RuntimeDoor
+from quantkit.quantizer.budget import Budget, Metric
+from quantkit.quantizer.costs import Costs
+from quantkit.quantizer.decide import decide
+from quantkit.quantizer.job import Choices, Job
+from quantkit.quantizer.planner import Planner
+from quantkit.quantizer.repair import repair
+from quantkit.report.report import Report
+from quantkit.report.timing import made_up_samples
+from quantkit.report.verify import verify
+
+_SUSPECT_DB = 10.0  # below this, a wrong kernel is as likely a cause as rounding
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evidence:
+    """The samples of one run, by their use."""
+
+    fit: Sequence[Sample] = ()
+    judged: Sequence[Sample] = ()
+    judged_on: str = "no samples"
+    warnings: Sequence[str] = ()
+
+
+def settle(
+    backend: Backend, job: Job, stats: Stats, evidence: Evidence, metric: Metric | None
+) -> tuple[Artifact, Report]:
+    budget = Budget(min_sqnr=job.recipe.min_sqnr, max_drop=metric and metric.max_drop)
+    samples = evidence.fit or evidence.judged
+    if budget and not samples:
+        raise DataError("A budget is checked on samples. Give a dataset or evaluation data.")
+    planner = Planner(job, stats)
+    costs = Costs(job, stats, tensor_sizes(job.graph, samples[0] if samples else None))
+    door = RuntimeDoor(backend, job.recipe, samples, evidence.judged, metric) if samples else None
+
+    def finish(decided: Choices) -> tuple[Artifact, Report]:
+        decision = decide(planner, costs, door, budget, decided)
+        artifact = door.emit(decision.plan) if door else backend.emit(decision.plan)
+        return artifact, verify(
+            backend,
+            artifact,
+            evidence.judged,
+            judged_on=evidence.judged_on,
+            recipe=job.recipe,
+            target=job.target,
+            plan=decision.plan,
+            stats=stats,
+            warnings=[*evidence.warnings, *decision.warnings],
+            trials=decision.trials,
+        )
+
+    try:
+        artifact, report = finish({})
+    except RuntimeRefusal:
+        made_up = list(made_up_samples(backend.signatures[0], job.recipe.timing_shapes))[:1]
+        return finish(repair(planner, door or RuntimeDoor(backend, job.recipe, made_up, (), None)))
+    if door and report.sqnr_db is not None and report.sqnr_db < _SUSPECT_DB and (faulty := repair(planner, door)):
+        return finish(faulty)
+    return artifact, report

@@ -1,0 +1,44 @@
+"""Measures how much of the error at the model's outputs each stretch of units causes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from quantkit.model.graph import Unit
+
+FIRST_CUTS = 8
+_MOST_PROBES = 24  # whatever the depth, so that time stays proportional to the model
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Units that follow one another, and the noise that they alone add, relative to the output's power."""
+
+    steps: Sequence[Sequence[Unit]]  # each is a unit with weights and those without that follow it
+    noise: float
+
+    @property
+    def units(self) -> list[Unit]:
+        return [unit for step in self.steps for unit in step]
+
+
+def measure(units: Sequence[Unit], noise_of: Callable[[Sequence[Unit]], float]) -> list[Stretch]:
+    """Cuts `units` into a few stretches, and then halves the noisiest again and again. Noises add, near enough."""
+    steps: list[list[Unit]] = []
+    for unit in units:
+        if unit.weights or not steps:
+            steps.append([])
+        steps[-1].append(unit)
+
+    def probed(part: Sequence[Sequence[Unit]]) -> Stretch:
+        return Stretch(part, noise_of([unit for step in part for unit in step]))
+
+    cuts = min(FIRST_CUTS, len(steps))
+    stretches = [probed(steps[len(steps) * cut // cuts : len(steps) * (cut + 1) // cuts]) for cut in range(cuts)]
+    for _ in range((_MOST_PROBES - cuts) // 2):
+        if not (divisible := [stretch for stretch in stretches if len(stretch.steps) > 1]):
+            break
+        worst = max(divisible, key=lambda stretch: stretch.noise)
+        middle = len(worst.steps) // 2
+        stretches.remove(worst)
+        stretches += [probed(worst.steps[:middle]), probed(worst.steps[middle:])]
+    return stretches
