@@ -119,7 +119,7 @@ def test_metadata_is_kept(tmp_path):
     model.producer_name, model.domain, model.model_version = "exporter", "org.example", 7
     OnnxArtifact(prepare(load(model).model, contrib_ops=True)).write(tmp_path / "out.onnx")
     saved = onnx.load(tmp_path / "out.onnx")
-    assert list(saved.metadata_props) == list(model.metadata_props)
+    assert {entry.key: entry.value for entry in saved.metadata_props} == {"labels": "Käse\n猫\x00", "author": ""}
     for field in ("doc_string", "producer_name", "domain", "model_version"):
         assert getattr(saved, field) == getattr(model, field)
     assert (saved.graph.doc_string, saved.graph.name) == ("graph", "main")

@@ -65,6 +65,11 @@ def test_other_runtimes_keep_the_plain_form():
     assert "Attention" not in operators(prepared(layer("added mask"), *BATCHES))
 
 
+def test_an_operator_without_a_kernel_in_the_later_opset_keeps_the_plain_form():
+    model = layer("added mask", "noise = RandomNormalLike<scale=1e-9>(o) y = Add(o, noise)")
+    assert "Attention" not in operators(prepared(model, *BATCHES, contrib_ops=True))
+
+
 def test_attention_weights_that_are_an_output_stay():
     model = layer("added mask", result="float[?,?,?] y, float[?,?,?,?] p")
     assert "Attention" not in operators(prepared(model, *BATCHES, contrib_ops=True))

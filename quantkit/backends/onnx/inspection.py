@@ -1,25 +1,27 @@
 """Finds out how each unit really runs, from the graph that the runtime optimized and from its profile."""
 
+import bisect
 import json
 import re
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from quantkit.backends.onnx.inspection_kernels import GLUE, asks_for_integer, can_saturate, integer_values, mode_of
 from quantkit.backends.onnx.run import open_session, session_options
-from quantkit.backends.onnx.storage import LARGE_BYTES, graphs_of
+from quantkit.backends.onnx.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of
 from quantkit.backends.onnx.taps import INTEGER_SUFFIXES
 from quantkit.model.backend import Execution, Inspection
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.signature import Sample
 
 _MARK = re.compile(r"<(\d+)>")
-_PROFILED_CALLS = 2  # the first one also allocates, so only the last one counts
+_PROFILED_CALLS = 3  # each node's quickest counts: the first call allocates, and any may be interrupted
 _FARTHEST_FUSION = 8  # nodes between a unit's main node and the end of the kernel that took it in
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Gather", "LSTM", "GRU", "Attention")
 
@@ -32,9 +34,7 @@ def inspect_model(model: ir.Model, graph: Graph, sample: Sample | None, custom_o
     kernels = _Kernels(optimized, marks)
     integers = integer_values(optimized)
     found = {unit: kernel for unit, node in main_nodes.items() if (kernel := kernels.of(node))}
-    sharers = defaultdict(list)
-    for unit, kernel in found.items():
-        sharers[kernel].append(unit)
+    sharers = Counter(found.values())
     units = {}
     for unit, kernel in found.items():
         node = main_nodes[unit]
@@ -45,9 +45,8 @@ def inspect_model(model: ir.Model, graph: Graph, sample: Sample | None, custom_o
             kernel=kernel.op_type,
             fell_back=not runs_in_integer and asks_for_integer(node),
             saturates=runs_in_integer and unit.weights is not None and can_saturate(node),
+            seconds=seconds_by_node[kernel.name][1] / sharers[kernel] if kernel.name in seconds_by_node else None,
         )
-        if kernel.name in seconds_by_node:
-            units[unit.name] = replace(units[unit.name], seconds=seconds_by_node[kernel.name][1] / len(sharers[kernel]))
     seconds_by_operator: dict[str, float] = defaultdict(float)
     for operator, seconds in seconds_by_node.values():
         if operator not in ("If", "Loop", "Scan"):  # their bodies' nodes are counted
@@ -97,7 +96,7 @@ def _mark(model: ir.Model) -> dict[ir.Node, int]:
     for node, number in marks.items():
         node.name = f"<{number}>"
         for position, output in enumerate(node.outputs):
-            if output.name:
+            if output.name and output.name not in model.graph.meta.get(MAP_OUTPUTS, ()):
                 output.name = f"<{number}>{position}"
     return marks
 
@@ -121,14 +120,22 @@ def _optimize(
                 for _ in range(_PROFILED_CALLS):
                     session.time(sample)
                 events = json.loads(Path(session.native.end_profiling()).read_bytes())
-        optimized = ir.load(options.optimized_model_filepath)
-    last_call = max((event["ts"] for event in events if event["name"] == "model_run"), default=0)
-    seconds: dict[str | None, tuple[str, float]] = {}
+        saved = onnx.load(options.optimized_model_filepath, load_external_data=False)
+    saved.graph.ClearField("value_info")  # onnx_ir cannot read every type, and none of these is needed
+    for output in saved.graph.output:
+        output.ClearField("type")
+    optimized = ir.from_proto(saved)
+    return optimized, _least_seconds(events)
+
+
+def _least_seconds(events: Sequence[Any]) -> dict[str | None, tuple[str, float]]:
+    starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
+    by_call: dict[tuple[str, str], dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for event in events:
-        if event["cat"] == "Node" and event["name"].endswith("_kernel_time") and event["ts"] >= last_call:
-            name = event["name"].removesuffix("_kernel_time")
-            seconds[name] = (event["args"]["op_name"], seconds.get(name, ("", 0.0))[1] + event["dur"] * 1e-6)
-    return optimized, seconds
+        if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):  # in a loop, once for each pass
+            node = event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]
+            by_call[node][bisect.bisect(starts, event["ts"])] += event["dur"] * 1e-6
+    return {name: (operator, min(calls.values())) for (name, operator), calls in by_call.items()}
 
 
 class _Kernels:

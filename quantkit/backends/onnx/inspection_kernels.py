@@ -22,8 +22,8 @@ MOVERS = frozenset(
     | {"Pad", "ReduceMax", "ReduceMin", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"}
     | {"Transpose", "Unsqueeze", "Clip", "Relu", "Max", "Min"}
 )
-# Float operators that the runtime can turn into an integer kernel, and how many of their inputs must be quantized.
-_FUSABLE_PRODUCTS = frozenset({"Conv", "Gemm", "MatMul"})
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+# Other float operators that the runtime turns into an integer kernel between DequantizeLinear and QuantizeLinear.
 _FUSABLE = frozenset({"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"})
 _WEIGHT_POSITIONS = {"QLinearConv": (3,), "QLinearMatMul": (3,), "QGemm": (3,), "DynamicQuantizeLSTM": (1, 2)}
 
@@ -59,7 +59,7 @@ def mode_of(kernel: ir.Node, written: ir.Node, integers: Set[ir.Value], *, has_w
 
 def asks_for_integer(node: ir.Node) -> bool:
     """Whether the file wraps a float operator in the Q/DQ pattern of an integer kernel."""
-    if node.op_type in _FUSABLE_PRODUCTS:
+    if node.op_type in _PRODUCTS:
         return all(_producer_type(value) == "DequantizeLinear" for value in node.inputs[:2])
     if node.op_type not in _FUSABLE:
         return False

@@ -76,6 +76,7 @@ def check_graph(model: ir.Model, *, has_custom_ops: bool) -> None:
                 _check_defined(operand, f"An input of node {node.name!r}")
             if node.op_identifier() not in model.functions:
                 _check_operator(node, has_custom_ops)
+                _check_against_schema(node, model.opset_imports.get(node.domain, 1))
     for value in model.graph.inputs:
         _check_input(value)
 
@@ -90,6 +91,28 @@ def _check_operator(node: ir.Node, has_custom_ops: bool) -> None:
         raise ModelError(
             f"The model uses the custom operator {node.op_type!r} of domain {node.domain!r}. Name its library: "
             "quantkit.load(path, custom_ops=[LIBRARY]), or --custom-ops LIBRARY on the command line."
+        )
+
+
+def _check_against_schema(node: ir.Node, opset: int) -> None:
+    """What the rewrites rely on. ONNX's own checker would also refuse operators that the runtime still runs."""
+    if not onnx.defs.has(node.op_type, opset, node.domain):
+        return
+    schema = onnx.defs.get_schema(node.op_type, opset, node.domain)
+    single = onnx.defs.OpSchema.FormalParameterOption.Single
+    operands = zip(schema.inputs, node.inputs, strict=False)
+    faults = [f"lacks its input {formal.name}" for formal, value in operands if formal.option == single and not value]
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        faults.append(f"has {len(node.inputs)} inputs")
+    if not max(schema.min_output, 1) <= len(node.outputs) <= schema.max_output:
+        faults.append(f"has {len(node.outputs)} outputs")
+    for name, formal in schema.attributes.items():
+        attribute = node.attributes.get(name)
+        if formal.required if attribute is None else attribute.type != int(formal.type):
+            faults.append(f"needs its attribute {name!r} as {formal.type.name}")
+    if faults:
+        raise ModelError(
+            f"The {node.op_type} node {node.name!r} {faults[0]}, against opset {opset}. Export the model again."
         )
 
 

@@ -1,5 +1,6 @@
 """Reads an untrusted ONNX file, or an object in memory, into a model of our own whose weights stay on disk."""
 
+import copy
 import math
 import mmap
 import os
@@ -16,7 +17,16 @@ from google.protobuf.message import DecodeError, EncodeError
 
 from quantkit.backends.onnx import wire
 from quantkit.backends.onnx.load_checks import MOST_NESTING, check_proto, check_tensor_size
-from quantkit.backends.onnx.storage import LARGE_BYTES, MOST_FILE_BYTES, DataFile, Layout, StoredTensor, computed
+from quantkit.backends.onnx.storage import (
+    LARGE_BYTES,
+    MAP_OUTPUTS,
+    MOST_FILE_BYTES,
+    DataFile,
+    Layout,
+    StoredTensor,
+    computed,
+    root_cause,
+)
 from quantkit.errors import ModelError
 
 _MOST_OPEN_FILES = 64  # some exporters write a file per tensor; those are gathered into one
@@ -34,13 +44,12 @@ def read_model(source: object) -> tuple[ir.Model, int]:
         return _read_path(Path(source), str(source))
     if isinstance(source, onnx.ModelProto):
         check_proto(source, "The model")
-        if not any(onnx.external_data_helper.uses_external_data(tensor) for tensor in _tensor_protos(source)):
-            try:
-                source = source.SerializeToString()
-            except EncodeError:  # it is over 2 GB
-                source = ir.from_proto(source)
-        else:
+        if any(map(onnx.external_data_helper.uses_external_data, _tensor_protos(source))):
             raise _no_folder_error()
+        try:
+            source = source.SerializeToString()
+        except EncodeError:  # it is over 2 GB
+            source = ir.from_proto(source)
     if isinstance(source, ir.Model):
         with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
             path = Path(folder) / "model.onnx"
@@ -55,13 +64,6 @@ def read_model(source: object) -> tuple[ir.Model, int]:
     file.write(source)
     file.flush()
     return _read(file, "The model", None)
-
-
-def root_cause(error: BaseException) -> str:
-    """onnx_ir wraps an error once for each level of the model."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return str(error).partition("\n")[0][:300]
 
 
 def _read_path(path: Path, label: str) -> tuple[ir.Model, int]:
@@ -81,10 +83,12 @@ def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]
     _densify(proto, label)
     for position, tensor in enumerate(_tensor_protos(proto)):
         check_tensor_size(tensor, spans[position].length if position in spans else None, label)
+    map_outputs = _take_map_types(proto.graph)
     try:
         model = ir.serde.deserialize_model(proto)
     except (ValueError, RuntimeError, TypeError) as error:
         raise ModelError(f"{label} is no valid ONNX model: {root_cause(error)}. Export it again.") from error
+    model.graph.meta[MAP_OUTPUTS] = map_outputs
     for position, span in spans.items():
         tensor = proto.graph.initializer[position]
         stored = StoredTensor(data, span.offset, ir.DataType(tensor.data_type), ir.Shape(tensor.dims))
@@ -128,6 +132,16 @@ def _tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             attributes += graph.attribute_proto
         for attribute in attributes:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    """Classifiers from scikit-learn give their probabilities as a sequence of maps."""
+    taken = {}
+    for value in (*graph.output, *graph.value_info):
+        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
+            taken[value.name] = copy.deepcopy(value.type)
+            value.ClearField("type")
+    return taken
 
 
 def _densify(model: onnx.ModelProto, label: str) -> None:

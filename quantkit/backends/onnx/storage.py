@@ -17,6 +17,7 @@ from quantkit.model.arithmetic import Array
 
 LARGE_BYTES = 4096  # smaller tensors, such as shapes and scales, stay inside the graph
 MOST_FILE_BYTES = 2**31 - 2**20  # a protobuf's limit, less some room
+MAP_OUTPUTS = "map_outputs"  # in a graph's `meta`: the declared types, by name, that onnx_ir cannot hold
 _ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 22
 
@@ -91,6 +92,13 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
         yield np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
 
 
+def root_cause(error: BaseException) -> str:
+    """onnx_ir wraps an error once for each level of the model."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).partition("\n")[0][:300].rstrip(".")
+
+
 def graphs_of(model: ir.Model) -> list[ir.Graph]:
     """The main graph and all bodies in it, outer ones first."""
     return [model.graph, *model.graph.subgraphs()]
@@ -129,7 +137,7 @@ class Layout:
                 shape=ir.Shape(tensor.shape.numpy()),
                 name=value.name or "",
             )
-        return ir.serde.serialize_model(self._model)
+        return self._serialize()
 
     def write_split(self, path: Path) -> None:
         """Writes the graph to `path`, and the large tensors beside it."""
@@ -159,7 +167,17 @@ class Layout:
     def to_proto(self) -> onnx.ModelProto:
         for value, tensor in self._large:
             value.const_value = _alias(tensor)
-        return ir.serde.serialize_model(self._model)
+        return self._serialize()
+
+    def _serialize(self) -> onnx.ModelProto:
+        try:
+            proto = ir.serde.serialize_model(self._model)
+        except ir.serde.SerdeError as error:
+            raise ModelError(f"The model cannot be written: {root_cause(error)}") from error
+        for output in proto.graph.output:
+            if declared := self._model.graph.meta.get(MAP_OUTPUTS, {}).get(output.name):
+                output.type.CopyFrom(declared)
+        return proto
 
     def _offsets(self) -> list[int]:
         """Where each large tensor starts, and where the last one ends."""
@@ -180,7 +198,7 @@ class Layout:
                 value.const_value = ir.tensor([0])
             else:
                 value.const_value = _alias(tensor)
-        proto = ir.serde.serialize_model(self._model)
+        proto = self._serialize()
         weights: list[bytes | ir.TensorProtocol] = []
         for initializer in proto.graph.initializer:
             if (large := streamed.get(initializer.name)) is None:

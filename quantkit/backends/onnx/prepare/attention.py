@@ -7,11 +7,10 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, made_by, made_only_for
 from quantkit.backends.onnx.prepare.layout import RESHAPES, permutation
-from quantkit.backends.onnx.prepare.opset import require_opset
+from quantkit.backends.onnx.prepare.opset import reach_fused_opset
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import Size, Symbolic, array, rank, scalar, sizes
 
-_ATTENTION_OPSET = 23
 _MOST_MASKS = 3
 _HEADS_FIRST = [0, 2, 1, 3]
 _SWALLOWS_SCORES = -1e9  # adding a score to a number this low leaves it as it is
@@ -43,9 +42,8 @@ def _fuse_attention(editor: Editor, node: ir.Node) -> bool:
         return False
     (query, query_order, query_scale), (key, key_order, key_scale) = map(_unwrap, product.inputs)
     scale *= query_scale * key_scale
-    if not 0 < scale < 1e9:
+    if not 0 < scale < 1e9 or not reach_fused_opset(editor.model):
         return False
-    require_opset(editor.model, _ATTENTION_OPSET)
     query = editor.add("Transpose", query, perm=query_order)
     key = editor.add("Transpose", key, perm=[*key_order[:-2], key_order[-1], key_order[-2]])
     inputs, mask = [query, key, node.inputs[1]], _build_mask(editor, masks, query, key)

@@ -3,9 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from quantkit.backends.onnx.load_file import root_cause
 from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
-from quantkit.backends.onnx.storage import graphs_of
+from quantkit.backends.onnx.storage import graphs_of, root_cause
 from quantkit.errors import ModelError
 
 _CONSTANT_TYPES = {"value_float": ir.DataType.FLOAT, "value_int": ir.DataType.INT64, "value_string": ir.DataType.STRING}

@@ -7,11 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, made_by, made_only_for
-from quantkit.backends.onnx.prepare.opset import require_opset
+from quantkit.backends.onnx.prepare.opset import reach_fused_opset
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import array, integers, rank, scalar, sizes, static
-
-_RMS_OPSET = 23
 
 
 class _Spread(NamedTuple):
@@ -90,8 +88,8 @@ def _fuse_norm(editor: Editor, node: ir.Node) -> bool:
         if (shape := _normalized_shape(spread, output)) is None:
             continue
         centred = _uncentred(spread)
-        if centred is None:
-            require_opset(editor.model, _RMS_OPSET)
+        if centred is None and not reach_fused_opset(editor.model):
+            continue
         op, source = ("LayerNormalization", centred[0]) if centred else ("RMSNormalization", spread.source)
         gain = editor.constant(np.ones(shape, np.float32))
         return editor.replace(output, editor.add(op, source, gain, axis=-spread.axes, epsilon=spread.epsilon))

@@ -10,10 +10,16 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.prepare.editor import Editor, is_read
-from quantkit.backends.onnx.prepare.shape_arithmetic import operand
+from quantkit.backends.onnx.prepare.shape_arithmetic import ENDLESS, operand
 from quantkit.errors import ModelError
+from quantkit.model.arithmetic import Array
 
-LEAST_OPSET = 21
+_LEAST_OPSET = 21
+_FUSED_OPSET = 23  # no operator changed its meaning on the way there
+# ONNX Runtime has no kernel for these from opset 22 on.
+_NO_LATER_KERNEL = frozenset({"GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign", "Bernoulli"}) | {
+    f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")
+}
 _IR_VERSIONS = {21: 10, 22: 10, 23: 11, 24: 12}
 _LATER_IR_VERSION = 13
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -21,16 +27,24 @@ _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", 
 Upgrade = Callable[[Editor, ir.Node], None]
 
 
-def require_opset(model: ir.Model, version: int) -> None:
-    """From `LEAST_OPSET` on, no operator has changed its meaning."""
+def reach_fused_opset(model: ir.Model) -> bool:
+    """Lifts the model on to the opset of Attention and RMSNormalization, unless an operator of it would not run."""
+    if "fused_opset" not in model.meta:
+        model.meta["fused_opset"] = not any(node.op_type in _NO_LATER_KERNEL for node in model.graph.all_nodes())
+    if model.meta["fused_opset"]:
+        _require_opset(model, _FUSED_OPSET)
+    return bool(model.meta["fused_opset"])
+
+
+def _require_opset(model: ir.Model, version: int) -> None:
     version = model.opset_imports[""] = max(version, model.opset_imports.get("", version))
     model.ir_version = max(model.ir_version, _IR_VERSIONS.get(version, _LATER_IR_VERSION))
 
 
 def lift_opset(editor: Editor) -> None:
     model = editor.model
-    source = model.opset_imports.get("", LEAST_OPSET)
-    require_opset(model, LEAST_OPSET)
+    source = model.opset_imports.get("", _LEAST_OPSET)
+    _require_opset(model, _LEAST_OPSET)
     for node in list(model.graph.all_nodes()):
         node.version = None
         for version, upgrade in _UPGRADES.get(node.op_type, ()) if node.domain == "" else ():
@@ -112,8 +126,11 @@ def _scan(editor: Editor, node: ir.Node) -> None:
     raise ModelError(f"The Scan {node.name!r} is of opset 8, whose form was withdrawn. Export with a later opset.")
 
 
-def _scatter(editor: Editor, node: ir.Node) -> None:
-    node.op_type = "ScatterElements"
+def _renamed(op_type: str) -> Upgrade:
+    def upgrade(editor: Editor, node: ir.Node) -> None:
+        node.op_type = op_type
+
+    return upgrade
 
 
 def _roi_align(editor: Editor, node: ir.Node) -> None:
@@ -134,8 +151,35 @@ def _dft(editor: Editor, node: ir.Node) -> None:
     node.attributes.pop("axis", None)
 
 
+def _image_scaler(editor: Editor, node: ir.Node) -> None:
+    bias = np.array(node.attributes.get_floats("bias", [0.0]), np.float32).reshape(-1, 1, 1)
+    _write_affine(editor, node, node.attributes.get_float("scale", 1.0), bias)
+
+
+def _affine(editor: Editor, node: ir.Node) -> None:
+    bias = np.array(node.attributes.get_float("beta", 0.0), np.float32)
+    _write_affine(editor, node, node.attributes.get_float("alpha", 1.0), bias)
+
+
+def _write_affine(editor: Editor, node: ir.Node, factor: float, bias: Array) -> None:
+    scaled = editor.add("Mul", node.inputs[0], editor.constant(np.array(factor, np.float32)))
+    editor.replace(node.outputs[0], editor.add("Add", scaled, editor.constant(bias)))
+
+
+def _crop(editor: Editor, node: ir.Node) -> None:
+    left, top, right, bottom = node.attributes.get_ints("border", [0] * 4)
+    size = node.attributes.get_ints("scale")
+    ends = [top + size[0], left + size[1]] if size else [-bottom or ENDLESS, -right or ENDLESS]
+    bounds = map(editor.ints, ([top, left], ends, [2, 3]))
+    editor.replace(node.outputs[0], editor.add("Slice", node.inputs[0], *bounds))
+
+
 # By operator: the version that changed it, and how to follow.
 _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
+    "Affine": [(10, _affine)],
+    "Crop": [(10, _crop)],
+    "DynamicSlice": [(10, _renamed("Slice"))],
+    "ImageScaler": [(10, _image_scaler)],
     "BatchNormalization": [(14, _batch_norm)],
     "Clip": [(11, _to_typed_inputs("min", "max"))],
     "DFT": [(20, _dft)],
@@ -147,7 +191,7 @@ _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     "Resize": [(11, _resize)],
     "RoiAlign": [(16, _roi_align)],
     "Scan": [(9, _scan)],
-    "Scatter": [(11, _scatter)],
+    "Scatter": [(11, _renamed("ScatterElements"))],
     "Slice": [(10, _to_inputs("starts", "ends", "axes"))],
     "Split": [(13, _to_inputs("split")), (18, _split)],
     "Squeeze": [(13, _to_inputs("axes"))],
