@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from quantkit.backends.formats import identify, open_artifact, open_backend
@@ -14,8 +14,7 @@ from quantkit.calibration.holdout import in_seed_order, split
 from quantkit.calibration.stats import Stats
 from quantkit.data.spool import Spool, open_spool
 from quantkit.errors import DataError, RecipeError
-from quantkit.files import replacing
-from quantkit.model.backend import Artifact, Backend, ModelSource
+from quantkit.model.backend import Backend, ModelSource
 from quantkit.model.target import Target
 from quantkit.pipeline.result import Result
 from quantkit.pipeline.settle import Evidence, settle
@@ -23,7 +22,6 @@ from quantkit.quantizer.budget import Metric
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import needs_data, wishes_for
 from quantkit.quantizer.placement import place
-from quantkit.quantizer.planner import Planner
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
 from quantkit.recipe.settings import Recipe
@@ -122,11 +120,12 @@ def load(
     custom_ops: AnyPath | Iterable[AnyPath] = (),
 ) -> ModelSource:
     """A model that is cut at other `inputs` or `outputs`, or that needs libraries of `custom_ops`."""
-    inputs, outputs, libraries = (
-        (given,) if isinstance(given, str | os.PathLike) else tuple(given or ())
-        for given in (inputs, outputs, custom_ops)
-    )
-    return replace(identify(path), inputs=inputs, outputs=outputs, custom_ops=tuple(map(Path, libraries)))
+    libraries = tuple(map(Path, _several(custom_ops)))
+    return replace(identify(path), inputs=_several(inputs), outputs=_several(outputs), custom_ops=libraries)
+
+
+def _several(given: AnyPath | Iterable[AnyPath] | None) -> tuple[str, ...]:
+    return tuple(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given or ()))
 
 
 def _open(

@@ -35,7 +35,7 @@ class Evidence:
 def settle(
     backend: Backend, job: Job, stats: Stats, evidence: Evidence, metric: Metric | None
 ) -> tuple[Artifact, Report]:
-    budget = Budget(min_sqnr=job.recipe.min_sqnr, max_drop=metric and metric.max_drop)
+    budget = Budget(min_sqnr=job.recipe.min_sqnr, max_drop=metric.max_drop if metric else None)
     samples = evidence.fit or evidence.judged
     if budget and not samples:
         raise DataError("A budget is checked on samples. Give a dataset or evaluation data.")

@@ -119,7 +119,7 @@ def _carries(job: Job, choices: Choices, stats: Stats, unit: Unit) -> bool:
 def _number_channels(stats: Stats, tensors: Sequence[str], carriers: Sequence[Unit]) -> dict[str, Array]:
     """Gives one index to all channels that must share a factor. Empty if the channels do not line up."""
     links = [(*unit.inputs, *unit.outputs) for unit in carriers if unit.keeps_channels]
-    indices, total = {}, 0
+    indices, total = dict[str, Array](), 0
     for alike in connected(tensors, links):
         counts = {observed_channels(stats, name) for name in alike} - {0}
         if len(counts) != 1:

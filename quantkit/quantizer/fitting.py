@@ -165,13 +165,14 @@ def _covariances(job: Job, informed: Sequence[Use], columns: Array, weights: Arr
         damping = _DAMPING + _DAMPING_PER_SHORTFALL * first.shape[-1] / count
         typical = diagonal.mean(1, keepdims=True)
         covariance /= np.where(typical > 1e-30, typical, 1)[..., None]
-        diagonal *= 1.001  # float32 sums can leave a huge entry slightly indefinite
+        diagonal *= 1.001 + OWN * first.shape[-1] / count
         diagonal += damping
         yield covariance
         start = span.stop
 
 
 TIED = 1.0
+OWN = 0.0
 
 
 def _mean_error(weights: Array, quantized: QuantizedWeights, mean: Array) -> Array:

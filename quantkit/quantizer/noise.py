@@ -116,8 +116,8 @@ class ReaderProfile:
         return np.asarray(self.peaks.max(1).ravel())
 
     def weight_noise(self, divisors: Array) -> float:
-        divisors = divisors.reshape(self.exposure.shape)
-        starts = np.arange(0, divisors.shape[1], self.block_size or divisors.shape[1])
+        divisors, channels = divisors.reshape(self.exposure.shape), self.exposure.shape[-1]
+        starts = np.arange(0, channels, self.block_size or channels)
         steps = np.maximum.reduceat(self.peaks * divisors[:, None].astype(np.float32), starts, -1) / self.levels
         exposure = np.add.reduceat(self.exposure / divisors**2, starts, -1)
         return float(np.einsum("gob,gob,gb->", steps, steps, exposure)) / 12

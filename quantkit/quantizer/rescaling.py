@@ -128,7 +128,7 @@ class Rescaler:
         readers = [(self._reader(unit), group.channels[unit.inputs[0]]) for unit in group.readers]
         pooled = sum(np.bincount(indices, reader.importance, group.size) for reader, indices in readers) / len(readers)
         importance: dict[str, Array] = {}
-        steps = {name: self._tensor(name).static_step for name in written}
+        steps: dict[str, Callable[[Array], float]] = {name: self._tensor(name).static_step for name in written}
         for unit in group.readers:
             name = unit.inputs[0]
             importance[name] = importance.get(name, 0) + self._reader(unit).importance

@@ -28,7 +28,7 @@ def rows_worth_scaling(planner: Planner, choices: Choices, costs: Costs, *, thri
 
     before, after = noise_by_input(choices), noise_by_input(with_rows)
     noise, time = sum(before.values()), costs.of(choices)
-    picked = {}
+    picked: dict[str, Choice] = {}
     for tensor, units in siblings.items():
         spent = (costs.of(with_rows, units) - costs.of(choices, units)) / time
         pays = before[tensor] - after[tensor] > _SHARE_OF_NOISE_PER_SHARE_OF_TIME * spent * noise

@@ -50,7 +50,7 @@ def store_trained_weights(model: ir.Model) -> int:
     """Turns each float weight behind a QuantizeLinear into the codes that it makes. Returns how many there were."""
     count = 0
     for node in list(model.graph.all_nodes()):
-        if node.op_type != "QuantizeLinear" or node.attributes.get_int("block_size", 0):
+        if node.op_type != "QuantizeLinear" or node.attributes.get_int("block_size"):
             continue
         values, scale, zero_point = (constant(node, position) for position in range(3))
         if values is None or scale is None or zero_point is None or zero_point.dtype not in _TYPES:

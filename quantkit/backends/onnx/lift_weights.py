@@ -112,9 +112,9 @@ def _matrix(value: ir.Value | None, *, by_rows: bool) -> Weights | None:
 
 def _product(node: ir.Node) -> Weighted | None:
     attributes = node.attributes
-    source, weights = node.inputs[0], _matrix(node.inputs[1], by_rows=bool(attributes.get_int("transB", 0)))
+    source, weights = node.inputs[0], _matrix(node.inputs[1], by_rows=bool(attributes.get_int("transB")))
     plain = attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
-    if source is None or weights is None or not plain or attributes.get_int("transA", 0):
+    if source is None or weights is None or not plain or attributes.get_int("transA"):
         return None
     usable, bias = _bias(node, weights.shape[1])
     # On more axes a bias is a separate float Add, which costs a pass over the output.
@@ -147,7 +147,7 @@ def _recurrent(node: ir.Node) -> Weighted | None:
         flat = [tensor.numpy().reshape(directions * rows, -1) for tensor in matrices]
         return np.stack([np.pad(matrix, ((0, 0), (0, k - matrix.shape[1]))) for matrix in flat])
 
-    has_kernel = node.op_type == "LSTM" and not node.attributes.get_int("layout", 0)
+    has_kernel = node.op_type == "LSTM" and not node.attributes.get_int("layout")
     return Weighted(
         kind=Kind.RECURRENT,
         weights=Weights(

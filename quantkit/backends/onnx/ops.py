@@ -70,7 +70,7 @@ def _no_obstacle(node: ir.Node) -> str | None:
 def _average_pool_obstacle(node: ir.Node) -> str | None:
     if "dilations" in node.attributes:
         return "the integer AveragePool rejects dilations"
-    if node.attributes.get_int("ceil_mode", 0) and node.attributes.get_int("count_include_pad", 0):
+    if node.attributes.get_int("ceil_mode") and node.attributes.get_int("count_include_pad"):
         return "the integer AveragePool divides wrongly with ceil_mode and count_include_pad together"
     return None
 
@@ -86,7 +86,7 @@ def _pad_obstacle(node: ir.Node) -> str | None:
 
 def _resize_obstacle(node: ir.Node) -> str | None:
     mode, coordinates = (node.attributes.get_string(key) for key in ("mode", "coordinate_transformation_mode"))
-    if mode == "cubic" or coordinates == "tf_crop_and_resize" or node.attributes.get_int("antialias", 0):
+    if mode == "cubic" or coordinates == "tf_crop_and_resize" or node.attributes.get_int("antialias"):
         return "only plain nearest and linear Resize take integers"
     return None
 
