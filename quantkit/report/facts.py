@@ -20,7 +20,7 @@ class UnitFacts:
     weights: int = 0
     multiplies: int = 0  # by its weights, in one call
     sqnr_db: float | None = None  # of its output, with all the noise from earlier units
-    drop_db: float | None = None  # how far that lies under its noisiest input's
+    noise_share: float | None = None  # of the outputs' noise, estimated, that its own roundings make
     seconds: float | None = None  # in one call, by the runtime's profiler
     float_seconds: float | None = None
     fell_back: bool = False
@@ -55,7 +55,7 @@ class Distribution:
     low: float
     high: float
     counts: list[int]
-    kept: tuple[float, float] | None
+    kept: tuple[float, float]
 
 
 @dataclass(frozen=True, kw_only=True)

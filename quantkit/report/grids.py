@@ -1,71 +1,85 @@
 """Tells how well a grid suits the values that a probe found in a tensor."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from quantkit.model.arithmetic import IntType, QParams
-from quantkit.model.fidelity import decibels
-from quantkit.model.graph import Mode, Unit
-from quantkit.model.plan import UnitPlan
+from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.report.facts import Distribution
-from quantkit.report.probes import Probe
+from quantkit.report.probes import Probe, mean_square
 
 _BINS = 64
+_STEPS = 255
 
 
-@dataclass(frozen=True, kw_only=True)
-class GridFit:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rounding:
+    """A tensor on a grid."""
+
     tensor: str
+    probe: Probe
     grid: QParams
-    sqnr_db: float  # of the float values on this grid alone
-    clipping: float  # the share of that noise that comes from values beyond its ends
-    crest: float  # its reach over the values' root mean square
-    channel_spread: float  # the widest channel's reach over the median channel's
+    divisors: Array  # per channel, or one for all: the grid holds the float model's values divided by these
+
+    @cached_property
+    def stored(self) -> Array:
+        return np.asarray(self.probe.expected / self.probe.per_pick(self.divisors))
+
+    @cached_property
+    def extremes(self) -> Array:
+        return np.asarray(self.probe.extremes / self.divisors)
+
+    @cached_property
+    def _error(self) -> Array:
+        return np.asarray(self.grid.dequantize(self.grid.quantize(self.stored)) - self.stored, np.float32)
+
+    @property
+    def stored_noise(self) -> float:
+        return mean_square(self._error)
+
+    @property
+    def noise(self) -> float:
+        """In the float model's units."""
+        return mean_square(self._error * self.probe.per_pick(self.divisors))
+
+    @property
+    def clipping(self) -> float:
+        """The share of the noise that comes from values beyond the grid's ends."""
+        return mean_square(self._error * (np.abs(self._error) > self.grid.scale)) / (self.stored_noise or 1)
+
+    @property
+    def crest(self) -> float:
+        """The grid's reach over the values' root mean square."""
+        return float(max(-self.grid.low, self.grid.high) / (mean_square(self.stored) ** 0.5 or 1))
+
+    def distribution(self, unit: str) -> Distribution:
+        kept = self.grid.low, self.grid.high
+        values = np.append(self.stored, [self.extremes.min(), self.extremes.max()]).astype(np.float64)
+        counts, edges = np.histogram(values, _BINS, (min(values.min(), kept[0]), max(values.max(), kept[1])))
+        low, high = edges[[0, -1]].tolist()
+        return Distribution(tensor=self.tensor, unit=unit, low=low, high=high, counts=counts.tolist(), kept=kept)
 
 
-def grid_of(tensor: str, probe: Probe, unit: Unit, mode: Mode, planned: UnitPlan | None) -> QParams | None:
-    """The grid on which `unit` reads or writes `tensor`. Where no plan states it, the probe suggests it."""
-    is_output = tensor in unit.outputs
-    if planned and (planned.output_factors if is_output else planned.input_factors) is not None:
-        return None  # the grid holds other values than the tensor
-    if mode is Mode.DYNAMIC and not is_output:
-        return QParams.spanning(float(probe.extremes.min()), float(probe.extremes.max()), IntType.U8)
-    if planned:
-        return dict(zip(unit.inputs + unit.outputs, planned.inputs + planned.outputs, strict=False)).get(tensor)
-    if mode is not Mode.STATIC or probe.actual is None or not np.isfinite(probe.actual).all():
+def spanning(extremes: Array) -> QParams:
+    """The grid that a dynamic kernel, or a min/max calibration, would give these values."""
+    return QParams.spanning(float(extremes.min()), float(extremes.max()), IntType.U8)
+
+
+def grid_behind(probe: Probe) -> QParams | None:
+    """The 8-bit grid that another tool's file holds the tensor on, if its values lie on one."""
+    levels = np.unique(probe.actual) if probe.actual is not None else np.empty(0)
+    if len(levels) < 2 or not np.isfinite(levels).all():
         return None
-    levels = np.unique(probe.actual)
-    if len(levels) < 2 or levels[-1] - levels[0] > 256 * np.diff(levels).min():
-        return None  # not on an 8-bit grid
-    # The picks may miss the ends of the grid, but neighbouring levels show its step.
-    span = 255 * float(np.diff(levels).min())
-    low, high = min(float(probe.extremes.min()), 0.0), max(float(probe.extremes.max()), 0.0)
-    start = float(np.clip(span * low / ((high - low) or 1), levels[-1] - span, levels[0]))
-    return QParams.spanning(start, start + span, IntType.U8)
+    span = _STEPS * float(np.diff(levels).min())
+    if levels[-1] - levels[0] > 1.001 * span:
+        return None
+    # The picks show the step but may miss the ends, so the span is shared out as the float values suggest.
+    needed = spanning(probe.extremes)
+    low = float(np.clip(span * needed.low / (needed.high - needed.low), levels[-1] - span, levels[0]))
+    return QParams.spanning(low, low + span, IntType.U8)
 
 
-def fit(tensor: str, probe: Probe, grid: QParams) -> GridFit:
-    stored = probe.expected / probe.divisors
-    noise = np.square((grid.dequantize(grid.quantize(stored)) - stored) * probe.divisors, dtype=np.float64)
-    beyond = (stored < grid.low - grid.scale) | (stored > grid.high + grid.scale)
-    peaks = np.abs(probe.extremes).max(0)
-    typical = float(np.sqrt(np.square(stored, dtype=np.float64).mean()))
-    return GridFit(
-        tensor=tensor,
-        grid=grid,
-        sqnr_db=decibels(float(np.square(probe.expected, dtype=np.float64).sum()), float(noise.sum())),
-        clipping=float(noise[beyond].sum() / (noise.sum() or 1)),
-        crest=max(-grid.low, grid.high) / (typical or 1),
-        channel_spread=float(peaks.max() / np.median(peaks[peaks > 0])) if peaks.any() else 1.0,
-    )
-
-
-def distribution(tensor: str, unit: str, probe: Probe, grid: QParams | None) -> Distribution:
-    kept = (grid.low, grid.high) if grid else None
-    values = np.append(probe.expected / probe.divisors, [probe.extremes.min(), probe.extremes.max()])
-    ends = [0.0, float(values.min()), float(values.max()), *(kept or ())]
-    counts, edges = np.histogram(values.astype(np.float64), _BINS, (min(ends), max(ends)))
-    return Distribution(
-        tensor=tensor, unit=unit, low=float(edges[0]), high=float(edges[-1]), counts=counts.tolist(), kept=kept
-    )
+def spread(peaks: Array) -> float:
+    """The widest channel's reach over the median channel's, among those that are not always zero."""
+    return float(peaks.max() / np.median(peaks[peaks > 0])) if peaks.any() else 1.0

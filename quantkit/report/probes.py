@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from quantkit.model.graph import Graph
 from quantkit.model.signature import Sample
 
 _MOST_TAPPED = 48_000_000  # values that one call hands out
-_MOST_KEPT = 2_000_000  # values over all tensors and samples
+_MOST_KEPT = 1_000_000  # values over all tensors and samples
 _FEWEST_PICKS = 256
 _SENTINEL = 1e30  # masks hold such values in place of infinity
 _STRIDE = 2_654_435_761  # a prime, so that the picks meet all channels and positions
@@ -22,31 +23,34 @@ _STRIDE = 2_654_435_761  # a prime, so that the picks meet all channels and posi
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Probe:
-    """Values of one tensor, in the float model's units."""
+    """Values picked from one tensor, in the float model's units."""
 
-    size: int  # of the whole tensor, on the first sample
+    shape: tuple[int, ...]  # of the whole tensor, on the first sample
+    axis: int  # of its channels
+    places: Array  # of the picks, in the flat tensor
+    channels: Array  # of the picks
     expected: Array
-    actual: Array | None  # None where the quantized model does not show it
-    divisors: Array  # by which the quantized model divides each of these values
-    extremes: Array  # [2, channels]: the least and the greatest of all its values, after that division
+    actual: Array | None = None  # None where the quantized model does not show the tensor
+    extremes: Array  # [2, channels]: the least and the greatest of all values, picked or not
+
+    @cached_property
+    def power(self) -> float:
+        return mean_square(self.expected)
+
+    @cached_property
+    def noise(self) -> float | None:
+        return None if self.actual is None else mean_square(self.expected - np.nan_to_num(self.actual))
 
     @property
     def sqnr_db(self) -> float | None:
-        if self.actual is None or not self.expected.any():
-            return None
-        error = self.expected.astype(np.float64) - np.nan_to_num(self.actual)
-        return decibels(float(np.square(self.expected, dtype=np.float64).sum()), float(np.square(error).sum()))
+        return decibels(self.power, self.noise) if self.power and self.noise is not None else None
+
+    def per_pick(self, per_channel: Array) -> Array:
+        return np.asarray(np.broadcast_to(per_channel, self.extremes.shape[1])[self.channels])
 
 
-@dataclass(frozen=True, eq=False)
-class _Picks:
-    """Some places in one tensor on one sample."""
-
-    shape: tuple[int, ...]
-    places: Array
-    expected: Array
-    divisors: Array
-    extremes: Array
+def mean_square(values: Array) -> float:
+    return float(np.square(values, dtype=np.float64).sum()) / max(values.size, 1)
 
 
 def probe(
@@ -62,20 +66,20 @@ def probe(
         return {}
     count = max(_FEWEST_PICKS, _MOST_KEPT // (len(names) * len(samples)))
     with backend.observe(names, ()) as observe:
-        picked = [dict(_pick_all(observe(sample), graph, divisors, count)) for sample in samples]
-    # The model's inputs carry no noise: that of their own grid belongs to their readers.
+        picked = [_picks(observe(sample), graph, count) for sample in samples]
     with quantized.open(taps=[name for name in names if name in graph.producers]) as runner:
-        found = [_same_places(runner.tap(sample), picks) for sample, picks in zip(samples, picked, strict=True)]
+        for sample, probes in zip(samples, picked, strict=True):
+            probes |= _with_actual(probes, runner.tap(sample), divisors)
     parts = defaultdict(list)
-    for picks, actual in zip(picked, found, strict=True):
-        for name, part in picks.items():
-            parts[name].append((part, actual.get(name)))
-    return {name: _joined(pairs) for name, pairs in parts.items()}
+    for probes in picked:
+        for name, part in probes.items():
+            parts[name].append(part)
+    return {name: _joined(found) for name, found in parts.items()}
 
 
 def _worth_tapping(graph: Graph, sizes: Mapping[str, int]) -> list[str]:
-    """All that fit the budget. The outputs of units with weights come first, and small ones before large ones."""
-    weighted = {name for unit in graph.units if unit.weights for name in unit.outputs}
+    """All that fit the budget. The tensors of units with weights come first, and small ones before large ones."""
+    weighted = {name for unit in graph.units if unit.weights for name in (*unit.inputs, *unit.outputs)}
     names = [name for name in (*graph.inputs, *graph.producers) if not graph.tensors[name].nested]
     chosen, total = [], 0
     for name in sorted(dict.fromkeys(names), key=lambda name: (name not in weighted, sizes[name])):
@@ -85,9 +89,8 @@ def _worth_tapping(graph: Graph, sizes: Mapping[str, int]) -> list[str]:
     return chosen
 
 
-def _pick_all(
-    tensors: Mapping[str, Array], graph: Graph, divisors: Mapping[str, Array], count: int
-) -> Iterator[tuple[str, _Picks]]:
+def _picks(tensors: Mapping[str, Array], graph: Graph, count: int) -> dict[str, Probe]:
+    probes = {}
     for name, values in tensors.items():
         if not values.size:
             continue
@@ -95,30 +98,45 @@ def _pick_all(
         channels, inner = math.prod(values.shape[axis : axis + 1]), math.prod(values.shape[axis + 1 :])
         places = np.arange(min(count, values.size)) * _STRIDE % values.size
         places = places[np.abs(np.take(values, places)) < _SENTINEL]
-        per_channel = np.asarray(divisors.get(name, np.ones(channels)), np.float32)
         grouped = values.reshape(-1, channels, inner)
-        extremes = np.stack([grouped.min((0, 2)), grouped.max((0, 2))]) / per_channel
-        extremes[~(np.abs(extremes) < _SENTINEL)] = 0
-        picked_divisors = per_channel[places // inner % channels] if name in divisors else np.ones(1, np.float32)
-        yield name, _Picks(values.shape, places, np.take(values, places), picked_divisors, extremes)
+        extremes = np.stack([grouped.min((0, 2)), grouped.max((0, 2))])
+        probes[name] = Probe(
+            shape=values.shape,
+            axis=axis,
+            places=places,
+            channels=places // inner % channels,
+            expected=np.take(values, places),
+            extremes=np.where(np.abs(extremes) < _SENTINEL, extremes, 0),
+        )
+    return probes
 
 
-def _same_places(tensors: Mapping[str, Array], picks: Mapping[str, _Picks]) -> dict[str, Array]:
-    return {
-        name: np.take(values, picks[name].places) * picks[name].divisors
-        for name, values in tensors.items()
-        if name in picks and values.shape == picks[name].shape
-    }
+def _with_actual(
+    probes: Mapping[str, Probe], tensors: Mapping[str, Array], divisors: Mapping[str, Array]
+) -> dict[str, Probe]:
+    compared = {}
+    for name, values in tensors.items():
+        if (found := probes.get(name)) is None:
+            continue
+        if values.ndim == len(found.shape) > 0:  # an emitter may append zero channels for its fast kernels
+            values = values[(slice(None),) * found.axis + (slice(found.shape[found.axis]),)]
+        if values.shape == found.shape:
+            actual = np.take(values, found.places) * found.per_pick(divisors.get(name, np.ones(1)))
+            compared[name] = replace(found, actual=actual)
+    return compared
 
 
-def _joined(pairs: Sequence[tuple[_Picks, Array | None]]) -> Probe:
-    parts = [part for part, _ in pairs]
-    actual = [values for _, values in pairs if values is not None]
-    extremes = np.concatenate([part.extremes for part in parts if part.extremes.shape == parts[0].extremes.shape])
-    return Probe(
-        size=math.prod(parts[0].shape),
+def _joined(parts: Sequence[Probe]) -> Probe:
+    first = parts[0]
+    parts = [
+        p for p in parts if p.extremes.shape == first.extremes.shape and (p.actual is None) == (first.actual is None)
+    ]
+    actual = [part.actual for part in parts if part.actual is not None]
+    extremes = np.concatenate([part.extremes for part in parts])
+    return replace(
+        first,
+        channels=np.concatenate([part.channels for part in parts]),
         expected=np.concatenate([part.expected for part in parts]),
-        actual=np.concatenate(actual) if len(actual) == len(parts) else None,
-        divisors=np.concatenate([np.broadcast_to(part.divisors, part.expected.shape) for part in parts]),
+        actual=np.concatenate(actual) if actual else None,
         extremes=np.stack([extremes.min(0), extremes.max(0)]),
     )

@@ -46,7 +46,7 @@ function reveal(position) {
 filter.addEventListener("input", show);
 mode.addEventListener("change", show);
 for (const header of headers) header.addEventListener("click", () => sortBy(header));
-document.querySelector("#error > svg")?.addEventListener("click", ({ target }) => {
+document.getElementById("error")?.addEventListener("click", ({ target }) => {
   if (target.dataset.position) reveal(Number(target.dataset.position));
 });
 document.getElementById("copy")?.addEventListener("click", ({ target }) => {

@@ -14,6 +14,7 @@ _MOST_BARS = 8
 class ErrorPlot:
     points: list[tuple[float, float, int, UnitFacts]]  # x, y, the unit's number, the unit
     levels: list[tuple[float, int]]  # y, dB
+    greatest_share: float  # of the noise, which fills the strip under the plot
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Bar:
 class Histogram:
     distribution: Distribution
     heights: list[float]
-    kept: tuple[float, float] | None  # the left edge and the width
+    kept: tuple[float, float]  # the left edge and the width
 
 
 def error_plot(units: Sequence[UnitFacts]) -> ErrorPlot | None:
@@ -41,7 +42,8 @@ def error_plot(units: Sequence[UnitFacts]) -> ErrorPlot | None:
         return round(100 * (top - db) / (top - bottom), 2)
 
     points = [(round(100 * (i + 0.5) / len(units), 3), height(db), i + 1, units[i]) for i, db in shown.items()]
-    return ErrorPlot(points, [(height(db), db) for db in range(top, bottom - 1, -10 if top - bottom <= 80 else -20)])
+    levels = [(height(db), db) for db in range(top, bottom - 1, -10 if top - bottom <= 80 else -20)]
+    return ErrorPlot(points, levels, max(unit.noise_share or 0 for unit in units))
 
 
 def time_bars(operators: Sequence[OperatorTime]) -> dict[str, list[Bar]]:
@@ -69,7 +71,5 @@ def histogram(distribution: Distribution) -> Histogram:
     """Counts are drawn by their logarithm, or the outliers that set a range would not show."""
     tallest = math.log1p(max(distribution.counts))
     heights = [round(100 * math.log1p(count) / tallest, 1) for count in distribution.counts]
-    if distribution.kept is None:
-        return Histogram(distribution, heights, None)
     left, right = (100 * (end - distribution.low) / (distribution.high - distribution.low) for end in distribution.kept)
     return Histogram(distribution, heights, (round(left, 2), round(right - left, 2)))
