@@ -40,6 +40,7 @@ class UnitPlan:
     bias_codes: Array | None = None  # static: the bias at input scale x weight scale; int32, or int64 with 16 bits
     # Per channel. The unit reads its input as float and multiplies it by these before it quantizes it.
     input_factors: Array | None = None
+    input_offsets: Array | None = None  # per channel, added after those factors; the bias makes up for them
     # Per channel. The unit's result is dequantized and multiplied by these, so its output is a float tensor.
     # A norm folds them into its gain and bias.
     output_factors: Array | None = None

@@ -30,6 +30,7 @@ class Kernel:
     per_channel: bool = True
     symmetric_inputs: tuple[int, ...] = ()  # positions of inputs that need zero point 0
     int4: bool = False  # weight-only mode takes 4-bit weights in blocks
+    centring: bool = False  # the emitter writes `input_offsets` for the dynamic kernel
     row_scaling: bool = False  # the dynamic kernel has one scale per tensor, and the emitter can scale rows around it
     # The fast path wants channel counts that these divide, and a least number of output channels. The emitter of a
     # target that sets them takes weights with more channels than the unit has, and `UnitPlan.relayout`.

@@ -14,6 +14,7 @@ from quantkit.quantizer.job import Job
 
 _SAMPLED_WEIGHTS = 1 << 18
 _COMPENSATED_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
+TIED_W = 1.0
 _PAIRED_STEP = 1.25  # how much bounded pairs widen a step
 # A row is never scaled up by more than this against the typical one, so that a flat row cannot set the shared range.
 ROW_FLOOR = 0.25
@@ -100,7 +101,7 @@ class ReaderProfile:
         exposure = variance * (weights.shape[2] / signal)
         exposure *= _COMPENSATED_SHARE if settings.rounding == "compensated" else 1
         if len(job.sharers[unit.weights.key]) > 1:  # a tied table hands the same errors to its lookups
-            exposure += 1 / (power.sum() or 1.0)
+            exposure += TIED_W / (power.sum() or 1.0)
         type = job.weight_type(unit)
         paired = settings.bounded_pairs and job.kernel(unit).saturates and type.bits == 8
         return cls(
@@ -112,8 +113,8 @@ class ReaderProfile:
         )
 
     @property
-    def channel_peaks(self) -> Array:
-        return np.asarray(self.peaks.max(1).ravel())
+    def channel_sizes(self) -> Array:
+        return np.asarray(np.sqrt(np.square(self.peaks).mean(1)).ravel())
 
     def weight_noise(self, divisors: Array) -> float:
         divisors, channels = divisors.reshape(self.exposure.shape), self.exposure.shape[-1]

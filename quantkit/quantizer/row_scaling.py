@@ -1,6 +1,9 @@
 """Picks the dynamic units whose rows differ so much that a scale for each row is worth its time."""
 
+import numpy as np
+
 from quantkit.model.graph import Mode, Unit
+from quantkit.quantizer.channels import input_channels, observed_channels
 from quantkit.quantizer.costs import Costs
 from quantkit.quantizer.job import Choice, Choices
 from quantkit.quantizer.planner import Planner
@@ -11,11 +14,12 @@ _LEAST_GAIN = 1.5
 
 def rows_worth_scaling(planner: Planner, choices: Choices, costs: Costs, *, thrifty: bool) -> dict[str, Choice]:
     """By predicted noise. Unless `thrifty`, every clear gain is taken, whatever it costs."""
-    job, rescaler = planner.job, planner.rescaler
+    job = planner.job
     siblings: dict[str, list[Unit]] = {}
     for unit in job.graph.units:
         can_scale = choices[unit.name].mode is Mode.DYNAMIC and job.kernel(unit).row_scaling
-        if can_scale and (seen := planner.stats.tensors.get(unit.inputs[0])) and seen.reservoir and seen.histogram:
+        is_known = can_scale and observed_channels(planner.stats, unit.inputs[0]) == input_channels(unit)
+        if is_known and planner.stats.tensors[unit.inputs[0]].reservoir:
             siblings.setdefault(unit.inputs[0], []).append(unit)
     if not siblings:
         return {}
@@ -23,8 +27,13 @@ def rows_worth_scaling(planner: Planner, choices: Choices, costs: Costs, *, thri
     with_rows = {**choices, **{unit.name: scaled for units in siblings.values() for unit in units}}
 
     def noise_by_input(side: Choices) -> dict[str, float]:
-        rescaling = rescaler.rescale(side)
-        return {name: sum(rescaler.noise(unit, side, rescaling) for unit in units) for name, units in siblings.items()}
+        rescaling, noises = planner.rescale(side), dict.fromkeys(siblings, 0.0)
+        for unit in (unit for units in siblings.values() for unit in units):
+            divisors = np.ones(input_channels(unit)) if (found := rescaling.of_input(unit)) is None else found
+            noises[unit.inputs[0]] += planner.divisors.noise(
+                unit, side[unit.name], divisors, unit.name in rescaling.centres
+            )
+        return noises
 
     before, after = noise_by_input(choices), noise_by_input(with_rows)
     noise, time = sum(before.values()), costs.of(choices)

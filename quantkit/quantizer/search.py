@@ -152,7 +152,7 @@ class Search:
 
     def _by_merit(self, units: Sequence[Unit], before: Choices, after: Choices, what: str) -> list[Stretch]:
         # With the same divisors in every probe, no weight is rounded anew.
-        rescaling = self.planner.rescaler.rescale(before if what == "activations" else after)
+        rescaling = self.planner.rescale(before if what == "activations" else after)
         clean = self.door.answers(self.planner.plan(after, rescaling))
 
         def noise_of(noisy: Sequence[Unit]) -> float:

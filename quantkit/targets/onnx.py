@@ -38,6 +38,7 @@ ONNXRUNTIME = Target(
             float_output=True,
             saturates=True,
             int4=True,
+            centring=True,
             row_scaling=True,
             speedup=3.2,
         ),

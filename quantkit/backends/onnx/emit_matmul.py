@@ -27,6 +27,9 @@ def write_matmul(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool
     assert weights
     original = builder.values[unit.inputs[0]]
     source = builder.scaled(original, plan.input_factors, 0)
+    if plan.input_offsets is not None:
+        offset = builder.constant(plan.input_offsets, key=("offsets", plan.input_offsets.tobytes()))
+        (source,) = builder.shared_op("Add", source, offset)
     if is_table:
         codes = builder.op("Transpose", stored_codes(builder, weights, weights.codes[0], "rows"), perm=[1, 0])
     else:
