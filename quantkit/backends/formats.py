@@ -28,7 +28,7 @@ def identify(model: object) -> ModelSource:
     if isinstance(model, ModelSource):
         return model
     if isinstance(model, str | os.PathLike):
-        return ModelSource(model=Path(model), format=_format_of_path(Path(model)))
+        return ModelSource(model=Path(model).absolute(), format=_format_of_path(Path(model)))
     if isinstance(model, bytes | bytearray):
         return ModelSource(model=bytes(model), format=ModelFormat.TFLITE if model[4:8] == b"TFL3" else ModelFormat.ONNX)
     for base in type(model).__mro__:

@@ -120,7 +120,7 @@ def load(
     custom_ops: AnyPath | Iterable[AnyPath] = (),
 ) -> ModelSource:
     """A model that is cut at other `inputs` or `outputs`, or that needs libraries of `custom_ops`."""
-    libraries = tuple(map(Path, _several(custom_ops)))
+    libraries = tuple(Path(library).absolute() for library in _several(custom_ops))
     return replace(identify(path), inputs=_several(inputs), outputs=_several(outputs), custom_ops=libraries)
 
 

@@ -36,6 +36,7 @@ class Grids:
         self._job, self._choices, self._stats = job, choices, stats
         self._rescaling, self._importance, self._known_ranges = rescaling, importance, known_ranges
         static = [unit for unit in job.graph.units if choices[unit.name].mode is Mode.STATIC]
+        self._port_settings = UnitSettings(ranges=job.recipe.ranges, percentile=job.recipe.percentile)
         self._anchors = self._find_anchors(static)
         self._families = connected(job.graph.tensors, map(self._tied, static))
         self._family_of = {name: index for index, family in enumerate(self._families) for name in family}
@@ -125,7 +126,7 @@ class Grids:
         else:
             writer = graph.producers.get(tensor)
             static = (unit for unit in (writer, *graph.readers(tensor)) if unit and self._is_static(unit))
-            settings = next((self._job.settings[unit.name] for unit in static), self._job.recipe)
+            settings = next((self._job.settings[unit.name] for unit in static), self._port_settings)
             divisors = self._rescaling.of_output(writer, tensor) if writer else None
             low, high = self._range(tensor, divisors, settings, type, symmetric)
         if tensor in graph.inputs and low < 0 and math.isclose(-low, high, rel_tol=1e-3):

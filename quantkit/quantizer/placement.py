@@ -26,7 +26,8 @@ def place(job: Job, stats: Stats | None = None, decided: Choices | None = None) 
     """A choice for every unit. Without `stats`, every tensor is taken to be calibrated. `decided` ones stand."""
     choices = dict(decided or {})
     masked = _masked_scores(job, stats) if stats and not job.recipe.integer_only else set()
-    steady = set(job.graph.inputs)  # tensors whose range can be fixed ahead
+    # Tensors whose range can be fixed ahead. One that comes back along a loop counts until its writer is reached.
+    steady = {*job.graph.inputs, *job.graph.producers}
     open_units = {}  # without weights, and free to compute in integer
     for unit in job.graph.units:
         obstacles = {mode: _obstacle(job, unit, mode, stats, masked) for mode in Mode}
@@ -44,8 +45,8 @@ def place(job: Job, stats: Stats | None = None, decided: Choices | None = None) 
         else:
             open_units[unit.name] = unit
         passes_on = unit.name in open_units and is_steady and unit.kind not in _UNSTEADY
-        if passes_on or (unit.weights and choices[unit.name].mode is Mode.STATIC):
-            steady.update(unit.outputs)
+        if not (passes_on or (unit.weights and choices[unit.name].mode is Mode.STATIC)):
+            steady.difference_update(unit.outputs)
     choices |= _chain_choices(job, open_units, choices)
     if unseen := [name for name, choice in choices.items() if choice.reason == _UNSEEN]:
         # Calibration does not look at units that would stay float anyway. They keep that first reason.
