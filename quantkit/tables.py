@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 Settings = TypeVar("Settings", bound="DataclassInstance")
 MAX_BYTES = 4 * 2**20
-MAX_LINE_DOTS = 1000  # tomllib's time and memory grow with the square of a dotted key's depth
+# tomllib's time and memory grow with the square of a dotted key's depth. This finds one of over 32 parts.
+KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+DEEP_KEY = re.compile(rf"(?:^|[{{,\[])[ \t]*+(?:{KEY_PART}[ \t]*+\.[ \t]*+){{32}}", re.MULTILINE)
 
 
 def read_table(path: Path, version: int, where: str, error: type[QuantkitError]) -> dict[str, Any]:
@@ -30,7 +32,7 @@ def read_table(path: Path, version: int, where: str, error: type[QuantkitError])
         if len(content) > MAX_BYTES:
             raise error(f"{where} is larger than {MAX_BYTES // 2**20} MiB. Is it the right file?")
         text = content.decode("utf-8-sig")
-        if any(line.partition("=")[0].count(".") > MAX_LINE_DOTS for line in text.split("\n")):
+        if DEEP_KEY.search(text):
             raise RecursionError
         table = tomllib.loads(text)
     except OSError as cause:

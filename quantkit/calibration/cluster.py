@@ -4,11 +4,13 @@ A task has no effect but its result, and each result is merged once. So a shard 
 has died, still counts once.
 """
 
+import asyncio
 import math
 import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -47,14 +49,28 @@ def open_cluster(cluster: object, reopen: Callable[[], Backend]) -> Iterator[Gat
     if not isinstance(cluster, str) or not cluster.strip():
         raise QuantkitError(f"{cluster!r} is not a cluster. Give a distributed.Client or a Dask scheduler's address.")
     try:
+        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
+            thread.submit(asyncio.run, _greet(cluster)).result()
         client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
     except Exception as error:  # each transport has its own
         raise QuantkitError(
-            f"No Dask scheduler answers at {cluster} ({error}). "
+            f"No Dask scheduler answers at {cluster} ({str(error) or 'timed out'}). "
             "Start one with `dask scheduler`, and give the address that it prints."
         ) from error
     with client:
         yield partial(_gather_on, client, reopen)
+
+
+async def _greet(address: str) -> None:
+    """Client's own timeout ends with the connection. It would wait for ever on a port that accepts and stays silent."""
+    from distributed import Security, rpc
+
+    async with (
+        asyncio.timeout(CONNECT_SECONDS),
+        rpc(address, connection_args=Security().get_connection_args("client")) as peer,
+    ):
+        if (kind := (await peer.identity())["type"]) != "Scheduler":
+            raise ValueError(f"a {kind} does")
 
 
 def _gather_on(

@@ -15,6 +15,7 @@ FELL_SHORT, USER_ERROR, INTERRUPTED = 1, 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else ONNX Runtime uploads events, and leaves files behind
     try:
         with interruptible(), nullcontext() if options.verbose else hushed():
             from quantkit.cli.commands import run  # only now, so that --help answers at once

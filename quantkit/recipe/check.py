@@ -12,6 +12,7 @@ from quantkit.tables import convert_table
 UNIT_KEYS = tuple(field.name for field in dataclasses.fields(UnitSettings))
 RECIPE_KEYS = tuple(field.name for field in dataclasses.fields(Recipe))
 MATCH_KEYS = ("name", "pattern", "kind")
+NEEDS = {"percentile": ("ranges", "percentile"), "block_size": ("weights", "int4")}
 MAX_THREADS = 1024
 MAX_BLOCK = 4096
 MAX_TIMED_VALUES = 2**31
@@ -21,10 +22,12 @@ def checked_recipe(table: Mapping[str, object], rules: list[Rule], where: str) -
     """Builds a recipe from its settings and rules. `where` opens each message."""
     recipe = convert_table(table, Recipe, where, RecipeError, also_known=("version", "base"))
     _check_ranges(recipe, where)
-    _check_whole(recipe, where)
     check_agreement(recipe, recipe, where)
+    _check_whole(recipe, where)
     checked = (_checked_rule(rule, recipe, f"{where}, rule {number}") for number, rule in enumerate(rules, 1))
-    return dataclasses.replace(recipe, rules=tuple(checked))
+    recipe = dataclasses.replace(recipe, rules=tuple(checked))
+    _check_idle(recipe, where)
+    return recipe
 
 
 def check_agreement(settings: UnitSettings, recipe: Recipe, where: str) -> None:
@@ -77,6 +80,15 @@ def _check_activations(settings: UnitSettings, where: str) -> None:
             f'{where}: activations = "int16" needs static ranges, which mode = "{settings.mode}" does not have. '
             "Drop one of the two."
         )
+
+
+def _check_idle(recipe: Recipe, where: str) -> None:
+    """Refuses a setting that could take effect nowhere, since its author expects something of it."""
+    tables = [vars(recipe), *(rule.settings for rule in recipe.rules)]
+    for key, (needed, value) in NEEDS.items():
+        default = getattr(UnitSettings, key)
+        if any(table.get(key, default) != default for table in tables) and all(t.get(needed) != value for t in tables):
+            raise RecipeError(f'{where}: {key} counts only with {needed} = "{value}". Add that, or drop {key}.')
 
 
 def _check_whole(recipe: Recipe, where: str) -> None:

@@ -11,7 +11,7 @@ FILES = {
     "plain.txt": 'good, very good\na "bad" café\n',
     "windows.TXT": '\ufeffgood, very good\r\n\r\n  a "bad" café  ',
     "plain.csv": 'id,text\n1,"good, very good"\n2,"a ""bad"" café"\n',
-    "excel.csv": '\ufeffsep=;\r\nReviews, 2024\r\n;;\r\nId; Text ;\r\n1;good, very good;\r\n;;\r\n2;"a ""bad"" café";\r\n',
+    "excel.csv": '\ufeffsep=;\r\nReviews, 24\r\n;;\r\nN; Text ;\r\n1;good, very good;\r\n;;\r\n2;"a ""bad"" café";\r\n',
     "lone.csv": 'Sentence\ngood, very good\na "bad" café\n',
     "tabs.csv": 'text\tlabel\ngood, very good\t1\na "bad" café\t0\n',
     "excel.tsv": 'text\tlabel\n"good, very good"\t1\n"a ""bad"" café"\t0\n',

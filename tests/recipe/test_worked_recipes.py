@@ -1,0 +1,78 @@
+"""Each file in recipes/ does what its comments say."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import quantkit
+from tests.cli.small_models import images, save_classifier, save_language_model
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+@pytest.fixture(scope="module")
+def keras_model():
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = keras.layers.Conv2D(8, 3, activation="relu"), keras.layers.Flatten(), keras.layers.Dense(10)
+    return keras.Sequential([keras.Input((8, 8, 3), batch_size=1), *layers])
+
+
+def tflite_tensors(result):
+    from ai_edge_litert.interpreter import Interpreter
+
+    return Interpreter(model_content=result.model).get_tensor_details()
+
+
+def modes(result, tmp_path):
+    result.report.save(tmp_path / "report.json")
+    return {unit["name"]: unit["mode"] for unit in json.loads((tmp_path / "report.json").read_text())["units"]}
+
+
+def test_each_recipe_has_a_test():
+    assert all(f"test_{path.stem}" in globals() for path in RECIPES.glob("*.toml"))
+
+
+def test_microcontroller(keras_model):
+    data = np.moveaxis(images(), 1, -1)
+    result = quantkit.quantize(keras_model, data, recipe=RECIPES / "microcontroller.toml", target="tflite-micro")
+    tensors = tflite_tensors(result)
+    assert {tensor["dtype"] for tensor in tensors} == {np.int8, np.int32}
+    scales = {tuple(tensor["shape"]): len(tensor["quantization_parameters"]["scales"]) for tensor in tensors}
+    assert (scales[8, 3, 3, 3], scales[10, 288]) == (8, 1)
+    assert result.report.sqnr_db > 25
+
+
+def test_npu_16bit(keras_model):
+    result = quantkit.quantize(keras_model, np.moveaxis(images(), 1, -1), recipe=RECIPES / "npu_16bit.toml")
+    types = {tuple(tensor["shape"]): tensor["dtype"] for tensor in tflite_tensors(result)}
+    assert (types[1, 6, 6, 8], types[8, 3, 3, 3]) == (np.int16, np.int8)
+    assert result.report.sqnr_db > 25
+
+
+def test_language_model_int4(tmp_path):
+    model = save_language_model(tmp_path / "model.onnx")
+    tokens = np.random.default_rng(0).integers(64, size=(16, 8))
+    result = quantkit.quantize(model, recipe=RECIPES / "language_model_int4.toml", eval_data=tokens)
+    stored = [onnx.numpy_helper.to_array(tensor) for tensor in result.model.graph.initializer]
+    assert [array.dtype.itemsize for array in stored if array.nbytes >= 64 * 64 and "4" not in str(array.dtype)] == [1]
+    assert result.report.sqnr_db > quantkit.quantize(model, recipe="int4", eval_data=tokens).report.sqnr_db > 12
+
+
+def test_keep_float(tmp_path):
+    model = save_classifier(tmp_path / "model.onnx")
+    result = quantkit.quantize(model, images(), recipe=RECIPES / "keep_float.toml")
+    assert modes(result, tmp_path).items() >= {"stem": "float", "body": "static", "head": "weight_only"}.items()
+    stem = onnx.numpy_helper.to_array(onnx.load(model).graph.initializer[0])
+    assert any(np.array_equal(onnx.numpy_helper.to_array(tensor), stem) for tensor in result.model.graph.initializer)
+
+
+def test_accuracy_budget(tmp_path):
+    model, data = save_classifier(tmp_path / "model.onnx"), images(64)
+    result = quantkit.quantize(model, data, recipe=RECIPES / "accuracy_budget.toml")
+    assert quantkit.quantize(model, data).report.sqnr_db < 40 <= result.report.sqnr_db
+    assert set(modes(result, tmp_path).values()) != {"float"}
