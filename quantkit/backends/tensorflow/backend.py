@@ -1,0 +1,156 @@
+"""TensorFlow models, opened for a SavedModel or a StableHLO target."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends.tensorflow import ops
+from quantkit.backends.tensorflow.aggregate import observing
+from quantkit.backends.tensorflow.artifact import SavedModel
+from quantkit.backends.tensorflow.emit.arithmetic import Kernels
+from quantkit.backends.tensorflow.emit.calls import as_functions
+from quantkit.backends.tensorflow.emit.onednn import OneDnnKernels
+from quantkit.backends.tensorflow.emit.quant_types import QuantTypeKernels
+from quantkit.backends.tensorflow.emit.units import emit_units
+from quantkit.backends.tensorflow.emit.xla import PlainKernels
+from quantkit.backends.tensorflow.flow import tf
+from quantkit.backends.tensorflow.inspection import is_integer_kernel, is_ours
+from quantkit.backends.tensorflow.lift import Lifted, lift
+from quantkit.backends.tensorflow.load import load_custom_ops, load_signatures, model_digest, saved_model_folder
+from quantkit.backends.tensorflow.prepare import prepare
+from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_twins
+from quantkit.backends.tensorflow.program import read_meta_graph, read_program, with_variables, write_program
+from quantkit.backends.tensorflow.run import Process
+from quantkit.backends.tensorflow.stablehlo.module import Module, read_module
+from quantkit.backends.tensorflow.stablehlo.writer import check_writable, write_module
+from quantkit.errors import ModelError
+from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
+from quantkit.model.graph import Graph
+from quantkit.model.plan import Plan
+from quantkit.model.signature import Port, Signature
+from quantkit.model.target import Target
+
+_KERNELS: Mapping[str, type[Kernels]] = {
+    "xla": PlainKernels,
+    "onednn": OneDnnKernels,
+    "stablehlo": PlainKernels,
+    "stablehlo-quant": QuantTypeKernels,
+}
+
+
+def open_model(source: ModelSource, target: Target) -> Backend:
+    return TensorFlowBackend(source, target)
+
+
+def open_artifact(source: ModelSource) -> Artifact:
+    if _is_module(source):
+        assert isinstance(source.model, Path)
+        return read_module(source.model)
+    return _as_saved_model(source, Process(libraries=source.custom_ops))[0]
+
+
+def _is_module(source: ModelSource) -> bool:
+    return isinstance(source.model, Path) and source.model.suffix.lower() == ".mlir"
+
+
+def _as_saved_model(source: ModelSource, process: Process) -> tuple[SavedModel, Sequence[Signature]]:
+    """With the signatures of a model that had to be exported first: a SavedModel forgets the order of ports."""
+    load_custom_ops(source.custom_ops)
+    folder = saved_model_folder(source.model) if isinstance(source.model, Path) else None
+    if folder and not (source.inputs or source.outputs):
+        return SavedModel(folder=folder, process=process), ()
+    loaded, scratch = load_signatures(source), TemporaryDirectory(prefix="quantkit-")
+    return SavedModel(
+        folder=loaded.as_saved_model(Path(scratch.name)), process=process, scratch=scratch
+    ), loaded.signatures
+
+
+class TensorFlowBackend:
+    def __init__(self, source: ModelSource, target: Target) -> None:
+        if _is_module(source):
+            raise ModelError(f"{source.model} is StableHLO, which quantkit only writes. Pass the TensorFlow model.")
+        self._source, self._target, self._kernels = source, target, _KERNELS[target.name]
+        self._process = Process(onednn=self._kernels is OneDnnKernels, libraries=source.custom_ops)
+        self.original, ordered = _as_saved_model(source, self._process)
+        self._meta = read_meta_graph(self.original.folder)
+        if is_ours(self._meta):
+            raise ModelError("The model is already quantized. Pass the float model.")
+        program = read_program(self.original.folder, self._meta)
+        kernels = [node for node in program.flow.nodes.values() if is_integer_kernel(node.op, node.attrs)]
+        if kernels and not any(
+            node.op in ops.WEIGHTED and node["T"] == tf.float32 for node in program.flow.nodes.values()
+        ):
+            raise ModelError(f"The model is already quantized ({kernels[0].op}). Pass the float model.")
+        drop_plumbing(program.flow)
+        entries = dict(program.entries)
+        for signature in ordered:
+            entry = entries[signature.name]
+            inputs = {port.name: entry.inputs[port.name] for port in signature.inputs}
+            outputs = {port.name: entry.outputs[port.name] for port in signature.outputs}
+            entries[signature.name] = replace(entry, inputs=inputs, outputs=outputs)
+        self._program = merge_twins(replace(program, entries=entries))
+
+    @cached_property
+    def signatures(self) -> Sequence[Signature]:
+        signatures = []
+        for name, entry in self._program.distinct_entries.items():
+            infos = self._meta.signature_def[name]
+            inputs = tuple(_port(port, node, infos.inputs[port]) for port, node in entry.inputs.items())
+            outputs = tuple(_port(port, node, infos.outputs[port]) for port, node in entry.outputs.items())
+            signatures.append(Signature(name=name, inputs=inputs, outputs=outputs))
+        return signatures
+
+    @cached_property
+    def digest(self) -> str:
+        return model_digest(self._source)
+
+    @property
+    def graph(self) -> Graph:
+        return self._lifted.graph
+
+    def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
+        return observing(self._lifted, whole, extremes)
+
+    def emit(self, plan: Plan) -> Artifact:
+        if self._target.suffix == ".mlir":
+            return self._module(plan)
+        return self._saved_model(plan, [], False)
+
+    @cached_property
+    def _lifted(self) -> Lifted:
+        lifted = lift(prepare(with_variables(self._program, self._meta)), self._kernels.limits)
+        if self._target.suffix == ".mlir":
+            check_writable(lifted)
+        return lifted
+
+    def _saved_model(self, plan: Plan, taps: list[str], plain: bool) -> SavedModel:
+        emitted = emit_units(self._lifted, plan, self._kernels(), taps, fuse=not plain)
+        program = as_functions(emitted, compiled=self._kernels is PlainKernels, merged=not plain)
+        shapes = dict(self._lifted.shapes)
+        for signature in self.signatures:  # as the source states them, which can be more than TensorFlow infers
+            entry = program.entries[signature.name]
+            shapes |= {entry.outputs[port.name]: port.shape for port in signature.outputs if port.shape is not None}
+        scratch = TemporaryDirectory(prefix="quantkit-")
+        folder = Path(scratch.name) / "model"
+        write_program(program, shapes, folder)
+        return SavedModel(
+            folder=folder, process=self._process, scratch=scratch, variant=partial(self._saved_model, plan)
+        )
+
+    def _module(self, plan: Plan) -> Module:
+        def text(kernels: type[Kernels], taps: list[str]) -> str:
+            return write_module(self._lifted, plan, kernels(), taps)
+
+        return Module(text=text(self._kernels, []), runnable=partial(text, PlainKernels))
+
+
+def _port(name: str, node: str, info: Any) -> Port:
+    shape, dtype = tf.TensorShape(info.tensor_shape), tf.as_dtype(info.dtype)
+    sizes = None if shape.rank is None else tuple(shape.as_list())
+    return Port(name=name, dtype=np.dtype(dtype.as_numpy_dtype), shape=sizes, aliases=(f"{name}:0", node))

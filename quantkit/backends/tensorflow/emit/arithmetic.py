@@ -1,0 +1,184 @@
+"""Quantized arithmetic in ordinary TensorFlow ops. The targets' kernels build on it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from quantkit.backends.tensorflow import ops
+from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
+from quantkit.backends.tensorflow.lift import Site
+from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
+from quantkit.model.graph import Shape, Unit, Window
+from quantkit.model.plan import UnitPlan
+
+Pads = list[tuple[int, int]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Product:
+    """A static unit with weights, ready for a kernel."""
+
+    unit: Unit
+    plan: UnitPlan
+    site: Site
+    codes: str  # the input, on `plan.inputs[0]`
+    input_shape: Shape | None
+    output_shape: Shape | None
+    output: QParams | None  # None for float
+    clamp: tuple[float, float]
+    summand: tuple[str, QParams] | None = None  # added before the clamp
+
+    @property
+    def weights(self) -> QuantizedWeights:
+        assert self.plan.weights
+        return self.plan.weights
+
+    @property
+    def scales(self) -> Array:
+        """Of the accumulator, for each output channel."""
+        return np.asarray(self.weights.scale.ravel().astype(np.float64) * self.plan.inputs[0].scale)
+
+    @property
+    def bias(self) -> Array:
+        """In steps of the accumulator."""
+        codes = self.plan.bias_codes
+        return np.zeros(self.scales.shape, np.int64) if codes is None else codes.astype(np.int64)
+
+    @property
+    def corrected_bias(self) -> Array:
+        """With the input's zero point taken out, so that the kernel can multiply the codes as they are."""
+        return np.asarray(self.bias - self.plan.inputs[0].zero_point * row_sums(self.weights))
+
+
+def row_sums(weights: QuantizedWeights) -> Array:
+    sums = weights.codes.sum(-1, dtype=np.int64) - weights.zero_point[..., 0] * weights.codes.shape[-1]
+    return np.asarray(sums.ravel())
+
+
+def signed(weights: QuantizedWeights) -> tuple[Array, Array]:
+    """The codes as int8, and the zero point of each output channel."""
+    shift = weights.type.middle
+    codes = (weights.codes.astype(np.int16) - shift).astype(np.int8) if shift else weights.codes
+    return codes, weights.zero_point.ravel() - shift
+
+
+def as_filter(codes: Array, window: Window) -> Array:
+    """From [groups, out, k] to [*window, in, groups * out]."""
+    groups, out, k = codes.shape
+    return ops.as_stored(codes, "filter", (*window.size, k // math.prod(window.size), groups * out))
+
+
+def known_pads(window: Window, shape: Shape | None) -> Pads | None:
+    """None if they depend on an image size that is open."""
+    if window.pads is not None:
+        return list(window.pads)
+    pads, extents = [], shape[1:-1] if shape else (None,) * len(window.size)
+    for extent, size, stride, dilation in zip(extents, window.size, window.strides, window.dilations, strict=True):
+        if extent is None and stride > 1 and size > 1:
+            return None
+        total = max((size - 1) * dilation - ((extent or 1) - 1) % stride, 0)
+        pads.append((total // 2, total - total // 2))
+    return pads
+
+
+def padded(build: Builder, codes: str, window: Window, shape: Shape | None, fill: Operand) -> str:
+    """The kernels pad with code 0, which is not the value 0, so the padding is a step of its own."""
+    if (pads := known_pads(window, shape)) is not None:
+        return build("PadV2", codes, ints([(0, 0), *pads, (0, 0)]), fill) if np.any(pads) else codes
+    reach = ints([0, *((size - 1) * dilation for size, dilation in zip(window.size, window.dilations, strict=True)), 0])
+    rest = build("FloorMod", build("Sub", build("Shape", codes), ints(1)), ints([1, *window.strides, 1]))
+    total = build("Maximum", build("Sub", reach, rest), ints(0))
+    before = build("FloorDiv", total, ints(2))
+    return build("PadV2", codes, build("Pack", [before, build("Sub", total, before)], axis=1), fill)
+
+
+def clamped(build: Builder, values: str, clamp: tuple[float, float]) -> str:
+    low, high = clamp
+    if clamp == (0, 6):
+        return build("Relu6", values)
+    if low > -math.inf:
+        values = build("Relu", values) if low == 0 else build("Maximum", values, np.float32(low))
+    return build("Minimum", values, np.float32(high)) if high < math.inf else values
+
+
+def clamp_codes(grid: QParams, clamp: tuple[float, float]) -> tuple[int, int]:
+    low, high = grid.quantize(np.array(clamp))
+    return int(low), int(high)
+
+
+def rounded(build: Builder, steps: str, grid: QParams, clamp: tuple[float, float] = (-math.inf, math.inf)) -> str:
+    """Codes for values that are counted in steps of the grid. Cast would wrap, so they are clipped first."""
+    low, high = clamp_codes(grid, clamp)
+    codes = build("Rint", steps)
+    codes = build("AddV2", codes, np.float32(grid.zero_point)) if grid.zero_point else codes
+    return build.cast(build("Minimum", build("Maximum", codes, np.float32(low)), np.float32(high)), grid.type.dtype)
+
+
+class Kernels(ABC):
+    """How one target spells integer arithmetic."""
+
+    type: ClassVar[IntType]  # of activations
+    limits: ClassVar[Mapping[str, str]] = {}  # why an operator, or "groups", has no integer kernel
+    adds_in_place: ClassVar[bool] = False  # a convolution takes a summand, and overwrites it
+
+    def __init__(self) -> None:
+        self._stored: dict[tuple[int, str, tuple[int, ...]], str] = {}
+
+    @abstractmethod
+    def product(self, build: Builder, product: Product) -> str: ...
+
+    def quantize(self, build: Builder, values: str, grid: QParams) -> str:
+        return rounded(build, build("Mul", values, np.float32(1 / grid.scale)), grid)
+
+    def dequantize(self, build: Builder, codes: str, grid: QParams) -> str:
+        steps = build.cast(codes, tf.float32)
+        steps = build("Sub", steps, np.float32(grid.zero_point)) if grid.zero_point else steps
+        return build("Mul", steps, np.float32(grid.scale))
+
+    def port(self, build: Builder, placeholder: str, grid: QParams) -> None:
+        """Makes an input of the model take codes."""
+        build.flow.nodes[placeholder].set(dtype=tf.as_dtype(grid.type.dtype))
+
+    def constant(self, build: Builder, values: Array, grid: QParams) -> str:
+        return build.constant(grid.quantize(values), "codes")
+
+    def select(self, build: Builder, node: Node, codes: str, grid: QParams, shape: Shape | None) -> str:
+        """Runs an operator that only picks values, such as a reshape or a max pool, on the codes."""
+        if node.op == "Pad":
+            return build("PadV2", codes, node.inputs[1], self.constant(build, np.zeros(()), grid))
+        copy = node.copy()
+        copy.name, copy.group, copy.inputs[0] = f"{build.scope}/{node.op}", build.group, codes
+        copy.set(T=tf.as_dtype(grid.type.dtype))
+        return build.flow.add(copy)
+
+    def stored(self, build: Builder, weights: QuantizedWeights, form: str, codes: Array) -> str:
+        """A constant of the weights' codes, shared by all units that need them in this form."""
+        key = id(weights), form, codes.shape
+        if key not in self._stored:
+            self._stored[key] = build.constant(codes, "weights")
+        return self._stored[key]
+
+    def float_weights(
+        self, build: Builder, weights: QuantizedWeights, layout: ops.Layout, shape: tuple[int, ...]
+    ) -> str:
+        codes, zero_points = signed(weights)
+        values = build.cast(self.stored(build, weights, layout, ops.as_stored(codes, layout, shape)), tf.float32)
+        if zero_points.any():
+            values = build("Sub", values, ops.per_output(zero_points.astype(np.float32), layout, shape))
+        return build("Mul", values, ops.per_output(weights.scale.ravel(), layout, shape))
+
+    def lookup(self, build: Builder, weights: QuantizedWeights, indices: str) -> str:
+        """Only the rows that are asked for are dequantized."""
+        codes, zero_points = signed(weights)
+        table = self.stored(build, weights, "rows", codes[0])
+        rows = build.cast(build("GatherV2", table, indices, ints(0)), tf.float32)
+        if zero_points.any():
+            rows = build("Sub", rows, build("GatherV2", zero_points.astype(np.float32)[:, None], indices, ints(0)))
+        return build("Mul", rows, build("GatherV2", weights.scale[0], indices, ints(0)))
+
+    def dynamic_product(self, build: Builder, values: str, plan: UnitPlan, shape: Shape) -> str:
+        raise AssertionError("the target's table offers no dynamic mode")

@@ -1,0 +1,61 @@
+"""Turns each group of emitted nodes into a named function, and hands runs of them to XLA."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from quantkit.backends.tensorflow import ops
+from quantkit.backends.tensorflow.emit.units import Emitted
+from quantkit.backends.tensorflow.flow import Flow, Node, node_of
+from quantkit.backends.tensorflow.functions import MUST_COMPILE, outline
+from quantkit.backends.tensorflow.program import Program
+
+UNITS = "_quantkit_units"
+# Float operators that XLA merges into the loops around the integer kernels, and the arithmetic of shapes.
+_FUSIBLE = frozenset({*ops.KINDS, "Shape", "Pack", "Prod", "GatherV2", "Cast", "SelectV2"}) - {"ResizeBilinear"}
+
+
+def as_functions(emitted: Emitted, *, compiled: bool, merged: bool) -> Program:
+    """`merged`: XLA compiles each unbroken run of integer units as a whole, not each unit alone."""
+    flow, groups = emitted.program.flow, defaultdict(list)
+    for node in flow.nodes.values():
+        if node.group:
+            groups[node.group].append(node)
+    attrs: dict[str, dict[str, object]] = {group: {UNITS: emitted.units[group]} for group in groups}
+    calls = outline(flow, groups, attrs)
+    if compiled:
+        integer = {call.name for group, call in zip(groups, calls, strict=True) if group in emitted.integer_groups}
+        runs = _runs(emitted.program, integer) if merged else [[flow.nodes[name]] for name in sorted(integer)]
+        regions = {f"compiled_{index}": run for index, run in enumerate(runs)}
+        outline(flow, regions, {name: {MUST_COMPILE: True} for name in regions})
+    return emitted.program
+
+
+def _runs(program: Program, integer: Collection[str]) -> list[list[Node]]:
+    """Nodes of one run serve the same signatures, and have left XLA equally often. So no run waits for itself."""
+    flow, served = program.flow, defaultdict(list)
+    for name, entry in program.distinct_entries.items():
+        for node in flow.ancestry(entry.outputs.values()):
+            served[node.name].append(name)
+    members, exits, runs = _members(flow, integer), dict[str, int](), defaultdict(list)
+    for node in flow.nodes.values():
+        inside = node.name in members
+        exits[node.name] = max((exits.get(s, 0) + (s in members and not inside) for s in node.sources), default=0)
+        if inside:
+            runs[exits[node.name], *served[node.name]].append(node)
+    return list(runs.values())
+
+
+def _members(flow: Flow, integer: Collection[str]) -> set[str]:
+    """XLA compiles anew for each value of an integer operand, so those must be constants or come from shapes."""
+    members, settled, excluded = set(integer), set[str](), ops.guarded_nodes(flow) | set(flow.roots)
+    awaited = {name for node in flow.nodes.values() for name in node.controls}
+    for node in flow.nodes.values():
+        if node.value is not None or node.op == "Shape":
+            settled.add(node.name)
+        elif node.op in _FUSIBLE and settled.issuperset(node.sources):
+            settled.add(node.name)
+        if node.op in _FUSIBLE and node.name not in excluded and node.name not in awaited:
+            known = all(node_of(name) in settled or flow.dtype(name).is_floating for name in node.inputs)
+            if (known or node.op == "Shape") and any(source in members for source in node.sources):
+                members.add(node.name)
+    return members

@@ -1,0 +1,115 @@
+"""TensorFlow's fused oneDNN kernels. They know no zero points, so those are folded into the bias."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from quantkit.backends.tensorflow import ops
+from quantkit.backends.tensorflow.emit.arithmetic import (
+    Kernels,
+    Product,
+    as_filter,
+    clamp_codes,
+    clamped,
+    known_pads,
+    padded,
+)
+from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
+from quantkit.model.arithmetic import IntType, QParams
+from quantkit.model.graph import Shape, Window
+
+# The kernels take scales as ranges. With these, a step of the input and of the output is 1.
+_UNIT_RANGE = np.float32(0), np.float32(255)
+_POINT = Window(size=(1, 1), strides=(1, 1), dilations=(1, 1), pads=((0, 0), (0, 0)))
+
+
+class OneDnnKernels(Kernels):
+    type = IntType.U8
+    limits: ClassVar[Mapping[str, str]] = {
+        "Conv3D": "TensorFlow has no oneDNN integer kernel for Conv3D",
+        "groups": "TensorFlow's oneDNN integer kernels take neither groups nor a depth multiplier",
+    }
+    adds_in_place = True
+
+    def quantize(self, build: Builder, values: str, grid: QParams) -> str:
+        if grid.zero_point:
+            values = build("AddV2", values, np.float32(grid.zero_point * grid.scale))
+        settings = {"mode": "SCALED", "round_mode": "HALF_TO_EVEN", "ensure_minimum_range": 0.0}
+        codes = build("QuantizeV2", values, np.float32(0), np.float32(255 * grid.scale), T=tf.quint8, **settings)
+        return build("Bitcast", codes, type=tf.uint8)
+
+    def select(self, build: Builder, node: Node, codes: str, grid: QParams, shape: Shape | None) -> str:
+        if node.op != "MaxPool":
+            return super().select(build, node, codes, grid, shape)
+        geometry = {name: node.attrs[name] for name in ("ksize", "strides", "padding")}
+        return build(
+            "Bitcast", build("QuantizedMaxPool", _typed(build, codes), *_UNIT_RANGE, **geometry), type=tf.uint8
+        )
+
+    def product(self, build: Builder, product: Product) -> str:
+        window, shape, zero_point = product.unit.window, product.input_shape, product.plan.inputs[0].zero_point
+        if window is None:  # a matrix product is a 1x1 convolution over its rows
+            _, out, k = product.weights.codes.shape
+            result = self._convolve(build, product, build("Reshape", product.codes, ints([1, 1, -1, k])), _POINT)
+            return build.reshape_tail(result, product.codes, (shape or (None, None))[:-1], [out])
+        pads = known_pads(window, shape)
+        if zero_point == 0:
+            return self._convolve(build, product, product.codes, replace(window, pads=pads and tuple(pads)))
+        cells = padded(build, product.codes, window, shape, np.uint8(zero_point))
+        return self._convolve(build, product, cells, replace(window, pads=_POINT.pads))
+
+    def _convolve(self, build: Builder, product: Product, cells: str, window: Window) -> str:
+        grid, depthwise = product.output, len(product.weights.codes) > 1
+        factors = product.scales / grid.scale if grid else np.ones(product.scales.shape)
+        bias = product.corrected_bias * factors + (grid.zero_point if grid else 0)
+        fused, summand, summand_range = ["BiasAdd"], list[Operand](), list[Operand]()
+        if product.summand and grid:
+            codes, summand_grid = product.summand
+            bias -= summand_grid.zero_point * summand_grid.scale / grid.scale
+            fused += ["Sum", "Relu"]  # the only form with a sum; it cuts where unsigned codes end anyway
+            summand, summand_range = (
+                [_typed(build, codes)],
+                [np.float32(0), np.float32(255 * summand_grid.scale / grid.scale)],
+            )
+        filter = as_filter(product.weights.codes, window)
+        filter = (
+            ops.as_stored(product.weights.codes, "depthwise", (*window.size, len(factors), 1)) if depthwise else filter
+        )
+        stored = build("Bitcast", self.stored(build, product.weights, "filter", filter), type=tf.qint8)
+        peaks = (127 * factors).astype(np.float32)
+        operands: list[Operand] = [_typed(build, cells), stored, bias.astype(np.float32), *summand]
+        operands += [*_UNIT_RANGE, -peaks, peaks, *summand_range, *(_UNIT_RANGE if grid else ())]
+        out_type = tf.quint8 if grid else tf.qint32
+        result = build(
+            "_FusedQuantizedDepthwiseConv2D" if depthwise else "_FusedQuantizedConv2D",
+            [],
+            operands,
+            Tinput=tf.quint8,
+            Tbias=tf.float32,
+            Tsummand=out_type,
+            out_type=out_type,
+            Tdevice_outputs=[],
+            Thost_outputs=[out_type, tf.float32, tf.float32],
+            fused_ops=[*fused, "Requantize"] if grid else fused,
+            **_geometry(window),
+        )
+        if not grid:
+            sums = build.cast(build("Bitcast", result, type=tf.int32), tf.float32)
+            return clamped(build, build("Mul", sums, product.scales.astype(np.float32)), product.clamp)
+        result, (low, high) = build("Bitcast", result, type=tf.uint8), clamp_codes(grid, product.clamp)
+        result = build("Maximum", result, np.uint8(low)) if low > 0 else result
+        return build("Minimum", result, np.uint8(high)) if high < 255 else result
+
+
+def _typed(build: Builder, codes: str) -> str:
+    """Few operators take quint8, so codes travel as uint8. A Bitcast copies nothing."""
+    return build("Bitcast", codes, type=tf.quint8)
+
+
+def _geometry(window: Window) -> dict[str, object]:
+    geometry: dict[str, object] = {"strides": [1, *window.strides, 1], "dilations": [1, *window.dilations, 1]}
+    if window.pads is None or not np.any(window.pads):
+        return geometry | {"padding": "SAME" if window.pads is None else "VALID"}
+    return geometry | {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *np.ravel(window.pads).tolist(), 0, 0]}

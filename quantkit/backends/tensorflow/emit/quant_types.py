@@ -1,0 +1,99 @@
+"""Integer kernels on StableHLO's `!quant.uniform` types.
+
+TensorFlow has no such types, so a node carries its result's as an attribute, for the StableHLO writer to read.
+"""
+
+import numpy as np
+
+from quantkit.backends.tensorflow import ops
+from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, as_filter, clamp_codes, clamped, known_pads
+from quantkit.backends.tensorflow.emit.xla import convolution, dot, mirrored, spread_out
+from quantkit.backends.tensorflow.flow import Builder, Node, tf
+from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
+from quantkit.model.graph import Kind, Shape
+
+ELEMENT = "_element"
+
+
+class QuantTypeKernels(Kernels):
+    type = IntType.I8
+
+    def quantize(self, build: Builder, values: str, grid: QParams) -> str:
+        return _typed(build, build("Cast", values, DstT=tf.as_dtype(grid.type.dtype)), _activation(grid))
+
+    def dequantize(self, build: Builder, codes: str, grid: QParams) -> str:
+        return build.cast(codes, tf.float32)
+
+    def port(self, build: Builder, placeholder: str, grid: QParams) -> None:
+        super().port(build, placeholder, grid)
+        _typed(build, placeholder, _activation(grid))
+
+    def constant(self, build: Builder, values: Array, grid: QParams) -> str:
+        return _typed(build, super().constant(build, values, grid), _activation(grid))
+
+    def select(self, build: Builder, node: Node, codes: str, grid: QParams, shape: Shape | None) -> str:
+        return _typed(build, super().select(build, node, codes, grid, shape), _activation(grid))
+
+    def float_weights(
+        self, build: Builder, weights: QuantizedWeights, layout: ops.Layout, shape: tuple[int, ...]
+    ) -> str:
+        """A type has scales along one axis, so a depthwise filter is stored with its two channel axes joined."""
+        joined = (*shape[:-2], 1, shape[-2] * shape[-1]) if layout == "depthwise" else shape
+        layout = "filter" if layout == "depthwise" else layout
+        axis = {"rows": 0, "transposed_filter": len(shape) - 2}.get(layout, len(shape) - 1)
+        values = build.cast(
+            self._weights(build, weights, layout, ops.as_stored(weights.codes, layout, joined), axis), tf.float32
+        )
+        return values if joined == shape else build("Reshape", values, np.array(shape, np.int32))
+
+    def product(self, build: Builder, product: Product) -> str:
+        weights, window, cells = product.weights, product.unit.window, product.codes
+        last = len(product.input_shape or (None, None)) - 1
+        if window is None:
+            sums = dot(build, cells, self._weights(build, weights, "rows", weights.codes[0], 0), last + 1)
+        else:
+            codes, form, source = weights.codes, "filter", product.plan.inputs[0]
+            if product.unit.kind is Kind.CONV_TRANSPOSE:
+                codes, form = mirrored(codes, window), "mirrored"
+                cells, window = spread_out(build, product, self.constant(build, np.zeros(()), source))
+                _typed(build, cells, _activation(source))
+            filter = self._weights(build, weights, form, as_filter(codes, window), last)
+            pads = known_pads(window, product.input_shape)
+            sums = convolution(build, cells, filter, window, len(codes), product.output_shape, pads)
+        scales = product.scales if weights.per_channel else product.scales[:1]
+        wide = _uniform("i32", scales, last if weights.per_channel else None)
+        bias = _typed(
+            build,
+            build.constant(product.bias.astype(np.int32), "bias"),
+            _uniform("i32", scales, 0 if weights.per_channel else None),
+        )
+        sums = _typed(build, build("AddV2", _typed(build, sums, wide), bias), wide)
+        grid = product.output
+        if grid and clamp_codes(grid, product.clamp) == (grid.type.low, grid.type.high):
+            return self.quantize(build, sums, grid)
+        values = clamped(build, build.cast(sums, tf.float32), product.clamp)
+        return self.quantize(build, values, grid) if grid else values
+
+    def _weights(self, build: Builder, weights: QuantizedWeights, form: str, codes: Array, axis: int) -> str:
+        storage = "i8<-127:127>" if weights.type is IntType.I8_NARROW else "i8"
+        scales = weights.scale.ravel() if weights.per_channel else weights.scale.ravel()[:1]
+        constant = self.stored(build, weights, f"typed {form}", codes)
+        return _typed(build, constant, _uniform(storage, scales, axis if weights.per_channel else None))
+
+
+def _typed(build: Builder, tensor: str, element: str) -> str:
+    build.flow.producer(tensor).set(**{ELEMENT: element})
+    return tensor
+
+
+def _activation(grid: QParams) -> str:
+    return f"!quant.uniform<{'u8' if grid.type is IntType.U8 else 'i8'}:f32, {grid.scale:.9e}:{grid.zero_point}>"
+
+
+def _uniform(storage: str, scales: Array, axis: int | None) -> str:
+    listed = ",".join(f"{scale:.9e}" for scale in scales)
+    return (
+        f"!quant.uniform<{storage}:f32, {listed}>"
+        if axis is None
+        else f"!quant.uniform<{storage}:f32:{axis}, {{{listed}}}>"
+    )

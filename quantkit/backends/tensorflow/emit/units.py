@@ -1,0 +1,209 @@
+"""Replaces each quantized unit by a group of nodes, and converts between float and codes where they meet."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantkit.backends.tensorflow import ops
+from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, clamped
+from quantkit.backends.tensorflow.emit.residuals import fusible_sums
+from quantkit.backends.tensorflow.flow import Builder, Node, node_of, tf
+from quantkit.backends.tensorflow.lift import Lifted
+from quantkit.backends.tensorflow.program import Entry, Program
+from quantkit.model.arithmetic import QParams
+from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.model.plan import Plan
+
+TAP = "quantkit_tap_"  # and the tensor's position among the taps: the name of an extra output
+PORT_SCALE, PORT_ZERO_POINT = "_quantkit_scale", "_quantkit_zero_point"
+_ON_CODES = (Kind.MOVE, Kind.PAD, Kind.MAX_POOL)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Emitted:
+    program: Program
+    units: Mapping[str, list[str]]  # by group: the units that it computes; none if it only converts
+    integer_groups: Collection[str]
+
+
+def emit_units(lifted: Lifted, plan: Plan, kernels: Kernels, taps: list[str], *, fuse: bool) -> Emitted:
+    return _Emitter(lifted, plan, kernels).emit(taps, fuse)
+
+
+class _Emitter:
+    def __init__(self, lifted: Lifted, plan: Plan, kernels: Kernels) -> None:
+        self.lifted, self.graph, self.plan, self.kernels = lifted, lifted.graph, plan, kernels
+        self.flow = lifted.program.flow.copy()
+        self.floats: dict[str, str] = {}  # where a tensor of the float model is now found
+        self.codes: dict[tuple[str, QParams], str] = {}
+        self.written: dict[str, QParams] = {}  # the grid on which a tensor comes into being
+        self.units: dict[str, list[str]] = {}
+        self.float_groups: set[str] = set()
+
+    def emit(self, taps: list[str], fuse: bool) -> Emitted:
+        graph, plan, flow = self.graph, self.plan, self.flow
+        untouched = list(flow.nodes.values())
+        for name in graph.inputs:
+            if grid := plan.ports.get(name):
+                self.kernels.port(self._builder(name), name, grid)
+                self._wrote(name, self._marked(name, grid), grid)
+        sums = fusible_sums(graph, plan, [*graph.outputs, *taps]) if fuse and self.kernels.adds_in_place else {}
+        deferred = {conv.name for conv in sums.values()}
+        for unit in graph.units:
+            if unit.name in sums:
+                self._static_sum(unit, sums[unit.name])
+            elif plan.units[unit.name].mode is not Mode.FLOAT and unit.name not in deferred:
+                self._unit(unit)
+        for node in untouched:
+            self._reconnect(node)
+        entries = self._tapped(taps) if taps else self.lifted.program.entries
+        flow.prune()
+        program = replace(self.lifted.program, flow=flow, entries=entries)
+        return Emitted(program=program, units=self.units, integer_groups=self.units.keys() - self.float_groups)
+
+    def _builder(self, scope: str, *units: Unit) -> Builder:
+        group = scope if scope not in self.units else f"{scope}_{len(self.units)}"
+        self.units[group] = [unit.name for unit in units]
+        return Builder(self.flow, scope.replace(":", "_"), group)
+
+    def _marked(self, node: str, grid: QParams) -> str:
+        self.flow.nodes[node].set(**{PORT_SCALE: grid.scale, PORT_ZERO_POINT: grid.zero_point})
+        return node
+
+    def _wrote(self, tensor: str, codes: str, grid: QParams) -> None:
+        self.codes[tensor, grid], self.written[tensor] = codes, grid
+
+    def _float(self, tensor: str) -> str:
+        if tensor in self.written and tensor not in self.floats:
+            grid, build = self.written[tensor], self._builder(f"{tensor}/dequantize")
+            self.floats[tensor] = self.kernels.dequantize(build, self.codes[tensor, grid], grid)
+        return self.floats.get(tensor, tensor)
+
+    def _codes(self, tensor: str, grid: QParams) -> str:
+        if (tensor, grid) not in self.codes:
+            build, constant = self._builder(f"{tensor}/quantize"), self.graph.tensors[tensor].constant
+            if constant is not None:
+                self.codes[tensor, grid] = self.kernels.constant(build, constant, grid)
+            else:
+                self.codes[tensor, grid] = self.kernels.quantize(
+                    build, build.cast(self._float(tensor), tf.float32), grid
+                )
+        return self.codes[tensor, grid]
+
+    def _reconnect(self, node: Node) -> None:
+        """A node of the float graph reads float, except that a shape can be read off the codes."""
+        for position, tensor in enumerate(node.inputs):
+            port = self.plan.ports.get(tensor) if node.name in self.flow.roots else None
+            grid = port or (self.written.get(tensor) if node.op in ("Shape", "Size", "Rank") else None)
+            node.inputs[position] = self._codes(tensor, grid) if grid else self._float(tensor)
+            if grid:
+                node.set(T=tf.as_dtype(grid.type.dtype))
+            if port:
+                self._marked(node.name, port)
+
+    def _unit(self, unit: Unit) -> None:
+        planned, site = self.plan.units[unit.name], self.lifted.sites[unit.name]
+        build = self._builder(unit.name, unit)
+        grid = planned.outputs[0] if planned.outputs else None
+        if planned.mode is Mode.WEIGHT_ONLY:
+            self.float_groups.add(build.group or "")
+            result = self._weight_only(build, unit)
+        elif planned.mode is Mode.DYNAMIC:
+            values, shape = self._scaled_input(build, unit), self.lifted.shapes[unit.inputs[0]] or (None, None)
+            result = clamped(build, self.kernels.dynamic_product(build, values, planned, shape), unit.clamp)
+        elif unit.weights:
+            result = self.kernels.product(build, self._product(build, unit))
+        elif unit.kind in _ON_CODES and grid:
+            codes = self._codes(unit.inputs[0], grid)
+            result = self.kernels.select(build, site.nodes[0], codes, grid, self.lifted.shapes[unit.inputs[0]])
+        else:
+            result = self._between_grids(build, unit)
+        if planned.output_factors is not None:
+            values = self.kernels.dequantize(build, result, grid) if grid else result
+            result, grid = build("Mul", values, planned.output_factors), None
+        for tensor in unit.outputs:
+            if grid:
+                self._wrote(tensor, result, grid)
+            else:
+                self.floats[tensor] = result
+
+    def _scaled_input(self, build: Builder, unit: Unit) -> str:
+        values, factors = self._float(unit.inputs[0]), self.plan.units[unit.name].input_factors
+        return values if factors is None else build("Mul", values, factors)
+
+    def _product(self, build: Builder, unit: Unit) -> Product:
+        planned, shapes = self.plan.units[unit.name], self.lifted.shapes
+        if planned.input_factors is None:
+            codes = self._codes(unit.inputs[0], planned.inputs[0])
+        else:
+            codes = self.kernels.quantize(build, self._scaled_input(build, unit), planned.inputs[0])
+        return Product(
+            unit=unit,
+            plan=planned,
+            site=self.lifted.sites[unit.name],
+            codes=codes,
+            input_shape=shapes[unit.inputs[0]],
+            output_shape=shapes[unit.name],
+            output=planned.outputs[0] if planned.outputs else None,
+            clamp=unit.clamp,
+        )
+
+    def _static_sum(self, add: Unit, conv: Unit) -> None:
+        build, grid = self._builder(conv.name, conv, add), self.plan.units[add.name].outputs[0]
+        (other,) = set(add.inputs) - set(conv.outputs)
+        summand = self.codes[other, self.written[other]], self.written[other]
+        product = replace(self._product(build, conv), output=grid, clamp=add.clamp, summand=summand)
+        self._wrote(add.outputs[0], self.kernels.product(build, product), grid)
+
+    def _between_grids(self, build: Builder, unit: Unit) -> str:
+        """Dequantizes the inputs, runs the float operator and rounds its result."""
+        planned = self.plan.units[unit.name]
+        values = {
+            tensor: self.kernels.dequantize(build, self._codes(tensor, grid), grid)
+            for tensor, grid in zip(unit.inputs, planned.inputs, strict=True)
+        }
+        result = values[unit.inputs[0]] if unit.kind is Kind.CLAMP else self._copy(build, unit, values).name
+        result = clamped(build, result, unit.clamp)
+        return self.kernels.quantize(build, result, planned.outputs[0]) if planned.outputs else result
+
+    def _copy(self, build: Builder, unit: Unit, inputs: Mapping[str, str]) -> Node:
+        node = self.lifted.sites[unit.name].nodes[0].copy()
+        node.name, node.group = f"{build.scope}/{node.op}", build.group
+        node.inputs = [inputs.get(tensor, tensor) for tensor in node.inputs]
+        self.flow.add(node)
+        return node
+
+    def _weight_only(self, build: Builder, unit: Unit) -> str:
+        planned, site = self.plan.units[unit.name], self.lifted.sites[unit.name]
+        assert planned.weights and site.stored is not None
+        if unit.kind is Kind.EMBEDDING:
+            return self.kernels.lookup(build, planned.weights, site.nodes[0].inputs[1])
+        if unit.kind is Kind.RECURRENT:
+            weights = self.kernels.float_weights(build, planned.weights, site.layout, site.stored.shape)
+            self.flow.nodes[site.nodes[0].name].inputs[site.position] = weights
+            return weights
+        kernel = self._copy(build, unit, {unit.inputs[0]: self._scaled_input(build, unit)})
+        layout, shape = site.layout, site.stored.shape
+        if transposes := ops.WEIGHTED[kernel.op].transposes:  # stored as for the integer kernels and a tied lookup
+            layout, shape = "rows", planned.weights.codes.shape[1:]
+            kernel.set(**{transposes[1]: True})
+        kernel.inputs[site.position] = self.kernels.float_weights(build, planned.weights, layout, shape)
+        result = kernel.name if planned.bias is None else build("BiasAdd", kernel.name, planned.bias)
+        if (last := site.nodes[-1]).op not in ops.FAKE_QUANTS:
+            return clamped(build, result, unit.clamp)
+        return build(last.op, clamped(build, result, unit.clamp), *last.inputs[1:], **last.attrs)
+
+    def _tapped(self, taps: list[str]) -> dict[str, Entry]:
+        """Each signature also gives the tapped tensors that it computes."""
+        entries, original = {}, self.lifted.program
+        for name, entry in original.distinct_entries.items():
+            reached = {node.name for node in original.flow.ancestry(entry.outputs.values())}
+            outputs = dict(entry.outputs)
+            for index, tensor in enumerate(taps):
+                if node_of(tensor) in reached and not self.graph.tensors[tensor].nested:
+                    build = Builder(self.flow, f"{TAP}{index}")
+                    outputs[f"{TAP}{index}"] = build("Identity", build.cast(self._float(tensor), np.float32))
+            self.flow.roots += outputs.values()
+            entries[name] = replace(entry, outputs=outputs)
+        return entries

@@ -1,0 +1,122 @@
+"""Computes what is known before the model runs, in float32."""
+
+import math
+
+import numpy as np
+
+from quantkit.backends.tensorflow.flow import Builder, Flow, Node, node_of, output_index, tensor_name, tf
+from quantkit.backends.tensorflow.functions import is_numeric
+from quantkit.backends.tensorflow.ops import nudged_grid
+from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing
+from quantkit.backends.tensorflow.program import unoptimized
+from quantkit.backends.tensorflow.runtime import failing_as
+from quantkit.backends.tensorflow.shapes import Shapes, imported, infer_shapes
+from quantkit.model.arithmetic import Array
+
+_HALVES = (tf.float16, tf.bfloat16)
+_NEVER_FOLDED = ("Const", "Placeholder", "Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
+_LARGEST_GROWTH = 4096  # values that a folded constant may have beyond its inputs'
+
+
+def widen_halves(flow: Flow) -> None:
+    """Computes float16 and bfloat16 parts in float32, which drops the casts between them. Ports keep their types."""
+    halves = [node for node in flow.nodes.values() if _half_attrs(node)]
+    bound = [node for node in flow.nodes.values() if node.functions or node.stateful or node.op == "Bitcast"]
+    if not halves or any(_half_attrs(node) for node in bound):
+        return
+    widened = {}
+    for node in halves:
+        if node.op == "Placeholder":
+            widened[node.name] = Builder(flow, node.name).cast(node.name, tf.float32)
+    for node in (node for node in list(flow.nodes.values()) if node.name not in widened.values()):
+        node.inputs = [widened.get(tensor, tensor) for tensor in node.inputs]
+    for node in halves:
+        if node.name in flow.roots:
+            if node.inputs:
+                node.inputs = [Builder(flow, node.name)("Cast", node.inputs[0], SrcT=tf.float32, DstT=node["T"])]
+            continue
+        for name in _half_attrs(node):
+            types = node[name]
+            node.set(
+                **{name: [tf.float32 if t in _HALVES else t for t in types] if isinstance(types, list) else tf.float32}
+            )
+        if node.value is not None:
+            node.value = node.value.astype(np.float32)
+        if node.op == "Cast" and node["SrcT"] == node["DstT"]:
+            node.op, node.attrs = "Identity", {"T": node.attrs["DstT"]}
+    flow.prune()
+    drop_plumbing(flow)
+
+
+def _half_attrs(node: Node) -> list[str]:
+    halves = {dtype.as_datatype_enum for dtype in _HALVES}
+    return [name for name, value in node.attrs.items() if halves.intersection([value.type, *value.list.type])]
+
+
+def fold_constants(flow: Flow) -> None:
+    shapes = infer_shapes(flow)
+    for node in list(flow.nodes.values()):
+        if (
+            node.op == "Shape"
+            and not node.controls
+            and (shape := shapes[node.inputs[0]]) is not None
+            and None not in shape
+        ):
+            flow.nodes[node.name] = Node.constant(node.name, np.array(shape, node["out_type"].as_numpy_dtype))
+    known = {node.name for node in flow.nodes.values() if node.value is not None and not node.controls}
+    computed = set()
+    for node in flow.nodes.values():
+        if node.inputs and all(name in known for name in node.sources) and _folds(flow, node, shapes):
+            known.add(node.name)
+            computed.add(node.name)
+    read = (tensor for node in flow.nodes.values() if node.name not in computed for tensor in node.inputs)
+    wanted = list(dict.fromkeys(tensor for tensor in read if node_of(tensor) in computed))
+    limits = [
+        tensor
+        for name in wanted
+        if flow.producer(name).op.startswith("FakeQuant")
+        for tensor in flow.producer(name).inputs[1:]
+    ]
+    values = _evaluate(flow, [*wanted, *limits])
+    moved = {}
+    for tensor in wanted:
+        constant = Node.constant(f"{node_of(tensor)}/folded", values[tensor])
+        constant.trained_scale = _trained_scale(flow.producer(tensor), values)
+        moved[tensor] = flow.add(constant)
+    flow.redirect(moved)
+    flow.prune()
+
+
+def _folds(flow: Flow, node: Node, shapes: Shapes) -> bool:
+    if node.op in _NEVER_FOLDED or node.stateful or node.functions or node.name in flow.roots:
+        return False
+    slots = node.output_slots()
+    sizes = [_size(shapes, tensor_name(node.name, index)) for index in range(len(slots))]
+    allowed = sum(_size(shapes, tensor) for tensor in node.inputs) + _LARGEST_GROWTH
+    return all(is_numeric(dtype) for _, dtype in slots) and sizes[0] <= allowed < math.inf
+
+
+def _size(shapes: Shapes, tensor: str) -> float:
+    shape = shapes[tensor]
+    return math.inf if shape is None else math.prod(math.inf if size is None else size for size in shape)
+
+
+def _evaluate(flow: Flow, tensors: list[str]) -> dict[str, Array]:
+    if not tensors:
+        return {}
+    graph = imported(flow, flow.ancestry(map(node_of, tensors)))
+    with (
+        failing_as("TensorFlow cannot compute the model's constants", "Check that the float model runs."),
+        tf.compat.v1.Session(graph=graph, config=unoptimized()) as session,
+    ):
+        values = session.run({tensor: f"{node_of(tensor)}:{output_index(tensor)}" for tensor in tensors})
+    return {tensor: np.asarray(value) for tensor, value in values.items()}
+
+
+def _trained_scale(node: Node, values: dict[str, Array]) -> Array | None:
+    """The scales of a FakeQuant on weights, if its grid is the symmetric 8-bit one."""
+    if not node.op.startswith("FakeQuantWithMinMax") or node["num_bits"] != 8 or not node["narrow_range"]:
+        return None
+    low, high = [values[tensor] for tensor in node.inputs[1:]] or (np.array(node["min"]), np.array(node["max"]))
+    scale, zero_point = nudged_grid(low, high, 8, narrow=True)
+    return scale if (zero_point == 128).all() else None

@@ -1,0 +1,78 @@
+"""Brings every product with constant weights into the form activations [..., k] times weights [k, n]."""
+
+import math
+
+import numpy as np
+
+from quantkit.backends.tensorflow.flow import Node, ints
+from quantkit.backends.tensorflow.ops import WEIGHTED
+from quantkit.backends.tensorflow.prepare.rewriter import Rewriter
+
+
+def einsum_axes(equation: str, ranks: list[int]) -> tuple[list[str], str] | None:
+    """The letters of each operand and of the result, with any ellipsis spelled out."""
+    sources, _, result = equation.replace(" ", "").partition("->")
+    terms = sources.split(",")
+    counts = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(chr(0x3B1 + index) for index in range(max(counts)))
+    terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, counts, strict=True)]
+    return None if any(len(set(term)) < len(term) for term in terms) else (terms, result.replace("...", spare))
+
+
+def plain_product(rewriter: Rewriter, node: Node) -> str | None:
+    """An Einsum, or a matrix product with transposed data or the weights on the left, becomes a BatchMatMulV2."""
+    flow, equation = rewriter.flow, equation_of(node)
+    if equation is None or len(node.inputs) != 2 or node["T"] != np.float32:
+        return None
+    side = int(flow.value(node.inputs[1]) is not None)
+    data, weights = node.inputs[1 - side], flow.value(node.inputs[side])
+    shape = rewriter.shapes[data] if data in rewriter.shapes else None
+    if weights is None or shape is None or flow.value(data) is not None:
+        return None
+    if node.op != "Einsum" and side and weights.ndim == 2 and not node[_transposes(node)[0]]:
+        return None
+    axes = einsum_axes(equation, [weights.ndim, len(shape)][:: 1 - 2 * side])
+    if axes is None:
+        return None
+    (own, theirs), result = axes[0][:: 2 * side - 1], axes[1]
+    sizes = dict(zip(theirs, weights.shape, strict=True))
+    summed = [letter for letter in own if letter not in result]
+    rows = [letter for letter in own if letter in result]
+    columns = [letter for letter in result if letter not in own]
+    idle = [letter for letter in theirs if letter in rows and sizes[letter] == 1]  # a batch axis that broadcasts
+    if not summed or not rows or sorted(theirs) != sorted(idle + summed + columns):
+        return None
+    matrix = weights.transpose([theirs.index(letter) for letter in idle + summed + columns])
+    matrix = matrix.reshape(math.prod(sizes[letter] for letter in summed), -1)
+    build, kept = rewriter.builder(node), [shape[own.index(letter)] for letter in rows]
+    moved = _permuted(rewriter, node, data, own, rows + summed)
+    flat = moved if len(summed) == 1 else build.reshape_tail(moved, moved, kept, [len(matrix)])
+    node.op, node.attrs = "BatchMatMulV2", {"T": node.attrs["T"]}
+    node.inputs = [flat, build.constant(np.ascontiguousarray(matrix))]
+    rewriter.reshaped(node)
+    product = node.name
+    if len(columns) != 1:
+        product = build.reshape_tail(product, moved, kept, [sizes[letter] for letter in columns])
+    product = _permuted(rewriter, node, product, "".join(rows + columns), list(result))
+    return None if product == node.name else product
+
+
+def _transposes(node: Node) -> tuple[str, str]:
+    names = WEIGHTED[node.op].transposes
+    assert names
+    return names
+
+
+def equation_of(node: Node) -> str | None:
+    if node.op not in ("MatMul", "BatchMatMulV2"):
+        return str(node["equation"]) if node.op == "Einsum" else None
+    left, right = (node[name] for name in _transposes(node))
+    return f"...{'km' if left else 'mk'},...{'nk' if right else 'kn'}->...mn"
+
+
+def _permuted(rewriter: Rewriter, node: Node, tensor: str, letters: str, wanted: list[str]) -> str:
+    order = [letters.index(letter) for letter in wanted]
+    return tensor if order == sorted(order) else rewriter.builder(node)("Transpose", tensor, ints(order))
+
+
+RULES = (plain_product,)

@@ -1,0 +1,59 @@
+"""Applies local rules to each node once, in running order."""
+
+from collections.abc import Callable, Sequence
+
+from quantkit.backends.tensorflow.flow import Builder, Flow, Node
+from quantkit.backends.tensorflow.ops import guarded_nodes
+from quantkit.backends.tensorflow.shapes import infer_shapes
+from quantkit.model.arithmetic import Array
+
+
+class Rewriter:
+    def __init__(self, flow: Flow) -> None:
+        self.flow, self.uses, self.shapes = flow, flow.uses(), infer_shapes(flow)
+        self.fixed = guarded_nodes(flow) | set(flow.roots)
+
+    def sole(self, tensor: str, *ops: str) -> Node | None:
+        """The producer of a tensor with one reader, if it may be changed and, given `ops`, is one of them."""
+        node = self.flow.producer(tensor)
+        free = node.name == tensor and self.uses[tensor] <= 1 and node.name not in self.fixed
+        return node if free and (not ops or node.op in ops) else None
+
+    def rank(self, tensor: str) -> int | None:
+        shape = self.shapes.get(tensor)
+        return None if shape is None else len(shape)
+
+    def builder(self, node: Node) -> Builder:
+        return Builder(self.flow, node.name)
+
+    def set_constant(self, node: Node, position: int, value: Array) -> Node:
+        """Other readers keep the old constant."""
+        node.inputs[position] = self.builder(node).constant(value)
+        return self.flow.nodes[node.inputs[position]]
+
+    def reshaped(self, node: Node) -> None:
+        """For a node whose output no longer has the shape that it had."""
+        node.attrs.pop("_output_shapes", None)
+        self.shapes.pop(node.name, None)
+
+
+# Returns the tensor that the node's readers take in its place. It may also change the node and return None.
+Rule = Callable[[Rewriter, Node], str | None]
+
+
+def rewrite(flow: Flow, *rule_sets: Sequence[Rule]) -> None:
+    rewriter, moved = Rewriter(flow), dict[str, str]()
+    for node in list(flow.nodes.values()):
+        node.inputs = [moved.get(tensor, tensor) for tensor in node.inputs]
+        if node.name in rewriter.fixed:
+            continue
+        shape, readers = rewriter.shapes.get(node.name), rewriter.uses[node.name]
+        for rule in (rule for rules in rule_sets for rule in rules):
+            if replacement := rule(rewriter, node):
+                moved[node.name] = replacement
+                # Counting too many readers only stops a rule. An input of the node itself loses that one reader.
+                rewriter.uses[replacement] += readers - (replacement in node.inputs)
+                rewriter.shapes[replacement] = shape
+                break
+    flow.redirect(moved)  # the back edges of loops
+    flow.prune()

@@ -1,0 +1,89 @@
+"""Runs models in a child process, which has its own thread pools and oneDNN switch, and can abort alone."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.backends.tensorflow import serving
+from quantkit.backends.tensorflow.emit.units import TAP
+from quantkit.backends.tflite.worker import Worker
+from quantkit.model.arithmetic import Array, QParams
+from quantkit.model.signature import Sample
+
+PortGrids = Mapping[tuple[str, str, str], QParams]  # by signature, "inputs" or "outputs", and port
+_MAX_SECONDS = 1800  # for one call, XLA's compilation included
+_keys = itertools.count()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    """What a model needs of the process that runs it."""
+
+    onednn: bool = False
+    libraries: tuple[Path, ...] = ()
+
+    def worker(self, threads: int | None) -> Worker:
+        worker = _worker(self, threads)
+        worker.call(serving.configure, threads, self.onednn, self.libraries)  # again each time, as it may have died
+        return worker
+
+
+@cache
+def _worker(process: Process, threads: int | None) -> Worker:
+    return Worker("TensorFlow", _MAX_SECONDS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChildRunner:
+    worker: Worker
+    key: int
+    grids: PortGrids
+    taps: Sequence[str]
+
+    def run(self, sample: Sample) -> Mapping[str, Array]:
+        outputs = {name: values for name, values in self._call(sample, True)[0].items() if not name.startswith(TAP)}
+        for name, values in outputs.items():
+            if grid := self.grids.get((sample.signature, "outputs", name)):
+                outputs[name] = grid.dequantize(values)
+            elif values.dtype.name == "bfloat16":  # NumPy does not count it among its floats
+                outputs[name] = values.astype(np.float32)
+        return outputs
+
+    def tap(self, sample: Sample) -> Mapping[str, Array]:
+        outputs = self._call(sample, True)[0]
+        return {name: outputs[f"{TAP}{index}"] for index, name in enumerate(self.taps) if f"{TAP}{index}" in outputs}
+
+    def time(self, sample: Sample) -> float:
+        return self._call(sample, False)[1]
+
+    def _call(self, sample: Sample, outputs: bool) -> tuple[dict[str, Array], float]:
+        feeds = {
+            name: grid.quantize(values) if (grid := self.grids.get((sample.signature, "inputs", name))) else values
+            for name, values in sample.feeds.items()
+        }
+        return self.worker.call(serving.run, self.key, sample.signature, feeds, outputs)
+
+
+@contextmanager
+def running(
+    worker: Worker, load: Callable[[int], None], grids: PortGrids, taps: Sequence[str]
+) -> Iterator[ChildRunner]:
+    key = next(_keys)
+    load(key)
+    try:
+        yield ChildRunner(worker=worker, key=key, grids=grids, taps=taps)
+    finally:
+        worker.call(serving.close, key)
+
+
+def port_notes(grids: PortGrids) -> list[str]:
+    return [
+        f"The {side[:-1]} {port!r} of {signature!r} is {grid.type.dtype}: "
+        f"value = {grid.scale:.9g} * (code - {grid.zero_point})."
+        for (signature, side, port), grid in grids.items()
+    ]

@@ -1,0 +1,86 @@
+"""What the child process does: it loads files as a user's server would, and runs them."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends.tensorflow.load import load_custom_ops, load_signatures
+from quantkit.backends.tensorflow.runtime import failing_as, require
+from quantkit.errors import RuntimeRefusal
+from quantkit.model.arithmetic import Array
+from quantkit.model.backend import ModelSource
+from quantkit.model.signature import Signature
+from quantkit.model.target import ModelFormat
+
+_Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+_REFUSAL = "TensorFlow cannot run the model", "Check that the float model runs on this data.", RuntimeRefusal
+_open: dict[int, tuple[Mapping[str, _Call], list[tuple[Any, Any]]]] = {}  # the calls, and the state to start from
+
+
+def configure(threads: int | None, onednn: bool, libraries: Sequence[Path]) -> None:
+    """TensorFlow reads these once, as it starts."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if onednn:
+        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    if threads:
+        os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = str(threads)
+    load_custom_ops(libraries)
+
+
+def open_saved_model(key: int, folder: Path, stateful: bool) -> None:
+    with failing_as(*_REFUSAL):
+        model = load_signatures(ModelSource(model=folder, format=ModelFormat.TENSORFLOW))
+
+        def caller(name: str) -> _Call:
+            return lambda feeds: model.functions[name].concrete(**feeds)
+
+        captured = [variable for function in model.functions.values() for variable in function.concrete.variables]
+        variables = [*captured, *getattr(model.root, "variables", ())] if stateful else []
+        _open[key] = {name: caller(name) for name in model.functions}, [(v, v.read_value()) for v in variables]
+
+
+def open_module(key: int, texts: Mapping[Signature, str]) -> None:
+    """Each text has its signature's function as `main`."""
+    tf, xla = require(), require("tensorflow.compiler.tf2xla.python.xla")
+
+    def caller(signature: Signature, text: str) -> _Call:
+        types, shapes = [port.dtype for port in signature.outputs], [port.shape for port in signature.outputs]
+
+        def call(feeds: Mapping[str, Any]) -> dict[str, Any]:
+            arguments = [feeds[port.name] for port in signature.inputs]
+            results = xla.call_module(arguments, version=9, module=text, Tout=types, Sout=shapes, platforms=["CPU"])
+            return dict(zip((port.name for port in signature.outputs), results, strict=True))
+
+        compiled: _Call = tf.function(call, autograph=False, jit_compile=True)
+        return compiled
+
+    _open[key] = {signature.name: caller(signature, text) for signature, text in texts.items()}, []
+
+
+def parse_module(text: str) -> None:
+    """StableHLO's own parser and verifier run on the way to a portable artifact."""
+    require()
+    stablehlo = require("tensorflow.compiler.mlir.stablehlo.stablehlo")
+    stablehlo.serialize_portable_artifact_str(text, stablehlo.get_current_version())
+
+
+def run(key: int, signature: str, feeds: Mapping[str, Array], outputs: bool) -> tuple[dict[str, Array], float]:
+    tf, (calls, state) = require(), _open[key]
+    if signature not in calls:
+        raise RuntimeRefusal(f"The model has no signature {signature!r}. Compare it with the model that it came from.")
+    with failing_as(*_REFUSAL):
+        for variable, value in state:
+            variable.assign(value)
+        tensors = {name: tf.constant(values) for name, values in feeds.items()}
+        start = time.perf_counter()
+        results = calls[signature](tensors)
+        seconds = time.perf_counter() - start
+    return {name: np.asarray(tensor.numpy()) for name, tensor in results.items() if outputs}, seconds
+
+
+def close(key: int) -> None:
+    _open.pop(key, None)

@@ -1,0 +1,1 @@
+"""Writes, reads and runs StableHLO text."""
