@@ -247,6 +247,7 @@ def claiming(dims):
         (lambda: nested(28), "more than 24 deep"),
         (lambda: nested(1000), "more than 24 deep"),
         (lambda: doubling(22), "more than 1,000,000 nodes"),
+        (lambda: dense().SerializeToString().replace(b"Tanh", b"Ta\xffh"), "not UTF-8"),
         (lambda: 42, "no ONNX model"),
     ],
 )

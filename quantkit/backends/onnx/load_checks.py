@@ -72,6 +72,7 @@ def check_graph(model: ir.Model, *, has_custom_ops: bool) -> None:
         for value in (value for scope in (graph, *graph.subgraphs()) for value in scope.outputs):
             _check_defined(value, "An output")
         for node in graph.all_nodes():
+            _check_text(node.name, node.op_type, node.domain, *node.attributes, *(v.name for v in node.outputs))
             for operand in filter(None, node.inputs):
                 _check_defined(operand, f"An input of node {node.name!r}")
             if node.op_identifier() not in model.functions:
@@ -81,7 +82,14 @@ def check_graph(model: ir.Model, *, has_custom_ops: bool) -> None:
         _check_input(value)
 
 
+def _check_text(*names: object) -> None:
+    for name in names:
+        if isinstance(name, bytes):  # how protobuf hands out a string that it cannot decode
+            raise ModelError(f"The name {name[:80]!r} is not UTF-8. The model is damaged. Export it again.")
+
+
 def _check_defined(value: ir.Value, role: str) -> None:
+    _check_text(value.name)
     if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
         raise ModelError(f"{role}, {value.name!r}, comes from nowhere. The model is damaged. Export it again.")
 
@@ -117,6 +125,7 @@ def _check_against_schema(node: ir.Node, opset: int) -> None:
 
 
 def _check_input(value: ir.Value) -> None:
+    _check_text(value.name)
     if value.is_initializer():
         return
     if value.dtype in (None, ir.DataType.UNDEFINED):

@@ -1,12 +1,14 @@
 """Reads an untrusted ONNX file, or an object in memory, into a model of our own whose weights stay on disk."""
 
 import copy
+import logging
 import math
 import mmap
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
@@ -85,7 +87,8 @@ def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]
         check_tensor_size(tensor, spans[position].length if position in spans else None, label)
     map_outputs = _take_map_types(proto.graph)
     try:
-        model = ir.serde.deserialize_model(proto)
+        with _quiet(logging.getLogger(ir.serde.__name__)):  # what it warns of, `check_graph` refuses
+            model = ir.serde.deserialize_model(proto)
     except (ValueError, RuntimeError, TypeError) as error:
         raise ModelError(f"{label} is no valid ONNX model: {root_cause(error)}. Export it again.") from error
     model.graph.meta[MAP_OUTPUTS] = map_outputs
@@ -94,6 +97,15 @@ def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]
         stored = StoredTensor(data, span.offset, ir.DataType(tensor.data_type), ir.Shape(tensor.dims))
         model.graph.initializers[tensor.name].const_value = stored
     return model, size + _attach_external_data(model, path, label)
+
+
+@contextmanager
+def _quiet(logger: logging.Logger) -> Iterator[None]:
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _parse(file: BinaryIO, size: int, label: str) -> tuple[onnx.ModelProto, dict[int, wire.Span]]:

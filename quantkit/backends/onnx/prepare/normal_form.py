@@ -1,10 +1,12 @@
 """Gives a model unique names, no functions, and all its constants as initializers of the main graph."""
 
+from typing import cast
+
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
-from quantkit.backends.onnx.storage import graphs_of, root_cause
+from quantkit.backends.onnx.storage import graphs_of, is_large, root_cause
 from quantkit.errors import ModelError
 
 _CONSTANT_TYPES = {"value_float": ir.DataType.FLOAT, "value_int": ir.DataType.INT64, "value_string": ir.DataType.STRING}
@@ -23,6 +25,9 @@ def normalize(model: ir.Model) -> None:
         if scope is not graph:
             _hoist_initializers(scope, graph)
     _give_outputs_a_node(model)
+    for value in graph.initializers.values():  # the rules read these again and again, which a protobuf makes slow
+        if (small := value.const_value) is not None and not is_large(small) and small.dtype != ir.DataType.STRING:
+            value.const_value = ir.Tensor(small.numpy(), small.dtype)
 
 
 def restore_ports(prepared: ir.Model, source: ir.Model) -> None:
@@ -69,7 +74,7 @@ def _make_names_unique(model: ir.Model) -> None:
 def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     for name, attribute in node.attributes.items():
         if attribute.type == ir.AttributeType.TENSOR:
-            return attribute.as_tensor()
+            return cast(ir.TensorProtocol, attribute.value)  # as_tensor() takes longer than all else here
         if dtype := _CONSTANT_TYPES.get(name.removesuffix("s")):
             return ir.tensor(attribute.value, dtype)
     return None

@@ -167,8 +167,10 @@ def _write_affine(editor: Editor, node: ir.Node, factor: float, bias: Array) -> 
 
 
 def _crop(editor: Editor, node: ir.Node) -> None:
-    left, top, right, bottom = node.attributes.get_ints("border", [0] * 4)
-    size = node.attributes.get_ints("scale")
+    border, size = node.attributes.get_ints("border", ()), node.attributes.get_ints("scale", ())
+    if len(border) != 4 or len(size) not in (0, 2):
+        raise ModelError(f"The Crop {node.name!r} needs four borders, and two sizes or none. Export the model again.")
+    left, top, right, bottom = border
     ends = [top + size[0], left + size[1]] if size else [-bottom or ENDLESS, -right or ENDLESS]
     bounds = map(editor.ints, ([top, left], ends, [2, 3]))
     editor.replace(node.outputs[0], editor.add("Slice", node.inputs[0], *bounds))

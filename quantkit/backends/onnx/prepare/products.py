@@ -17,7 +17,7 @@ def _normalize_gemm(editor: Editor, node: ir.Node) -> bool:
     transposed = node.attributes.get_int("transB", 0)
     shape = sizes(right)
     width = shape[0 if transposed else -1] if shape else None
-    is_bias = addend is None or (addend.const_value is not None and sizes(addend) == (width,))
+    is_bias = addend is None or sizes(addend) == (width,)
     if node.outputs[0].dtype != ir.DataType.FLOAT:
         return False
     if alpha == beta == 1 and is_bias and not node.attributes.get_int("transA", 0):
