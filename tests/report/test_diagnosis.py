@@ -37,7 +37,11 @@ def test_uneven_channels(follow_advice):
 
 def test_the_shares_follow_where_the_noise_is_made():
     even = quantkit.quantize(chain(rotations(4)), rows(), recipe="minmax", eval_data=rows()).report
-    assert [unit.noise_share for unit in even.units] == pytest.approx([0.25] * 4, abs=0.1)
+    # All round their weights. The first also rounds the model's input, and the last leaves its output in float.
+    first, second, third, fourth = (unit.noise_share for unit in even.units)
+    assert second == pytest.approx(third, abs=0.05)
+    assert first - second == pytest.approx(third - fourth, abs=0.07)
+    assert first > second > fourth
     uneven = quantkit.quantize(chain_with_a_wide_channel(), rows(), recipe="minmax").report
     first, second, third, fourth = (unit.noise_share for unit in uneven.units)
     assert second > third > first + fourth
