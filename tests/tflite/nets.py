@@ -53,8 +53,8 @@ class Net:
 
     def op(self, op, *inputs, table=None, name=None, types=("FLOAT32",), version=1, **fields):
         name = name or f"{op.lower()}{len(self.body.nodes)}"
-        ones = (1,) * len(constant(inputs[0]).dims)
-        outputs = [Value(name=name + ":1" * i, type=type, dims=ones, shape=ones) for i, type in enumerate(types)]
+        guess = tuple(inputs[2]) if op == "SLICE" else (1,)  # this one kernel checks the shape that it is given
+        outputs = [Value(name=name + ":1" * i, type=type, dims=guess, shape=guess) for i, type in enumerate(types)]
         node = self.add(op, inputs, outputs, options(table, **fields) if table else None, version=version)
         fed = list(dict.fromkeys(value for value in node.operands if value.data is None and not value.is_variable))
         alone = Program(bodies=[Body(inputs=fed, outputs=outputs, nodes=[node])], entries=[])
@@ -95,8 +95,8 @@ class Net:
         fields = {"filterHeight": size, "filterWidth": size, "strideH": stride, "strideW": stride, **more}
         return self.op(op, x, table="Pool2D", **fields)
 
-    def concat(self, *parts, axis=-1):
-        return self.op("CONCATENATION", *parts, table="Concatenation", axis=axis)
+    def concat(self, *parts, axis=-1, **more):
+        return self.op("CONCATENATION", *parts, table="Concatenation", axis=axis, **more)
 
     def reshape(self, x, *shape):
         return self.op("RESHAPE", x, list(shape))

@@ -16,6 +16,7 @@ from quantkit.backends.tflite.prepare.passes import prepare
 from quantkit.backends.tflite.program import Value
 from quantkit.backends.tflite.schema import DTYPES
 from quantkit.backends.tflite.source import model_digest, model_file
+from quantkit.backends.tflite.twins import twin_groups
 from quantkit.errors import ModelError
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph
@@ -48,7 +49,7 @@ class TfliteBackend:
                 inputs=_ports(entry.inputs, program.bodies[entry.body].inputs),
                 outputs=_ports(entry.outputs, program.bodies[entry.body].outputs),
             )
-            for entry in program.entries
+            for entry, *_ in twin_groups(program)
         ]
         self.original = TfliteArtifact(self._file)
 

@@ -18,6 +18,7 @@ def executions(
     engines = dict.fromkeys(program.bodies[0].nodes, " (builtin)")
     engines |= dict.fromkeys(_delegated(program.bodies[0], partitions), " (XNNPACK)")
     carried = {edge.name: edge for edge in find_edges(program)}
+    dequantized = {value for node in program.nodes() if node.op == "DEQUANTIZE" for value in node.operands}
     found = {}
     for unit in graph.units:
         if unit.kind is Kind.STATE and (edge := carried.get(unit.name) or carried.get(next(iter(unit.outputs), ""))):
@@ -25,7 +26,7 @@ def executions(
             found[unit.name] = Execution(mode=Mode.STATIC if is_integer else Mode.FLOAT, kernel=unit.op)
         elif node := _kernel(unit, values.get(next(iter(unit.outputs), unit.name)), producers):
             kernel = (node.custom or node.op) + engines.get(node, "")
-            found[unit.name] = Execution(mode=_mode(unit, node, producers), kernel=kernel)
+            found[unit.name] = Execution(mode=_mode(unit, node, producers, dequantized), kernel=kernel)
     return found
 
 
@@ -52,12 +53,12 @@ def _kernel(unit: Unit, value: Value | None, producers: Mapping[Value, Node]) ->
     return None
 
 
-def _mode(unit: Unit, node: Node, producers: Mapping[Value, Node]) -> Mode:
+def _mode(unit: Unit, node: Node, producers: Mapping[Value, Node], dequantized: Collection[Value]) -> Mode:
     if unit.kind is Kind.EMBEDDING:
         table = node.input(1 if node.op == "EMBEDDING_LOOKUP" else 0)
-        result = node.outputs[0]
-        read_as_codes = result.grid and result.grid.scale != 1
-        return Mode.FLOAT if not (table and table.scales) else Mode.STATIC if read_as_codes else Mode.WEIGHT_ONLY
+        if not table or not table.scales:
+            return Mode.FLOAT
+        return Mode.WEIGHT_ONLY if node.outputs[0].is_float or node.outputs[0] in dequantized else Mode.STATIC
     if any(value.grid for value in (*node.operands, *node.outputs) if value.data is None):
         return Mode.STATIC
     if any(value.scales or value.parts for value in node.operands):

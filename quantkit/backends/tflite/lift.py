@@ -43,8 +43,15 @@ def lift(program: Program, *, for_micro: bool) -> Lifted:
     outputs = _floats([value for body in entered for value in body.outputs])
     ordered = list(_in_running_order(list(units.values()), [_state(*item) for item in edges.items()], inputs))
     shown = {*inputs, *outputs, *(name for unit in ordered for name in (*unit.inputs, *unit.outputs))}
+    measured = {node.operands[0] for node in program.nodes() if node.op in SHAPE_READERS}
     tensors = {
-        value.name: Tensor(shape=value.shape, constant=value.floats, pinned=value.pin, nested=body not in entered)
+        value.name: Tensor(
+            shape=value.shape,
+            constant=value.floats,
+            pinned=value.pin,
+            measured=value in measured,
+            nested=body not in entered,
+        )
         for body in program.bodies
         for value in body.values()
         if value.name in shown
@@ -70,11 +77,15 @@ def _state(name: str, edge: Edge) -> Unit:
 
 
 def _in_running_order(units: list[Unit], states: list[Unit], inputs: tuple[str, ...]) -> Iterator[Unit]:
-    """Each unit comes after those that write its inputs, except along the edge that closes a loop."""
+    """Each unit comes after those that write its inputs, except for a loop's results and a variable's writes."""
     producers = {name: unit for unit in (*units, *states) for name in unit.outputs if name not in inputs}
     seen: set[Unit] = set()
+
+    def earlier(unit: Unit) -> Iterator[str]:
+        return iter(unit.inputs[: {"WHILE": 1, "VAR_HANDLE": 0}.get(unit.op)])
+
     for start in (*units, *states):
-        path = [] if start in seen else [(start, iter(start.inputs))]
+        path = [] if start in seen else [(start, earlier(start))]
         seen.add(start)
         while path:
             pending = path[-1][1]
@@ -83,7 +94,7 @@ def _in_running_order(units: list[Unit], states: list[Unit], inputs: tuple[str, 
             )
             if before:
                 seen.add(before)
-                path.append((before, iter(before.inputs)))
+                path.append((before, earlier(before)))
             else:
                 yield path.pop()[0]
 

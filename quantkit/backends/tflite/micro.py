@@ -18,7 +18,7 @@ OPERATORS = frozenset(
 
 
 def check_for_micro(program: Program) -> None:
-    if len(program.entries) > 1:
+    if {entry.body for entry in program.entries} != {0}:
         raise ModelError("TFLite Micro runs one signature, and the model has several. Export each one by itself.")
     if missing := sorted({node.custom or node.op for node in program.nodes()} - OPERATORS):
         raise ModelError(

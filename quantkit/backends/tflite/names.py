@@ -36,7 +36,7 @@ class Namer:
 def shorten_names(program: Program) -> None:
     """Ports choose first, then activations that have a plain name, then fused ones, then constants."""
     wishes: dict[Value, str] = {}
-    for entry in program.entries:
+    for entry in sorted(program.entries, key=lambda entry: entry.body):
         body = program.bodies[entry.body]
         for ports, values in ((entry.inputs, body.inputs), (entry.outputs, body.outputs)):
             for name, position in ports.items():

@@ -4,6 +4,7 @@ from quantkit.backends.tflite.names import Namer
 from quantkit.backends.tflite.prepare import constants, fusion, pins, spelling, xnnpack
 from quantkit.backends.tflite.prepare.editing import Editor, drop_dead_nodes
 from quantkit.backends.tflite.program import Program
+from quantkit.backends.tflite.twins import merge_twins
 
 # These name tensors or operators by their place in the source, or the runtime that its float operators needed.
 _STALE_METADATA = (b"min_runtime_version", b"OfflineMemoryAllocation", b"model_control_dependencies")
@@ -11,6 +12,7 @@ _STALE_METADATA = (b"min_runtime_version", b"OfflineMemoryAllocation", b"model_c
 
 def prepare(program: Program, *, for_micro: bool) -> None:
     pins.refuse_if_quantized(program)
+    merge_twins(program)
     program.metadata = [(name, data) for name, data in program.metadata if name not in _STALE_METADATA]
     unique = Namer.beside(program)
     constants.sink_into_loops(program, unique)

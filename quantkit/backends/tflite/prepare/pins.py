@@ -22,7 +22,7 @@ def refuse_if_quantized(program: Program) -> None:
         producers = body.producers()
         for node in body.nodes:
             first = producers.get(node.operands[0]) if node.operands else None
-            pairs += bool(node.op == "DEQUANTIZE" and first and first.op == "QUANTIZE")
+            pairs += node.op == "FAKE_QUANT" or bool(node.op == "DEQUANTIZE" and first and first.op == "QUANTIZE")
             for value in filter(None, map(node.input, _WEIGHT_POSITIONS.get(node.op, ()))):
                 while value in producers and producers[value].op in ("DENSIFY", "DEQUANTIZE", "FAKE_QUANT", "QUANTIZE"):
                     value = producers[value].operands[0]

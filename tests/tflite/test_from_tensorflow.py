@@ -1,0 +1,87 @@
+"""TensorFlow's models on their way to TFLite. Each conversion starts TensorFlow anew, so there are few."""
+
+import numpy as np
+import pytest
+
+import quantkit
+from tests.tflite.nets import assert_close, interpreter, nodes_of, ops_of, quantize, run, worst_error
+
+tf = pytest.importorskip("tensorflow")
+keras = pytest.importorskip("keras")
+
+
+def draw(*shapes, count=16):
+    rng = np.random.default_rng(0)
+    return [tuple(rng.uniform(-1, 1, shape).astype(np.float32) for shape in shapes) for _ in range(count)]
+
+
+def image_model(package):
+    package.utils.set_random_seed(0)
+    layers, image = package.layers, package.Input((8, 8, 3), name="image")
+    x = layers.ReLU()(layers.BatchNormalization()(layers.DepthwiseConv2D(3, name="filter")(image)))
+    return package.Model(image, layers.Dense(10, name="logits")(layers.Flatten()(x)))
+
+
+@pytest.mark.parametrize("form", ["model.keras", "exported", "keras2.h5"])
+def test_each_keras_format_converts_and_is_close(tmp_path, form):
+    model = image_model(pytest.importorskip("tf_keras") if form.endswith(".h5") else keras)
+    path, samples = tmp_path / form, draw((1, 8, 8, 3))
+    model.export(path, verbose=False) if form == "exported" else model.save(path)
+    result = quantize(path, samples)
+    assert ops_of(result.model) == ["QUANTIZE", "DEPTHWISE_CONV_2D", "RESHAPE", "FULLY_CONNECTED", "DEQUANTIZE"]
+    assert "/filter" in result.report.units[0].name
+    expected = [[np.asarray(model(x))] for (x,) in samples]
+    assert worst_error(expected, [run(result.model, sample) for sample in samples]) < 0.03
+
+
+def test_a_live_model_keeps_the_names_and_order_of_its_ports():
+    keras.utils.set_random_seed(0)
+    z, a = keras.Input((6,), name="z"), keras.Input((6,), name="a")
+    outputs = [keras.layers.Dense(3, name=name)(x) for name, x in (("y2", z), ("y10", a), ("y1", z))]
+    model = keras.Model([z, a], outputs)
+    samples = [(small, 100 * large) for small, large in draw((2, 6), (2, 6))]
+    quantized = quantize(model, samples, io="int8").model
+    listed = interpreter(quantized).get_signature_list()["serving_default"]
+    assert (sorted(listed["inputs"]), sorted(listed["outputs"])) == (["a", "z"], ["y1", "y10", "y2"])
+    expected = [list(map(np.asarray, model(list(sample)))) for sample in samples]
+    assert worst_error(expected, [run(quantized, sample) for sample in samples]) < 0.03
+
+
+def test_a_frozen_graph_keeps_its_fake_quantization(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(3, 3, 2, 4)).astype(np.float32) / 4
+
+    @tf.function(input_signature=[tf.TensorSpec((1, 6, 6, 2), name="x")])
+    def trained(x):
+        fake = tf.quantization.fake_quant_with_min_max_args
+        return fake(tf.nn.conv2d(fake(x, -2, 2), fake(weights, -1, 1, narrow_range=True), 1, "SAME"), 0, 6)
+
+    (path := tmp_path / "frozen.pb").write_bytes(
+        trained.get_concrete_function().graph.as_graph_def().SerializeToString()
+    )
+    samples = draw((1, 6, 6, 2))
+    quantized = quantize(path, samples).model
+    assert ops_of(quantized) == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
+    (conv,) = nodes_of(quantized, "CONV_2D")
+    assert (conv.inputs[0].grid.scale, conv.outputs[0].grid.scale) == pytest.approx((4 / 255, 6 / 255))
+    np.testing.assert_allclose(conv.inputs[1].scales.scale, 1 / 127, rtol=1e-6)
+    assert worst_error([[trained(x).numpy()] for (x,) in samples], [run(quantized, s) for s in samples]) < 0.02
+
+
+def test_an_operator_that_tflite_lacks_is_named():
+    function = tf.function(tf.linalg.inv, input_signature=[tf.TensorSpec((3, 3))])
+    with pytest.raises(quantkit.QuantkitError, match="no operator for MatrixInverse"):
+        quantize(function, draw((3, 3)))
+
+
+@pytest.mark.parametrize(("layer", "stateful"), [("GRU", False), ("LSTM", False), ("LSTM", True)])
+def test_a_recurrent_layer_is_quantized_inside_its_loop(layer, stateful):
+    keras.utils.set_random_seed(0)
+    x = keras.Input(batch_shape=(1, 5, 3))
+    model = keras.Model(x, getattr(keras.layers, layer)(4, stateful=stateful)(x))
+    flatbuffer, samples = tf.lite.TFLiteConverter.from_keras_model(model).convert(), draw((1, 5, 3))
+    result = quantize(flatbuffer, samples)
+    assert "WHILE" in ops_of(result.model)
+    assert {node.inputs[1].type for node in nodes_of(result.model, "FULLY_CONNECTED")} == {"INT8"}
+    assert all(unit.reason for unit in result.report.units)
+    assert_close(flatbuffer, result.model, samples)
+    assert_close(flatbuffer, quantize(flatbuffer, samples, integer_only=True).model, samples, 0.06)
