@@ -10,7 +10,7 @@ from quantkit.model.arithmetic import Array
 
 # Few patches for many columns show directions that are only chance, so damping grows with columns over patches.
 _DAMPING, _DAMPING_PER_SHORTFALL, _OWN_DAMPING_PER_SHORTFALL = 0.01, 0.03, 0.3
-TIED = 1.0
+_LOOKUP_SHARE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ def covariances(sources: Sequence[Source], columns: Array, *, is_table: bool) ->
                 covariance += mean[:, :, None] * mean[:, None, :]
         diagonal = np.einsum("gii->gi", covariance)
         if is_table:  # a lookup feels every error alike
-            diagonal += np.median(diagonal) * TIED
+            diagonal += np.median(diagonal) * _LOOKUP_SHARE
         typical = (diagonal / columns[:, span] ** 2).mean(1, keepdims=True)
         factors = 1 / (columns[:, span] * np.sqrt(np.where(typical > 1e-30, typical, 1)))
         covariance *= factors[:, :, None]

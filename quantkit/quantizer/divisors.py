@@ -131,9 +131,10 @@ class DivisorSearch:
         may_clip = is_written or any(choices[unit.name].mode is Mode.STATIC for unit in group.readers)
         for name, indices in group.channels.items():
             if observed_channels(self._stats, name):
-                profile, reservoir = self._tensor(name), self.reservoir(name, centred)
-                usual = _usual_peak(reservoir) if reservoir else profile.peak
-                np.maximum.at(peaks, indices, profile.reach if may_clip else usual)
+                profile = self._tensor(name)
+                centre = self.centre(name) if centred and self._stats.tensors[name].reservoir else 0
+                peak = np.maximum(centre - profile.low, profile.high - centre)
+                np.maximum.at(peaks, indices, profile.reach if may_clip else peak)
                 np.maximum.at(deviations, indices, np.sqrt(profile.variance))
         for unit in group.readers:
             np.maximum.at(weights, group.channels[unit.inputs[0]], _bounded(self._reader(unit).channel_sizes))
@@ -170,12 +171,6 @@ class DivisorSearch:
         if unit.name not in self._readers:
             self._readers[unit.name] = ReaderProfile.of(self._job, unit, self._tensor(unit.inputs[0]).variance)
         return self._readers[unit.name]
-
-
-def _usual_peak(reservoir: Reservoir) -> Array:
-    """Between the mean and the largest of the samples' peaks: a dynamic range pays for a rare one only rarely."""
-    peaks = np.maximum(-reservoir.low, reservoir.high, dtype=np.float64)
-    return np.asarray(np.mean(peaks**4, 0) ** 0.25)
 
 
 def _bounded(values: Array) -> Array:

@@ -14,7 +14,7 @@ from quantkit.quantizer.job import Job
 
 _SAMPLED_WEIGHTS = 1 << 18
 _COMPENSATED_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
-TIED_W = 1.0
+_LOOKUP_SHARE = 0.1  # how much an error in a tied table counts in its lookups, against the same in the output layer
 _PAIRED_STEP = 1.25  # how much bounded pairs widen a step
 # A row is never scaled up by more than this against the typical one, so that a flat row cannot set the shared range.
 ROW_FLOOR = 0.25
@@ -36,19 +36,15 @@ class ChannelProfile:
         shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
         mean = (centres * shares).sum(1, keepdims=True)
         return cls(
-            low=np.minimum(histogram.low, 0).astype(np.float64),
-            high=np.maximum(histogram.high, 0).astype(np.float64),
+            low=histogram.low.astype(np.float64),
+            high=histogram.high.astype(np.float64),
             reach=_reach(histogram.half_peaks.astype(np.float64)),
             variance=((centres - mean) ** 2 * shares).sum(1),
             active=(shares * (centres != 0)).sum(1),
         )
 
-    @property
-    def peak(self) -> Array:
-        return np.asarray(np.maximum(-self.low, self.high))
-
     def static_step(self, divisors: Array) -> float:
-        return float((self.high / divisors).max() - (self.low / divisors).min()) / 255
+        return float((self.high / divisors).max(initial=0) - (self.low / divisors).min(initial=0)) / 255
 
 
 def _reach(half_peaks: Array) -> Array:
@@ -101,7 +97,7 @@ class ReaderProfile:
         exposure = variance * (weights.shape[2] / signal)
         exposure *= _COMPENSATED_SHARE if settings.rounding == "compensated" else 1
         if len(job.sharers[unit.weights.key]) > 1:  # a tied table hands the same errors to its lookups
-            exposure += TIED_W / (power.sum() or 1.0)
+            exposure += _LOOKUP_SHARE / (power.sum() or 1.0)
         type = job.weight_type(unit)
         paired = settings.bounded_pairs and job.kernel(unit).saturates and type.bits == 8
         return cls(
