@@ -79,10 +79,13 @@ def write_stats(path: Path, content: Content) -> None:
         arrays[f"moments/{index}/mean"] = moments.mean
         arrays |= {f"moments/{index}/{block}": scatter for block, scatter in enumerate(moments.scatter)}
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors makes the file anew, readable by its owner alone
     try:
         safetensors.numpy.save_file(contiguous, path, {_HEADER_KEY: msgspec.json.encode(header).decode()})
     except safetensors.SafetensorError as error:  # a full disk, say
         raise OSError(str(error)) from error
+    path.chmod(usual_mode)
 
 
 def read_stats(path: Path) -> Content:
@@ -133,6 +136,8 @@ def _read_moments(entry: _MomentsEntry, index: int, arrays: Mapping[str, Array])
     groups, k = mean.shape
     blocks = [arrays[f"moments/{index}/{block}"] for block in range(entry.blocks)]
     scatter = tuple(_checked(block, np.float32, (groups, *block.shape[-1:] * 2)) for block in blocks)
+    if any((np.einsum("gii->gi", block) < 0).any() for block in scatter):
+        raise ValueError("a variance is negative")
     if scatter and sum(block.shape[-1] for block in scatter) != k:
         raise ValueError("a covariance has the wrong size")
     return Moments(count=entry.count, mean=_checked(mean, np.float64, (groups, k)), scatter=scatter)
