@@ -15,6 +15,7 @@ class Moments:
     count: int
     mean: Array  # [groups, k] float64
     scatter: tuple[Array, ...]  # blocks [groups, b, b] along the diagonal, which together span k; or none
+    # Only a block's lower triangle counts. The rest may hold anything.
 
     @classmethod
     def of(cls, patches: Array, block: int, earlier: "Moments | None" = None) -> Self:
@@ -24,17 +25,16 @@ class Moments:
         """
         groups, count, k = patches.shape
         mean = patches.mean(1, dtype=np.float64)
-        centred = np.zeros((groups, count + 1, k), np.float32)
-        np.subtract(patches, mean[:, None].astype(np.float32), out=centred[:, :count])
-        if earlier:
-            # One more row accounts for the distance between the two means.
-            centred[:, count], mean, count = _pooled(earlier, mean, count)
-        scatter = []
-        for index, start in enumerate(range(0, k, block) if block else ()):
-            columns = centred[..., start : start + block]
-            product = columns.swapaxes(1, 2) @ columns
-            scatter.append(np.add(earlier.scatter[index], product, out=earlier.scatter[index]) if earlier else product)
-        return cls(count=count, mean=mean, scatter=tuple(scatter))
+        # One more row accounts for the distance between the two means.
+        gap, joint_mean, joint_count = _pooled(earlier, mean, count) if earlier else (np.zeros_like(mean), mean, count)
+        spans = [slice(start, min(start + block, k)) for start in range(0, k, block)] if block else []
+        scatter = earlier.scatter if earlier else tuple(np.zeros((groups, *[s.stop - s.start] * 2), "f") for s in spans)
+        for span, total in zip(spans, scatter, strict=True):
+            centred = np.empty((groups, count + 1, total.shape[-1]), np.float32)
+            np.subtract(patches[..., span], mean[:, None, span].astype(np.float32), out=centred[:, :count])
+            centred[:, count] = gap[:, span]
+            _add_products(total, centred)
+        return cls(count=joint_count, mean=joint_mean, scatter=scatter)
 
     def merge(self, other: "Moments") -> "Moments":
         gap, mean, count = _pooled(self, other.mean, other.count)
@@ -50,3 +50,11 @@ def _pooled(first: Moments, mean: Array, count: int) -> tuple[Array, Array, int]
     """The vector whose outer product joins two scatters, and the joint mean and count."""
     total, gap = first.count + count, mean - first.mean
     return (gap * np.sqrt(first.count * count / total)).astype(np.float32), first.mean + gap * (count / total), total
+
+
+def _add_products(total: Array, rows: Array) -> None:
+    """Adds rows.T @ rows for each group, in place: a wide product would take longer to copy than to compute."""
+    from scipy.linalg.blas import ssyrk  # slow to import, and `minmax` never needs it
+
+    for group_total, group_rows in zip(total, rows, strict=True):
+        ssyrk(1.0, group_rows.T, beta=1.0, c=group_total.T, overwrite_c=True)

@@ -32,7 +32,8 @@ def covariances(sources: Sequence[Source], columns: Array, *, is_table: bool) ->
     for index, first in enumerate(sources[0].moments.scatter):
         span, covariance = slice(start, start + first.shape[-1]), np.zeros_like(first)
         for source in sources:
-            covariance += source.moments.scatter[index]
+            lower = source.moments.scatter[index]
+            covariance += np.where(np.tri(first.shape[-1], dtype=bool), lower, lower.swapaxes(1, 2))
             if not source.mean_is_corrected:
                 mean = (source.moments.mean[:, span] * np.sqrt(source.moments.count)).astype(np.float32)
                 covariance += mean[:, :, None] * mean[:, None, :]

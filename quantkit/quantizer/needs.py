@@ -1,5 +1,6 @@
 """Works out which statistics a recipe needs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -11,7 +12,7 @@ from quantkit.quantizer.channels import may_rescale
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.placement import place
 
-_WIDEST_BLOCK = 4608
+_WIDEST_BLOCK = 3072
 _COVARIANCE_BYTES = 1 << 30  # for all units together; past it, covariances keep narrower diagonal blocks
 
 
@@ -57,7 +58,7 @@ def wishes_for(job: Job) -> Wishes:
     return Wishes(
         tensors={name: Detail.EXTREMES if graph.tensors[name].nested else kept for name, kept in tensors.items()},
         channel_axes={name: graph.tensors[name].channel_axis for name in tensors},
-        moments={patching: min(block, patching.k) if wanted else 0 for patching, wanted in covariances.items()},
+        moments={patching: _evenly(patching.k, block) if wanted else 0 for patching, wanted in covariances.items()},
     )
 
 
@@ -68,9 +69,13 @@ def _reads_patches(job: Job, unit: Unit) -> bool:
     return not job.graph.tensors[unit.inputs[0]].nested
 
 
+def _evenly(k: int, widest: int) -> int:
+    return math.ceil(k / math.ceil(k / widest))
+
+
 def _block_width(covariances: Mapping[Patching, bool]) -> int:
     wanted = [patching for patching, needed in covariances.items() if needed]
     block = _WIDEST_BLOCK
-    while block > 72 and sum(4 * p.groups * p.k * min(p.k, block) for p in wanted) > _COVARIANCE_BYTES:
+    while block > 96 and sum(4 * p.groups * p.k * min(p.k, block) for p in wanted) > _COVARIANCE_BYTES:
         block //= 2
     return block

@@ -84,6 +84,11 @@ def round_compensated(weights: Array, grid: WeightGrid, covariances: Iterable[Ar
 
 def _feedback(covariance: Array, order: Array) -> Array:
     """Row j holds the shares of the errors of the columns after j that column j takes over."""
-    factor = np.linalg.cholesky(covariance.take(order, 1).take(order, 2), upper=True)
-    factor /= np.einsum("gii->gi", factor)[..., None].copy()
-    return np.asarray(factor, np.float32)
+    from scipy.linalg.lapack import spotrf  # slow to import, and nearest rounding never needs it
+
+    factors = covariance.take(order, 1).take(order, 2)
+    for factor in factors:
+        if spotrf(factor.T, lower=True, overwrite_a=True)[1]:  # no covariance, to float32: nothing is pushed onward
+            factor[:] = np.eye(len(factor))
+    factors /= np.einsum("gii->gi", factors)[..., None].copy()
+    return factors

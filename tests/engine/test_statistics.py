@@ -113,7 +113,8 @@ def test_moments_add_up_to_the_covariance_even_far_from_zero(seed, cut, block):
     ):
         assert found.mean == pytest.approx(patches.mean(1, dtype=np.float64))
         for start, scatter in zip(range(0, 7, block), found.scatter, strict=True):
-            assert scatter == pytest.approx(expected[:, start : start + block, start : start + block], abs=0.02)
+            wanted = expected[:, start : start + block, start : start + block]
+            assert np.tril(scatter) == pytest.approx(np.tril(wanted), abs=0.02)
 
 
 @seeded
