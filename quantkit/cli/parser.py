@@ -107,7 +107,7 @@ def _add_data_flags(command: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="FILE", help="the model's tokenizer.json, for text")
     add("--column", type=_column, action="append", metavar="NAME|N", help="of a table's text; twice for pairs")
     add("--sample-rate", type=int, metavar="HZ", help="that the model expects of sound")
-    add("--count", type=int, metavar="N", help="how many samples to take (default: all arrays, or 256 of other data)")
+    add("--count", type=int, metavar="N", help="how many samples to take (default: all arrays, or 128 of other data)")
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> None:

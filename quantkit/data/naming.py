@@ -37,7 +37,8 @@ def _is_one_input(value: Sequence[object], port: Port) -> bool:
     if port.sequence:
         return not (value and isinstance(value[0], tuple | list))
     if all(np.isscalar(part) for part in value):
-        return len(value) != 1 or port.shape != ()
+        is_labelled_text = len({isinstance(part, str | bytes) for part in value}) > 1
+        return not is_labelled_text and port.shape != ()
     return all(isinstance(part, tuple | list) for part in value)
 
 

@@ -5,7 +5,7 @@ import itertools
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, overload
 
@@ -50,6 +50,8 @@ class _Store:
             self._file.write(packed)
             self._file.flush()
         except OSError as error:
+            with suppress(OSError):  # closing it later would try to write again, and hide this error
+                self._file.close()
             raise OutputError(
                 f"Cannot copy the samples to {tempfile.gettempdir()}: {error.strerror}. "
                 "Give fewer samples, or set TMPDIR to a folder with room."

@@ -91,9 +91,9 @@ def test_a_large_folder_is_sampled_from_all_classes_and_says_so(tmp_path):
             Image.new("RGB", (2, 2), (shade, index, 0)).save(tmp_path / name / f"{index}.bmp")
             (tmp_path / name / f"{index}.txt").touch()
     feeds, warnings = spooled(tmp_path, LAST, normalize="none")
-    assert len(feeds) == 256
+    assert len(feeds) == 128
     assert "Skipped 300 stray" in warnings[0]
-    assert "256 of the 300" in warnings[1]
+    assert "128 of the 300" in warnings[1]
     assert {found[0, 0, 0, 0] for found in column(tmp_path, LAST, normalize="none", count=10)} == {0, 1}
 
 

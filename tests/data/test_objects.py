@@ -154,6 +154,36 @@ def test_scalars_strings_sequences_and_optional_inputs():
     }
 
 
+def test_a_label_beside_a_string_does_not_become_text():
+    assert column([("good", 1)], port(shape=(None,), dtype=object))[0].tolist() == ["good"]
+
+
+def test_a_data_loader_that_collated_plain_lists():
+    class Tensor(list):
+        detach = None
+
+    class Collated(Loader):
+        def __iter__(self):
+            return iter([{"x": [Tensor([1]), Tensor([2])]}])
+
+    with pytest.raises(DataError, match="with_format"):
+        spooled(Collated(), port(shape=(None, None)))
+
+
+def test_a_full_disk_under_the_spool():
+    script = """
+import resource
+from quantkit.errors import OutputError
+from tests.data.spooling import np, spooled
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+try:
+    spooled(np.ones((100, 4)))
+except OutputError as error:
+    print(error)
+"""
+    assert "TMPDIR" in subprocess.check_output([sys.executable, "-B", "-c", script], text=True)
+
+
 def test_bfloat16_input():
     import ml_dtypes
 

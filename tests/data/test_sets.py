@@ -47,7 +47,9 @@ def test_worked_sets_and_those_of_version_1(folder, name):
 
 
 def test_a_flag_wins_over_the_set(folder):
-    (found,) = column(Path(shutil.copy(ROOT / "calibration/imagenet.toml", folder)), IMAGE, size=32, normalize="none")
+    (found,) = column(
+        shutil.copy(ROOT / "calibration/imagenet.toml", folder / "SET.TOML"), IMAGE, size=32, normalize="none"
+    )
     np.testing.assert_array_equal(found[0, :, 31, 31], COLOUR)
 
 

@@ -58,6 +58,14 @@ def test_a_damaged_recording_is_named(tmp_path):
             spooled(tmp_path, OPEN, normalize="signed")
 
 
+@pytest.mark.parametrize("rate", [1, 2**31 - 1])
+def test_a_header_that_claims_an_absurd_rate(tmp_path, rate):
+    soundfile.write(path := tmp_path / "a.wav", tone(16000), 16000)
+    path.write_bytes(path.read_bytes()[:24] + rate.to_bytes(4, "little") + path.read_bytes()[28:])
+    with pytest.raises(DataError, match=rf"a\.wav is damaged.*{rate} Hz"):
+        spooled(tmp_path, OPEN, normalize="signed", sample_rate=16000)
+
+
 def test_a_model_that_takes_a_spectrogram(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(16000), 16000)
     with pytest.raises(DataError, match="spectrogram"):

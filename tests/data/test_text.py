@@ -58,6 +58,7 @@ def test_columns_by_name_by_number_and_in_pairs(tmp_path):
         ("a.txt", "cafe".encode("utf-16-le"), "UTF-16"),
         pytest.param("a.txt", b"a" * (MAX_LINE + 1), "a line of over", id="endless line"),
         ("a.csv", "id,body\n1,good\n", r"no column.*'body'.*--column"),
+        ("a.csv", "body,sort\ngood,review\nbad,blog\n", r"no column.*'body'"),
         ("a.csv", "text,question\na,b\n", "several columns"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.csv", "text,label\ngood, very good,1\n", "line 2.*quotes"),

@@ -6,25 +6,22 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 import quantkit
 from tests.cli.small_models import images, save_classifier, save_language_model
+from tests.tflite.nets import Net
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 @pytest.fixture(scope="module")
-def keras_model():
-    import keras
-
-    keras.utils.set_random_seed(0)
-    layers = keras.layers.Conv2D(8, 3, activation="relu"), keras.layers.Flatten(), keras.layers.Dense(10)
-    return keras.Sequential([keras.Input((8, 8, 3), batch_size=1), *layers])
+def tflite_model():
+    net = Net()
+    return net.build(net.dense(net.reshape(net.conv(net.input((1, 8, 8, 3))), 1, 512), 10, bias=net.normal(10)))
 
 
 def tflite_tensors(result):
-    from ai_edge_litert.interpreter import Interpreter
-
     return Interpreter(model_content=result.model).get_tensor_details()
 
 
@@ -37,20 +34,20 @@ def test_each_recipe_has_a_test():
     assert all(f"test_{path.stem}" in globals() for path in RECIPES.glob("*.toml"))
 
 
-def test_microcontroller(keras_model):
+def test_microcontroller(tflite_model):
     data = np.moveaxis(images(), 1, -1)
-    result = quantkit.quantize(keras_model, data, recipe=RECIPES / "microcontroller.toml", target="tflite-micro")
+    result = quantkit.quantize(tflite_model, data, recipe=RECIPES / "microcontroller.toml", target="tflite-micro")
     tensors = tflite_tensors(result)
     assert {tensor["dtype"] for tensor in tensors} == {np.int8, np.int32}
     scales = {tuple(tensor["shape"]): len(tensor["quantization_parameters"]["scales"]) for tensor in tensors}
-    assert (scales[8, 3, 3, 3], scales[10, 288]) == (8, 1)
+    assert (scales[8, 3, 3, 3], scales[10, 512]) == (8, 1)
     assert result.report.sqnr_db > 25
 
 
-def test_npu_16bit(keras_model):
-    result = quantkit.quantize(keras_model, np.moveaxis(images(), 1, -1), recipe=RECIPES / "npu_16bit.toml")
+def test_npu_16bit(tflite_model):
+    result = quantkit.quantize(tflite_model, np.moveaxis(images(), 1, -1), recipe=RECIPES / "npu_16bit.toml")
     types = {tuple(tensor["shape"]): tensor["dtype"] for tensor in tflite_tensors(result)}
-    assert (types[1, 6, 6, 8], types[8, 3, 3, 3]) == (np.int16, np.int8)
+    assert (types[1, 8, 8, 8], types[8, 3, 3, 3]) == (np.int16, np.int8)
     assert result.report.sqnr_db > 25
 
 
@@ -74,5 +71,5 @@ def test_keep_float(tmp_path):
 def test_accuracy_budget(tmp_path):
     model, data = save_classifier(tmp_path / "model.onnx"), images(64)
     result = quantkit.quantize(model, data, recipe=RECIPES / "accuracy_budget.toml")
-    assert quantkit.quantize(model, data).report.sqnr_db < 40 <= result.report.sqnr_db
+    assert quantkit.quantize(model, data).report.sqnr_db < 45 <= result.report.sqnr_db
     assert set(modes(result, tmp_path).values()) != {"float"}

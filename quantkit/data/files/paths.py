@@ -12,7 +12,7 @@ from quantkit.data.item import Item, Warn, pick, required, show_ports
 from quantkit.errors import DataError
 from quantkit.model.signature import Port
 
-DEFAULT_COUNT = 256  # of images, texts and recordings; arrays were made for the purpose, so all are taken
+DEFAULT_COUNT = 128  # of images, texts and recordings; arrays were made for the purpose, so all are taken
 KEYS = {
     Medium.ARRAYS: (),
     Medium.IMAGES: (

@@ -12,6 +12,7 @@ from quantkit.errors import DataError
 from quantkit.tables import convert_table, read_table
 
 VERSION = 1
+MIN_RATE, MAX_RATE = 50, 768_000
 Count = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=1, le=16384)]
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a union of a bounded int and a tuple of fixed length.
@@ -42,7 +43,7 @@ class CalibrationSet:
     tokenizer: str | None = None
     column: Column | Annotated[tuple[Column, ...], Meta(min_length=1, max_length=2)] | None = None
     length: Annotated[int, Meta(ge=1, le=2**24)] | None = None  # in tokens, or in frames of sound
-    sample_rate: Annotated[int, Meta(ge=1000, le=768000)] | None = None
+    sample_rate: Annotated[int, Meta(ge=MIN_RATE, le=MAX_RATE)] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantkit.data.files.sets import CalibrationSet
+from quantkit.data.files.sets import MAX_RATE, MIN_RATE, CalibrationSet
 from quantkit.data.item import Warn, show_ports
 from quantkit.errors import DataError, missing_extra
 from quantkit.model.arithmetic import Array
@@ -55,6 +55,8 @@ class SoundReader:
             raise missing_extra("audio", "Reading sound") from error
         try:
             with soundfile.SoundFile(path) as file:
+                if not MIN_RATE <= file.samplerate <= MAX_RATE:
+                    raise ValueError(f"it claims {file.samplerate} Hz")
                 rate = self._rate_for(path, file.samplerate)
                 length = self._length or DEFAULT_SECONDS * rate
                 frames = min(file.frames, -(-length * file.samplerate // rate))

@@ -84,11 +84,11 @@ def _table_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int,
     try:
         for cells in rows:
             number = skip + rows.line_num
-            if not any(map(str.strip, cells)):
+            if not _filled(cells):
                 continue
             if width == 1:  # a lone column needs no quotes around its commas
                 cells = [separator.join(cells)]
-            if len(cells) <= max(*places, width > 1) or any(map(str.strip, cells[width:])):
+            if len(cells) <= max(*places, width > 1) or _filled(cells[width:]):
                 raise DataError(
                     f"{path}, line {number} does not have the first row's {width} cells, but {len(cells)}. "
                     f"Put quotes around a text that holds {separator!r}, and remove lines that are not rows."
@@ -105,17 +105,25 @@ def _find_header(path: Path, wanted: Sequence[int | str]) -> tuple[int, str, int
     headless = bool(wanted) and all(isinstance(column, int) for column in wanted)
     separators = ("\t" if path.suffix.lower() != ".csv" else ",") + ("" if headless else SEPARATORS)
     first: list[str] = []
+    widest = dict.fromkeys(separators, 0)
     for number, line in enumerate(top, 1):
         if not line.strip():
             continue
         splits = {each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in separators}
         first = first or max(splits.values(), key=len)
         for separator, cells in splits.items():
-            if (places := _places(cells, wanted, f"{path}, line {number}")) is not None:
+            # Below a line of as many cells, a cell that says "review" is data and no heading.
+            is_row = 1 < _filled(cells) <= widest[separator]
+            widest[separator] = max(widest[separator], _filled(cells))
+            if (wanted or not is_row) and (places := _places(cells, wanted, f"{path}, line {number}")) is not None:
                 return number - headless, separator, len(cells), places
         if headless:
             break
     raise _no_column(str(path), first, wanted)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _tabs_are_quoted(path: Path, skip: int) -> bool:
