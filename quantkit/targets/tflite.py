@@ -28,14 +28,18 @@ _KERNELS = {
     Kind.EMBEDDING: replace(_WEIGHTED, modes=(Mode.STATIC, Mode.WEIGHT_ONLY)),
     Kind.RECURRENT: Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY)),
     Kind.PRODUCT: replace(_FREE, symmetric_inputs=(1,)),  # or XNNPACK refuses it
-    **dict.fromkeys((Kind.ADD, Kind.SUB, Kind.MUL, Kind.MEAN, Kind.CLAMP, Kind.LEAKY_RELU, Kind.POINTWISE), _FREE),
-    **dict.fromkeys((Kind.CONCAT, Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.AVERAGE_POOL), _SAME),
-    **dict.fromkeys((Kind.RESIZE, Kind.MAXIMUM, Kind.STATE), _SAME),
+    **dict.fromkeys((Kind.ADD, Kind.SUB, Kind.MUL, Kind.MEAN, Kind.LEAKY_RELU), _FREE),
+    **dict.fromkeys((Kind.CONCAT, Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.RESIZE, Kind.MAXIMUM, Kind.STATE), _SAME),
     Kind.SIGMOID: _fixed(1 / 256, -128, 1 / 32768),
-    Kind.SOFTMAX: _fixed(1 / 256, -128, 1 / 32768),
     Kind.TANH: _fixed(1 / 128, 0, 1 / 32768),
-    Kind.L2_NORM: _fixed(1 / 128, 0),
     Kind.LOG_SOFTMAX: _fixed(1 / 16, 127),
+    # XNNPACK takes these only in float, and the builtin int8 kernels are slow. Between a DEQUANTIZE and a QUANTIZE,
+    # it runs a function of one value as quickly as a table lookup.
+    Kind.CLAMP: replace(_FREE, speedup=0.02),
+    Kind.POINTWISE: replace(_FREE, speedup=0.03),
+    Kind.AVERAGE_POOL: replace(_SAME, speedup=0.1),
+    Kind.SOFTMAX: replace(_fixed(1 / 256, -128, 1 / 32768), speedup=0.15),
+    Kind.L2_NORM: replace(_fixed(1 / 128, 0), speedup=0.1),
 }
 
 LITERT = Target(

@@ -8,6 +8,7 @@ import pytest
 
 import quantkit
 from quantkit.backends.tflite.program import Program
+from tests.tflite.examples import EXAMPLES
 from tests.tflite.nets import (
     RELU,
     Net,
@@ -267,7 +268,7 @@ def test_16x8_leaves_an_operator_without_a_kernel_in_float(op):
     hidden = net.dense(x, weights=net.rng.uniform(0.1, 0.2, (8, 8)))
     result = net.op(op, hidden, name="tricky") if op == "RSQRT" else net.binary(op, hidden, x, name="tricky")
     model, samples = net.build(net.dense(result)), net.samples(low=1, high=2)
-    result = quantize(model, samples, activations="int16")
+    result = quantize(model, samples, activations="int16", mode="static")
     assert modes(result)["tricky"] == ("static" if op == "RSQRT" else "float")
     grids = [value.grid for value in parse(result.model).bodies[0].values() if value.type == "INT16"]
     assert grids and not any(grid.zero_point for grid in grids)
@@ -316,6 +317,15 @@ def test_a_fused_activation_that_int8_ignores_keeps_the_unit_off_that_kernel():
     model = net.build(net.conv(net.input((1, 4, 4, 2)), activation=4))
     (unit,) = quantize(model, net.samples()).report.units
     assert unit.mode != "static" and "TANH" in unit.reason
+
+
+@pytest.mark.parametrize("op", ["PRELU", "HARD_SWISH", "AVERAGE_POOL_2D", "SOFTMAX"])
+def test_an_operator_whose_int8_form_xnnpack_refuses_runs_there_in_float(op):
+    net = Net()
+    model = net.build(net.conv(EXAMPLES[op](net, net.conv(net.input((1, 4, 4, 2))), None)))
+    units = quantize(model, net.samples()).report.units
+    assert [unit.mode for unit in units] == ["static", "float", "static"]
+    assert units[1].kernel == f"{op} (XNNPACK)" and "slower" in units[1].reason
 
 
 def test_the_report_says_what_xnnpack_took():

@@ -12,6 +12,7 @@ from quantkit.backends.tflite.lift import BORDER_OPS, Lifted, operands
 from quantkit.backends.tflite.ops import SHAPE_READERS, Row, row_of
 from quantkit.backends.tflite.program import Body, Node, Program, Scales, Value
 from quantkit.backends.tflite.weights import as_stored
+from quantkit.backends.tflite.windows import with_folded_width
 from quantkit.model.arithmetic import Array, IntType
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
@@ -89,7 +90,7 @@ class _Emitter:
 
     def _quantized(self, node: Node, unit: Unit, row: Row, plan: UnitPlan) -> None:
         forms, results = self._forms, node.outputs
-        weights = dict(as_stored(node, row, plan.weights, unit.name)) if plan.weights else {}
+        weights = dict(as_stored(node, row, plan, unit.name)) if plan.weights else {}
         places = operands(node, unit)
         wanted: dict[int, Form] = dict(zip(places, plan.inputs, strict=False))
         for place, value in enumerate(node.inputs):
@@ -113,11 +114,13 @@ class _Emitter:
         grids = iter(plan.outputs)
         if plan.output_factors is None:
             node.outputs = [forms.write(value, next(grids, None) if value.is_float else None) for value in results]
-            forms.nodes.append(node)
         else:
             node.outputs = [results[0].on_grid(f"{unit.name};unscaled", next(grids, None))]
-            forms.nodes.append(node)
-            forms.multiply(forms.dequantize(node.outputs[0]), plan.output_factors, forms.write(results[0], None))
+        forms.nodes += with_folded_width(node, plan.relayout) if plan.relayout else [node]
+        if plan.output_factors is not None:
+            forms.multiply(
+                forms.dequantize(forms.nodes[-1].outputs[0]), plan.output_factors, forms.write(results[0], None)
+            )
 
     def _lookup(self, node: Node, plan: UnitPlan, table: Value) -> None:
         """Rows are looked up as codes. With a scale for each row, the scales are looked up too."""
@@ -146,11 +149,11 @@ def _bias(unit: Unit, plan: UnitPlan, weights: Value) -> Value | None:
     name = f"{unit.name};b"
     if plan.mode is not Mode.STATIC:
         return None if plan.bias is None else Value.constant(name, plan.bias.astype(np.float32))
-    assert weights.scales and unit.weights
+    assert weights.scales and plan.weights
     codes = plan.bias_codes
     if codes is None:  # the convolutions' integer kernels need one
         codes = np.zeros(
-            math.prod(unit.weights.shape[:2]), np.int64 if plan.inputs[0].type is IntType.I16 else np.int32
+            math.prod(plan.weights.codes.shape[:2]), np.int64 if plan.inputs[0].type is IntType.I16 else np.int32
         )
     return Value.constant(name, codes, Scales.symmetric(np.float32(plan.inputs[0].scale) * weights.scales.scale))
 

@@ -8,6 +8,8 @@ from quantkit.backends.tflite.program import Body, Node, Program, Value
 from quantkit.model.backend import Execution
 from quantkit.model.graph import Graph, Kind, Mode, Unit
 
+_EPILOGUES = ("QUANTIZE", "DEQUANTIZE", "MUL", "RESHAPE")  # conversions, channel factors and a folded width
+
 
 def executions(
     program: Program, graph: Graph, partitions: Sequence[tuple[Collection[int], Collection[int]]]
@@ -44,10 +46,10 @@ def _delegated(body: Body, partitions: Sequence[tuple[Collection[int], Collectio
 
 
 def _kernel(unit: Unit, value: Value | None, producers: Mapping[Value, Node]) -> Node | None:
-    """The node that computes the unit, before any conversions and channel factors."""
+    """The node that computes the unit."""
     while value and value in producers:
         node = producers[value]
-        if node.op == unit.op or node.op not in ("QUANTIZE", "DEQUANTIZE", "MUL") or not node.operands:
+        if node.op == unit.op or node.op not in _EPILOGUES or not node.operands:
             return node if unit.kind is not Kind.STATE or node.op in EDGE_OPS else None
         value = node.operands[0]
     return None

@@ -9,7 +9,8 @@ from quantkit.backends.tflite.ops import CLAMP_OF_OP, CLAMPS, SHAPE_READERS, Lay
 from quantkit.backends.tflite.program import Node, Program, Value
 from quantkit.backends.tflite.schema import schema
 from quantkit.backends.tflite.weights import stored_weights, view_of
-from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit, Window
+from quantkit.backends.tflite.windows import window_of
+from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
 
 BORDER_OPS = ("QUANTIZE", "DEQUANTIZE")
 _QUANTIZED_MODES = (Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY)
@@ -167,7 +168,7 @@ def _with_weights(unit: Unit, node: Node, row: Row, layout: Layout) -> Unit:
         weights=view_of(node, row),
         bias=bias.floats.ravel() if bias and bias.floats is not None else None,
         takes_bias=layout.bias is not None,
-        window=_window(node) if row.kind in (Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE) else None,
+        window=window_of(node) if row.kind in (Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE) else None,
         clamp=UNCLAMPED if row.kind is Kind.RECURRENT else unit.clamp,
     )
 
@@ -176,14 +177,3 @@ def _data_inputs(node: Node, row: Row, data: Value) -> tuple[str, ...]:
     if row.kind is not Kind.RECURRENT:
         return (data.name,)
     return _floats([data, *(value for value in node.operands[1:] if value.data is None and not value.is_variable)])
-
-
-def _window(node: Node) -> Window:
-    dims, table = node.operands[1].dims, node.options
-    axes, size = ("DHW", dims[:3]) if node.op == "CONV_3D" else ("HW", dims[1:3])
-    return Window(
-        size=size,
-        strides=tuple(getattr(table, f"stride{axis}") for axis in axes),
-        dilations=tuple(getattr(table, f"dilation{axis}Factor", 1) for axis in axes),
-        pads=None if table.padding == schema.Padding.SAME else ((0, 0),) * len(axes),
-    )

@@ -8,8 +8,9 @@ import numpy as np
 
 from quantkit.backends.tflite.ops import Layout, Row
 from quantkit.backends.tflite.program import Node, Scales, Value
-from quantkit.model.arithmetic import Array, QuantizedWeights
+from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Weights
+from quantkit.model.plan import UnitPlan
 
 
 def stored_weights(node: Node, layout: Layout) -> dict[int, Value]:
@@ -55,16 +56,18 @@ def _groups(node: Node, row: Row, weights: Value) -> int:
     return 1
 
 
-def as_stored(node: Node, row: Row, weights: QuantizedWeights, name: str) -> Iterator[tuple[int, Value]]:
+def as_stored(node: Node, row: Row, plan: UnitPlan, name: str) -> Iterator[tuple[int, Value]]:
     """The int8 constants for the node's weight inputs, by position."""
-    layout = row.layout
-    assert layout
+    layout, weights = row.layout, plan.weights
+    assert layout and weights
     for group, (position, old) in enumerate(stored_weights(node, layout).items()):
         if row.kind is Kind.RECURRENT:
             codes = weights.codes[group, 0, : math.prod(old.dims)].reshape(old.dims)
             scales = Scales.symmetric(weights.scale[group, 0])
         else:
             channels_first = (old.dims[layout.axis], *np.delete(old.dims, layout.axis))
+            if plan.relayout:
+                channels_first = (weights.codes.shape[1], *plan.relayout.window.size, -1)
             codes = np.moveaxis(weights.codes.reshape(channels_first), 0, layout.axis)
             scales = Scales.symmetric(weights.scale.ravel()[: None if weights.per_channel else 1], layout.axis)
         yield position, Value.constant(f"{name};w{group or ''}", codes, scales)

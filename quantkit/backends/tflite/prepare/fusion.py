@@ -6,6 +6,7 @@ from quantkit.backends.tflite.ops import CLAMPS, ROWS
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, constant_operand
 from quantkit.backends.tflite.program import Node, Scales
 from quantkit.backends.tflite.schema import schema
+from quantkit.backends.tflite.windows import same_pads
 
 _LINEAR = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _CLAMPING = (*_LINEAR, "ADD", "SUB", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D")
@@ -98,8 +99,7 @@ def fold_pad(node: Node, editor: Editor) -> list[Node] | None:
     for size, taps, (stride, dilation) in zip(source.shape[1:3], weights.dims[1:3], steps, strict=True):
         if stride < 1 or (size is None and stride > 1):
             return None
-        total = max(0, (taps - 1) * dilation - ((size or 1) - 1) % stride)
-        same.append([total // 2, total - total // 2])
+        same.append(list(same_pads(size or 1, taps, stride, dilation)))
     if amounts.data.tolist() != [*same, [0, 0]]:
         return None
     node.inputs[0] = source

@@ -1,0 +1,42 @@
+"""A convolution with few input channels reads neighbouring cells as one, and gives the same codes."""
+
+import numpy as np
+from hypothesis import Phase, example, given, settings
+from hypothesis import strategies as st
+
+from tests.tflite.nets import SAME, VALID, Net, nodes_of, quantize, run
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate])
+@given(
+    st.sampled_from([(1, 9), (None, 9), (1, None), (None, None)]),
+    st.sampled_from([8, 12, 14, 15]),
+    st.integers(1, 4),
+    st.sampled_from([4, 8, 16]),
+    st.integers(2, 7),
+    st.integers(1, 2),
+    st.sampled_from([SAME, VALID]),
+)
+@example((None, None), 12, 3, 16, 3, 2, VALID)
+def test_folding_changes_no_output(leading, width, channels, outputs, size, stride, padding):
+    net = Net()
+    x = net.input((1, 9, width, channels))
+    y = net.conv(x, outputs, size, stride, padding=padding)
+    for value in (x, y):
+        value.shape = (leading[0], leading[1] and value.dims[1], *value.dims[2:])
+    model, samples = net.build(y), net.samples(4)
+    # Micro's table folds nothing.
+    folded, plain = (
+        quantize(model, samples, target=target, equalize=False, rounding="nearest").model
+        for target in ("litert", "tflite-micro")
+    )
+    sample = [net.normal(leading[0] or 2, leading[1] or 11, width, channels)]
+    np.testing.assert_array_equal(run(folded, sample, plain=True), run(plain, sample, plain=True))
+
+
+def test_a_strided_stem_of_three_channels_fills_the_lanes():
+    net = Net()
+    model = net.build(net.conv(net.input((None, 16, 16, 3)), 8, stride=2))
+    result = quantize(model, net.samples())
+    assert nodes_of(result.model, "CONV_2D")[0].inputs[1].dims == (16, 3, 2, 12)
+    assert result.report.units[0].kernel == "CONV_2D (XNNPACK)"
