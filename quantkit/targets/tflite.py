@@ -21,7 +21,7 @@ def _fixed(scale: float, zero_point: int, scale_16: float | None = None) -> Kern
 
 
 _KERNELS = {
-    Kind.CONV: _WEIGHTED,
+    Kind.CONV: replace(_WEIGHTED, lanes=(8, 16)),  # of XNNPACK with VNNI or i8mm
     Kind.DEPTHWISE: replace(_WEIGHTED, modes=(Mode.STATIC, Mode.WEIGHT_ONLY)),  # XNNPACK refuses its hybrid form
     Kind.CONV_TRANSPOSE: _WEIGHTED,
     Kind.MATMUL: _WEIGHTED,
@@ -57,7 +57,7 @@ LITERT = Target(
 
 # No hybrid kernels, and weights that were dequantized would not fit in RAM.
 _MICRO_KERNELS = {
-    kind: replace(kernel, modes=(Mode.STATIC,), symmetric_inputs=())
+    kind: replace(kernel, modes=(Mode.STATIC,), symmetric_inputs=(), lanes=None)
     for kind, kernel in _KERNELS.items()
     if Mode.STATIC in kernel.modes
 } | {

@@ -45,7 +45,15 @@ def computed_flatten(net, x):
     return flat
 
 
+def spelled_prelu(net, x):
+    negative = net.binary("MUL", net.binary("MUL", net.binary("SUB", x, net.op("ABS", x)), CHANNELS), 0.5)
+    return net.binary("ADD", net.op("RELU", x), negative)
+
+
 REWRITES = {
+    "prelu by abs": (spelled_prelu, ["PRELU"]),
+    "leaky relu by maximum": (lambda n, x: n.binary("MAXIMUM", n.binary("MUL", x, 0.1), x), ["LEAKY_RELU"]),
+    "a steeper maximum stays": (lambda n, x: n.binary("MAXIMUM", n.binary("MUL", x, 2.0), x), ["MUL", "MAXIMUM"]),
     "factor and offset": (lambda n, x: n.binary("ADD", n.binary("MUL", n.conv(x), CHANNELS), CHANNELS), [CONV]),
     "subtracted from a constant": (lambda n, x: n.binary("SUB", CHANNELS, n.depthwise(x)), ["DEPTHWISE_CONV_2D"]),
     "offset with its activation": (

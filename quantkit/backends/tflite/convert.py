@@ -5,15 +5,19 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from quantkit.backends.tensorflow.load import load_signatures
+from quantkit.backends.tensorflow.load import SignatureFunction, load_signatures
 from quantkit.backends.tensorflow.runtime import require
 from quantkit.backends.tflite.worker import Worker
 from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource
+from quantkit.model.graph import Shape
 from quantkit.model.signature import Signature
 
 MAX_SECONDS = 3600
+_KEEPING_SHAPE = frozenset({"Add", "AddV2", "Cast", "Identity", "MirrorPad", "Mul", "Pad", "RealDiv", "Sub"})
+_LAYERS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul"})
 
 
 def convert(source: ModelSource, path: Path) -> Sequence[Signature]:
@@ -36,6 +40,9 @@ def convert(source: ModelSource, path: Path) -> Sequence[Signature]:
 
 def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signature]:
     loaded = load_signatures(source)
+    if any(port.shape is None for signature in loaded.signatures for port in signature.inputs):
+        functions = {name: _with_ranks(function) for name, function in loaded.functions.items()}
+        loaded = dataclasses.replace(loaded, functions=functions, folder=None)
     folder = loaded.as_saved_model(scratch)
     converter = require().lite.TFLiteConverter.from_saved_model(str(folder), list(loaded.functions))
     try:
@@ -45,6 +52,33 @@ def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signatu
     except Exception as error:
         raise ModelError(f"TensorFlow cannot convert the model to TFLite: {_cause(str(error))}") from None
     return loaded.signatures
+
+
+def _with_ranks(function: SignatureFunction) -> SignatureFunction:
+    """TFLite needs the rank of an input, which old graphs leave open. The first layer's weights tell it."""
+    tf = require()
+    frozen = require("tensorflow.python.framework.convert_to_constants").convert_variables_to_constants_v2(
+        function.concrete
+    )
+    specs = [
+        tf.TensorSpec(_shape_for_first_layer(tensor) if port.shape is None else port.shape, port.dtype, port.name)
+        for port, tensor in zip(function.signature.inputs, frozen.inputs, strict=False)
+    ]
+    traced = tf.function(lambda *feeds: function.call(*feeds), input_signature=specs, autograph=False)
+    return dataclasses.replace(function, concrete=traced.get_concrete_function())
+
+
+def _shape_for_first_layer(tensor: Any) -> Shape | None:
+    reached, seen = [tensor], set()
+    for source in reached:
+        for op in source.consumers():
+            if op.type in _KEEPING_SHAPE and op not in seen:
+                seen.add(op)
+                reached.append(op.outputs[0])
+            elif op.type in _LAYERS and op.inputs[0] is source and (weights := op.inputs[1].shape).rank:
+                transposed = op.type == "MatMul" and op.get_attr("transpose_b")
+                return (*[None] * (weights.rank - 1), weights[-1 if transposed else -2])
+    return None
 
 
 def _cause(message: str) -> str:

@@ -1,7 +1,7 @@
 """The order of the rewrites."""
 
 from quantkit.backends.tflite.names import Namer
-from quantkit.backends.tflite.prepare import constants, fusion, pins, spelling, xnnpack
+from quantkit.backends.tflite.prepare import constants, fusion, kinks, pins, spelling, xnnpack
 from quantkit.backends.tflite.prepare.editing import Editor, drop_dead_nodes
 from quantkit.backends.tflite.program import Program
 from quantkit.backends.tflite.twins import merge_twins
@@ -22,6 +22,8 @@ def prepare(program: Program, *, for_micro: bool) -> None:
     for body in (program.bodies[index] for index in program.reached()):
         pins.absorb_pairs(body)
         Editor(body, unique).apply(spelling.RULES)
+        Editor(body, unique).apply(kinks.RULES)
+        drop_dead_nodes(body)
         Editor(body, unique).apply(fusion.RULES)
         if not for_micro:
             Editor(body, unique).apply(xnnpack.RULES)
