@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
+# ONNX Runtime reports usage unless told not to.
+export ORT_DISABLE_TELEMETRY = 1
+
 .PHONY: setup test lint demo
 
 setup: $(INSTALLED)
@@ -10,12 +13,13 @@ setup: $(INSTALLED)
 $(INSTALLED): setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[all,dev]"
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[all,dev]"
 	touch $@
 
 # A file's tests share a worker, and with it their models and the import of their runtime.
+# The workers fill the cores, so NumPy's own threads would only spin.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

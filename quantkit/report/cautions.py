@@ -1,19 +1,12 @@
 """The warnings that verification adds to a report. Each says what is wrong and what to do."""
 
-from collections.abc import Iterator, Mapping, Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from quantkit.model.graph import Mode
-from quantkit.model.signature import Sample
 from quantkit.model.target import Target
 from quantkit.report.contest import Contest
 from quantkit.report.facts import FAR_DB, UnitFacts
 from quantkit.report.wording import counted, some
-
-_CLIPPED_SHARE = 0.01  # of an input's values
-_MARGIN = 0.25  # of the calibrated span: other samples of the same kind reach a little further
-_SHRUNK = 16  # times narrower than the calibrated span leaves an input 4 of its 8 bits
 
 
 def about_results(contest: Contest, target: Target) -> Iterator[str]:
@@ -48,26 +41,6 @@ def about_units(units: Sequence[UnitFacts]) -> Iterator[str]:
         yield f"Could not find {_listed(lost)} in the quantized file, so their mode is not confirmed."
     if all(unit.mode is Mode.FLOAT and not unit.fell_back for unit in units) and not lost:
         yield "No unit is quantized. Each unit's reason says why."
-
-
-def about_inputs(samples: Sequence[Sample], calibrated: Mapping[str, tuple[float, float]]) -> Iterator[str]:
-    """`calibrated` holds the range that the statistics saw, by port name."""
-    for name, (low, high) in calibrated.items():
-        margin = _MARGIN * (high - low)
-        outside, total, least, greatest = 0, 0, np.inf, -np.inf
-        for values in (sample.feeds[name] for sample in samples if name in sample.feeds):
-            if values.size:
-                outside += int(np.count_nonzero((values < low - margin) | (values > high + margin)))
-                total += values.size
-                least, greatest = min(least, float(values.min())), max(greatest, float(values.max()))
-        spans = (
-            f"the judged samples span {least:.4g} to {greatest:.4g}, but calibration saw {low:.4g} to {high:.4g}. "
-            "Preprocess both alike."
-        )
-        if outside > _CLIPPED_SHARE * total:
-            yield f"The input {name} clips, in {outside / total:.0%} of its values: {spans}"
-        elif total > 1 and 0 < (greatest - least) * _SHRUNK < high - low:
-            yield f"The input {name} uses little of its range: {spans}"
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """Finds the few units that cost the most fidelity or time, the likely cause, and recipe lines that would change it."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -52,7 +51,7 @@ class Diagnosis:
 
     def units(self) -> list[UnitFacts]:
         """The units that it was given, each with its share of the noise."""
-        shares: dict[str, float] = defaultdict(float)
+        shares = {name: 0.0 for name, mode in self._modes.items() if self._sources and mode is not Mode.FLOAT}
         for source in self._sources:
             shares[source.unit.name] += source.share
         return [replace(facts, noise_share=shares.get(name)) for name, facts in self._facts.items()]
@@ -107,7 +106,7 @@ class Diagnosis:
         off_grid = self._moved(sharers)
         is_chosen = self._plan is not None and self._modes[unit.name] is Mode.STATIC
         is_minmax = self._settings[unit.name].ranges == "minmax"
-        peaks = np.abs(rounding.extremes).max(0)
+        peaks = np.abs(rounding.stored.extremes).max(0)
         if rounding.clipping > 0.5:
             cause = f"Its {side} reaches {peaks.max():.3g}, and is cut off at {grid.low:.3g} to {grid.high:.3g}."
             if is_chosen and not is_minmax:

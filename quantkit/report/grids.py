@@ -18,21 +18,14 @@ class Rounding:
     """A tensor on a grid."""
 
     tensor: str
-    probe: Probe
+    stored: Probe  # the values as they meet the grid
+    divisors: Array  # per channel, or one for all: the float model's values were divided by these
     grid: QParams
-    divisors: Array  # per channel, or one for all: the grid holds the float model's values divided by these
-
-    @cached_property
-    def stored(self) -> Array:
-        return np.asarray(self.probe.expected / self.probe.per_pick(self.divisors))
-
-    @cached_property
-    def extremes(self) -> Array:
-        return np.asarray(self.probe.extremes / self.divisors)
 
     @cached_property
     def _error(self) -> Array:
-        return np.asarray(self.grid.dequantize(self.grid.quantize(self.stored)) - self.stored, np.float32)
+        values = self.stored.expected
+        return np.asarray(self.grid.dequantize(self.grid.quantize(values)) - values)
 
     @property
     def stored_noise(self) -> float:
@@ -41,7 +34,7 @@ class Rounding:
     @property
     def noise(self) -> float:
         """In the float model's units."""
-        return mean_square(self._error * self.probe.per_pick(self.divisors))
+        return mean_square(self._error * self.stored.per_pick(self.divisors))
 
     @property
     def clipping(self) -> float:
@@ -51,11 +44,12 @@ class Rounding:
     @property
     def crest(self) -> float:
         """The grid's reach over the values' root mean square."""
-        return float(max(-self.grid.low, self.grid.high) / (mean_square(self.stored) ** 0.5 or 1))
+        return float(max(-self.grid.low, self.grid.high) / (self.stored.power**0.5 or 1))
 
     def distribution(self, unit: str) -> Distribution:
         kept = self.grid.low, self.grid.high
-        values = np.append(self.stored, [self.extremes.min(), self.extremes.max()]).astype(np.float64)
+        extremes = self.stored.extremes
+        values = np.append(self.stored.expected, [extremes.min(), extremes.max()]).astype(np.float64)
         counts, edges = np.histogram(values, _BINS, (min(values.min(), kept[0]), max(values.max(), kept[1])))
         low, high = edges[[0, -1]].tolist()
         return Distribution(tensor=self.tensor, unit=unit, low=low, high=high, counts=counts.tolist(), kept=kept)

@@ -45,6 +45,11 @@ class Probe:
     def sqnr_db(self) -> float | None:
         return decibels(self.power, self.noise) if self.power and self.noise is not None else None
 
+    def rescaled(self, divisors: Array, offsets: Array) -> "Probe":
+        """The float values divided and then shifted, per channel, as a quantized model holds them."""
+        expected = self.expected / self.per_pick(divisors) + self.per_pick(offsets)
+        return replace(self, expected=expected, actual=None, extremes=self.extremes / divisors + offsets)
+
     def per_pick(self, per_channel: Array) -> Array:
         return np.asarray(np.broadcast_to(per_channel, self.extremes.shape[1])[self.channels])
 
@@ -67,7 +72,7 @@ def probe(
     count = max(_FEWEST_PICKS, _MOST_KEPT // (len(names) * len(samples)))
     with backend.observe(names, ()) as observe:
         picked = [_picks(observe(sample), graph, count) for sample in samples]
-    with quantized.open(taps=[name for name in names if name in graph.producers]) as runner:
+    with quantized.open(taps=names) as runner:
         for sample, probes in zip(samples, picked, strict=True):
             probes |= _with_actual(probes, runner.tap(sample), divisors)
     parts = defaultdict(list)

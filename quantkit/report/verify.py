@@ -14,7 +14,7 @@ from quantkit.model.signature import Sample
 from quantkit.model.target import Target
 from quantkit.model.work import multiplies, tensor_sizes
 from quantkit.recipe.settings import Recipe
-from quantkit.report import cautions
+from quantkit.report import cautions, inputs
 from quantkit.report.contest import LARGE_MODEL, hold_contest
 from quantkit.report.diagnosis import Diagnosis
 from quantkit.report.facts import OperatorTime, UnitFacts
@@ -56,8 +56,11 @@ def verify(
     notes = list(quantized.notes)
     if len(judged) < len(samples):
         notes.append(f"To stay quick, verification took {len(judged)} of the {len(samples)} samples, evenly spread.")
+    if judged and any(graph.tensors[name].nested for unit in graph.units if unit.weights for name in unit.outputs):
+        notes.append("Units inside loops and branches get no error figure, so the diagnosis cannot name them.")
+    probed = _spread(judged, _PROBED_SAMPLES)
     try:
-        probes = probe(backend, quantized, _spread(judged, _PROBED_SAMPLES), sizes, plan.divisors if plan else {})
+        probes = probe(backend, quantized, probed, sizes, plan.divisors if plan else {})
     except RuntimeRefusal as refusal:  # the file itself runs, so the verdict stands
         probes = {}
         notes.append(f"The error of each unit could not be measured: {refusal}")
@@ -67,7 +70,7 @@ def verify(
     found = [
         *warnings,
         *(plan.warnings if plan else ()),
-        *cautions.about_inputs(judged, _calibrated_inputs(backend, stats)),
+        *(inputs.against_stats(backend, judged, stats) if stats else inputs.against_file(backend, probed, probes)),
         *cautions.about_results(contest, target),
         *cautions.about_units(units),
     ]
@@ -107,17 +110,6 @@ def _affordable(samples: Sequence[Sample], graph: Graph, sizes: Mapping[str, int
 def _spread(samples: Sequence[Sample], count: int) -> list[Sample]:
     """From the first sample to the last, so that a data set sorted by class or signature is met all over."""
     return [samples[round(index)] for index in np.linspace(0, len(samples) - 1, min(count, len(samples))).tolist()]
-
-
-def _calibrated_inputs(backend: Backend, stats: Stats | None) -> dict[str, tuple[float, float]]:
-    seen = stats.tensors if stats else {}
-    return {
-        port.name: (seen[name].low, seen[name].high)
-        for signature in backend.signatures
-        for port in signature.inputs
-        for name in (*port.aliases, port.name)
-        if name in seen and name in backend.graph.inputs
-    }
 
 
 def _integer_share(units: Sequence[UnitFacts]) -> float | None:

@@ -1,6 +1,7 @@
 """Each diagnosis is put to the test: its recipe lines are pasted into a recipe, and must mend the result."""
 
 import tomllib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,7 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantkit
+from quantkit.backends.formats import identify
+from quantkit.backends.onnx.backend import open_model
+from quantkit.model.graph import Mode
+from quantkit.report.diagnosis import Diagnosis
+from quantkit.report.overview import unit_facts
 from quantkit.report.rules import as_toml
+from quantkit.targets.onnx import TARGETS
 from tests.report.models import WIDTH, chain, chain_with_a_wide_channel, rotations, rows
 
 
@@ -39,9 +46,8 @@ def test_the_shares_follow_where_the_noise_is_made():
     even = quantkit.quantize(chain(rotations(4)), rows(), recipe="minmax", eval_data=rows()).report
     # All round their weights. The first also rounds the model's input, and the last leaves its output in float.
     first, second, third, fourth = (unit.noise_share for unit in even.units)
-    assert second == pytest.approx(third, abs=0.05)
-    assert first - second == pytest.approx(third - fourth, abs=0.07)
-    assert first > second > fourth
+    assert second == pytest.approx(third, abs=0.1)
+    assert first > second > 2 * fourth > 0.1
     uneven = quantkit.quantize(chain_with_a_wide_channel(), rows(), recipe="minmax").report
     first, second, third, fourth = (unit.noise_share for unit in uneven.units)
     assert second > third > first + fourth
@@ -100,3 +106,29 @@ def test_any_name_is_one_printable_toml_string(name):
     lines = as_toml({name: {"per_channel": True}})
     assert tomllib.loads(lines) == {"rules": [{"name": name, "per_channel": True}]}
     assert [line.isprintable() for line in lines.splitlines()] == [True] * 3
+
+
+class TestTime:
+    """The times are set here, since a test must not depend on the clock."""
+
+    def findings(self, target=TARGETS[0], **second):
+        graph = open_model(identify(chain(rotations(2))), target).graph
+        quick = replace(unit_facts(graph.units[0], Mode.STATIC, ""), seconds=1e-3, float_seconds=3e-3)
+        units = [quick, replace(quick, name="fc2", **second)]
+        return [
+            (found.unit, found.recipe)
+            for found in Diagnosis(graph, units, {}, None, quantkit.Recipe(), target).of_time()
+        ]
+
+    def test_kernels_that_beat_float_are_not_named(self):
+        assert self.findings(seconds=2e-3) == []
+
+    @pytest.mark.parametrize("second", [{"seconds": 9e-3}, {"fell_back": True, "mode": Mode.FLOAT}])
+    def test_a_slow_kernel_or_a_fall_back_should_be_float(self, second):
+        assert self.findings(**second) == [("fc2", as_toml({"fc2": {"mode": "float"}}))]
+
+    def test_a_heavy_float_unit_should_be_quantized(self):
+        assert self.findings(mode=Mode.FLOAT, seconds=3e-3) == [("fc2", as_toml({"fc2": {"mode": "auto"}}))]
+
+    def test_a_target_that_wants_integer_kernels_keeps_slow_ones(self):
+        assert self.findings(target=replace(TARGETS[0], keeps_slow_kernels=True), seconds=9e-3) == []

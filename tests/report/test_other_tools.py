@@ -64,3 +64,12 @@ def test_it_flags_a_quantized_operator_that_runs_in_float(quantized_by_onnxrunti
     assert report.units[0].fell_back
     assert report.integer_share == 0
     assert any("falls back to float for 1 unit (up)" in warning for warning in report.warnings)
+
+
+def test_it_flags_data_of_another_scale_than_the_file_was_calibrated_on(quantized_by_onnxruntime):
+    model = chain(rotations(2))
+    quantized = quantized_by_onnxruntime(model, rows(), reduce_range=True)
+    for factor in (1, 20):
+        report = quantkit.compare(model, quantized, [factor * sample for sample in rows(seed=2)])
+        assert any("The input x clips" in warning for warning in report.warnings) == (factor > 1)
+    assert (report.diagnosis[0].unit, "cut off" in report.diagnosis[0].cause) == ("fc1", True)
