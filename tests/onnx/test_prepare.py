@@ -253,6 +253,12 @@ def test_a_tied_table_is_stored_once():
     assert operators(result) == ["Gather", "Transpose", "MatMul"]
 
 
+def test_weights_that_are_reordered_by_slices_are_folded():
+    body = "a = Slice(w, start, middle) b = Slice(w, middle, end) c = Concat<axis=0>(b, a) y = MatMul(x, c)"
+    model = spell(f"(float[N,64] x) => (float[?,?] y) {{ {body} }}", w=normal(64, 64), start=[0], middle=[32], end=[64])
+    assert operators(prepared(model)) == ["MatMul"]
+
+
 def test_quantized_constants_are_not_folded():
     text = f"{ROWS} {{ q = QuantizeLinear(w, half, point) d = DequantizeLinear(q, half, point) y = MatMul(x, d) }}"
     result = prepared(spell(text, point=np.int8(0), **CONSTANTS))

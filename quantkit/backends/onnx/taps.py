@@ -73,9 +73,9 @@ def _codes_of(value: ir.Value) -> ir.Value | None:
     producer = value.producer()
     if port_grid(value):
         return value
-    if producer is None or value.is_graph_output():
+    if value.is_graph_output():
         return None
-    if producer.op_type == "DequantizeLinear":
+    if producer and producer.op_type == "DequantizeLinear":
         return producer.inputs[0]
     readers = value.consumers()
     if readers and all(reader.op_type == "QuantizeLinear" and reader.graph is value.graph for reader in readers):

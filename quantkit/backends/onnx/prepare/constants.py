@@ -82,7 +82,12 @@ def _fold_constants(editor: Editor, node: ir.Node) -> bool:
 
 def _is_freed(constant: ir.Value, node: ir.Node) -> bool:
     narrow = constant.dtype is not None and constant.dtype.is_integer() and constant.dtype.bitwidth <= 8
-    return constant.consumers() == (node,) and not (narrow and node.op_type == "Cast")
+    readers = constant.consumers()
+    if len(readers) > 1 and all(reader.op_type == "Slice" for reader in readers):
+        # Exporters reorder an LSTM's gates by slices, at times once in each of two branches.
+        constant.meta["sliced"] = constant.meta.get("sliced", 0) + math.prod(static(sizes(node.outputs[0])) or ())
+        return bool(constant.meta["sliced"] <= 2 * math.prod(static(sizes(constant)) or ()))
+    return readers == (node,) and not (narrow and node.op_type == "Cast")
 
 
 def _replace_by_constant(editor: Editor, output: ir.Value, values: Array | ir.TensorProtocol) -> bool:

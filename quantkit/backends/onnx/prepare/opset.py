@@ -50,7 +50,12 @@ def lift_opset(editor: Editor) -> None:
         for version, upgrade in _UPGRADES.get(node.op_type, ()) if node.domain == "" else ():
             if source < version:
                 editor.visit(node)
-                upgrade(editor, node)
+                try:
+                    upgrade(editor, node)
+                except (IndexError, TypeError, ValueError) as error:  # withdrawn operators have no schema to check by
+                    raise ModelError(
+                        f"The {node.op_type} {node.name!r} is malformed: {error}. Export again."
+                    ) from error
 
 
 def _to_inputs(*names: str | None, dtype: type = np.int64) -> Upgrade:
@@ -167,10 +172,8 @@ def _write_affine(editor: Editor, node: ir.Node, factor: float, bias: Array) -> 
 
 
 def _crop(editor: Editor, node: ir.Node) -> None:
-    border, size = node.attributes.get_ints("border", ()), node.attributes.get_ints("scale", ())
-    if len(border) != 4 or len(size) not in (0, 2):
-        raise ModelError(f"The Crop {node.name!r} needs four borders, and two sizes or none. Export the model again.")
-    left, top, right, bottom = border
+    left, top, right, bottom = node.attributes.get_ints("border", ())
+    size = node.attributes.get_ints("scale")
     ends = [top + size[0], left + size[1]] if size else [-bottom or ENDLESS, -right or ENDLESS]
     bounds = map(editor.ints, ([top, left], ends, [2, 3]))
     editor.replace(node.outputs[0], editor.add("Slice", node.inputs[0], *bounds))
