@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from quantkit.calibration.runner import gather
 from quantkit.calibration.stats import Stats

@@ -11,7 +11,7 @@ from typing import IO, Any, overload
 
 import msgspec
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from quantkit.data.batching import Batcher
 from quantkit.data.item import MAX_SAMPLES, Warn

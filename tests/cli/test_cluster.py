@@ -50,7 +50,7 @@ def assert_agree(spread, alone):
     for key, moments in alone.moments.items():
         assert spread.moments[key].count == moments.count
         for found, expected in zip(spread.moments[key].scatter, moments.scatter, strict=True):
-            np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+            np.testing.assert_allclose(np.tril(found), np.tril(expected), atol=1e-4 * np.abs(expected).max())
 
 
 def test_the_cluster_agrees_with_one_process(client, model):

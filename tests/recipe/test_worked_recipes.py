@@ -73,3 +73,9 @@ def test_accuracy_budget(tmp_path):
     result = quantkit.quantize(model, data, recipe=RECIPES / "accuracy_budget.toml")
     assert quantkit.quantize(model, data).report.sqnr_db < 45 <= result.report.sqnr_db
     assert set(modes(result, tmp_path).values()) != {"float"}
+
+
+def test_rules_can_name_the_only_units_to_quantize(tmp_path):
+    recipe = quantkit.Recipe(mode="float", rules=[quantkit.Rule(name="body", settings={"mode": "auto"})])
+    result = quantkit.quantize(save_classifier(tmp_path / "model.onnx"), images(), recipe=recipe)
+    assert [name for name, mode in modes(result, tmp_path).items() if mode != "float"] == ["body"]
