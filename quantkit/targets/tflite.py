@@ -62,6 +62,7 @@ _MICRO_KERNELS = {
     if Mode.STATIC in kernel.modes
 } | {
     Kind.MATMUL: replace(_FREE, per_channel=False),  # older releases read only the first scale of a Dense layer
+    Kind.EMBEDDING: _KERNELS[Kind.EMBEDDING],  # only the rows that are looked up are dequantized
     Kind.CLAMP: _SAME,  # its RELU6 ignores the output's scale
 }
 

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.backends.tflite.program import Program
+from quantkit.backends.tflite.program import Program, options
 from tests.tflite.examples import EXAMPLES
 from tests.tflite.nets import (
     RELU,
     Net,
     assert_close,
+    constant,
     interpreter,
+    like,
     modes,
     nodes_of,
     ops_of,
@@ -163,9 +165,30 @@ def test_a_computed_shape_needs_no_float_tensor():
 
 def test_empty_tensors_add_nothing_to_a_range():
     net = Net()
-    model = net.build(net.dense(net.concat(net.input((None, 8)), net.input((2, 8)), axis=0)))
+    model = net.build(net.dense(net.concat(net.input((None, 8)), np.zeros((0, 8)), net.input((2, 8)), axis=0)))
     samples = [(net.normal(length, 8), net.normal(2, 8)) for length in (0, 3, 0, 1)]
     assert_close(model, quantize(model, samples, integer_only=True).model, samples)
+
+
+def test_strings_and_integers_pass_through():
+    net = Net()
+    scores = net.dense(net.input((1, 8)), 3)
+    best = net.op("ARG_MAX", scores, 1, table="ArgMax", outputType=2, types=["INT32"])
+    label = like(best, "label")
+    label.type = "STRING"
+    net.add("GATHER", [net.input((3,), "labels", "STRING"), best], [label], options("Gather"))
+    samples = [(net.normal(1, 8), np.array(["cat", "dog", "Käfer"])) for _ in range(8)]
+    result = quantize(net.build(scores, label), samples)
+    assert result.report.units[0].mode == "static"
+    assert result.report.outputs["label"] > 100
+
+
+def test_a_model_that_computes_in_float16_is_told_what_to_do():
+    net = Net()
+    x = net.input((1, 8), type="FLOAT16")
+    dense = net.add("FULLY_CONNECTED", [x, constant(net.normal(8, 8), "float16")], [like(x)], options("FullyConnected"))
+    with pytest.raises(quantkit.QuantkitError, match="Export it in float32"):
+        quantize(net.build(*dense.outputs), recipe="dynamic")
 
 
 def test_an_inner_infinity_is_named_and_sets_no_scale():
@@ -304,10 +327,10 @@ def test_scale_rules_hold_and_clashes_are_requantized_once():
 )
 def test_a_small_device_gets_one_scale_for_dense_and_no_float_tensor(how):
     net = Net()
-    model = net.build(net.dense(net.reshape(net.conv(net.input((1, 4, 4, 2))), 1, 128), 10, bias=net.normal(10)))
+    model = net.build(net.dense(net.reshape(net.conv(net.input((1, 4, 4, 2)), 16), 1, 256), 10, bias=net.normal(10)))
     samples = net.samples()
     quantized = quantize(model, samples, integer_only=True, io="int8", **how).model
-    assert [nodes_of(quantized, op)[0].inputs[1].scales.scale.size for op in ("CONV_2D", "FULLY_CONNECTED")] == [8, 1]
+    assert [nodes_of(quantized, op)[0].inputs[1].scales.scale.size for op in ("CONV_2D", "FULLY_CONNECTED")] == [16, 1]
     assert not any(value.is_float for value in parse(quantized).bodies[0].values())
     assert_close(model, quantized, samples)
 

@@ -161,8 +161,8 @@ def _bias(unit: Unit, plan: UnitPlan, weights: Value) -> Value | None:
 def _set_kernel(node: Node, row: Row, plan: UnitPlan) -> None:
     """Sets the operator's version, and the options that choose among its kernels."""
     grids, version = (*plan.inputs, *plan.outputs), node.version
-    if plan.mode is Mode.DYNAMIC and row.layout:
-        version = row.layout.hybrid
+    if plan.mode is Mode.DYNAMIC and row.layout and plan.weights:
+        version = (0 if plan.weights.per_channel else row.layout.hybrid_per_tensor) or row.layout.hybrid
         if hasattr(node.options, "asymmetricQuantizeInputs"):
             node.set_options(asymmetricQuantizeInputs=True)
     elif grids and grids[0].type is IntType.I16:

@@ -55,7 +55,8 @@ class Forms:
             else:
                 source = self.as_written(value)
                 if form and source.grid and {form.type, source.grid.type} == {IntType.U8, IntType.I16}:
-                    source = self.read(value, None)  # no kernel converts between these two
+                    unsigned = form if form.type is IntType.U8 else source.grid
+                    source = self.read(value, unsigned.as_type(IntType.I8))  # no kernel converts between these two
                 self.convert(source, self._new(value, form, value in self._ports and self._ports[value] == form))
         return self._forms[value, form]
 

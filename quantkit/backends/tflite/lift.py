@@ -10,6 +10,7 @@ from quantkit.backends.tflite.program import Node, Program, Value
 from quantkit.backends.tflite.schema import schema
 from quantkit.backends.tflite.weights import stored_weights, view_of
 from quantkit.backends.tflite.windows import window_of
+from quantkit.errors import ModelError
 from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
 
 BORDER_OPS = ("QUANTIZE", "DEQUANTIZE")
@@ -32,6 +33,7 @@ def operands(node: Node, unit: Unit) -> dict[int, Value]:
 
 def lift(program: Program, *, for_micro: bool) -> Lifted:
     reached, unique = program.reached(), Namer()
+    _refuse_other_floats(program)
     units = {
         node: _unit(node, unique, for_micro)
         for index in reached
@@ -59,6 +61,13 @@ def lift(program: Program, *, for_micro: bool) -> Lifted:
     }
     graph = Graph(units=tuple(ordered), tensors=tensors, inputs=inputs, outputs=tuple(dict.fromkeys(outputs)))
     return Lifted(program=program, graph=graph, units=units, edges=edges)
+
+
+def _refuse_other_floats(program: Program) -> None:
+    for node in program.nodes():
+        row, types = row_of(node), {value.type for value in node.outputs}
+        if row and row.layout and (others := types & {"BFLOAT16", "FLOAT16", "FLOAT64"}):
+            raise ModelError(f"The model computes {node.op} in {others.pop().lower()}. Export it in float32.")
 
 
 def _floats(values: list[Value]) -> tuple[str, ...]:
@@ -121,6 +130,7 @@ def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
         kind=row.kind,
         clamp=CLAMP_OF_OP.get(node.op, CLAMPS.get(node.activation, UNCLAMPED)),
         keeps_channels=_has_one_channel_count(node) and row.keeps_channels(node),
+        flat_outside=row.flat_outside,
         sixteen_bit=bool(row.int16) and (16 in row.micro or not for_micro),
         refusals=dict(_refusals(node, row, for_micro)),
     )
@@ -155,7 +165,8 @@ def _refusals(node: Node, row: Row, for_micro: bool) -> Iterator[tuple[Mode, str
 
 
 def _has_one_channel_count(node: Node) -> bool:
-    values = [value for value in (*node.operands, *node.outputs) if value.is_float]
+    read = node.operands[:1] if node.op == "PRELU" else node.operands
+    values = [value for value in (*read, *node.outputs) if value.is_float]
     counts = {value.shape[-1] if value.shape and value.data is None else None for value in values}
     return len(counts) == 1 and None not in counts
 

@@ -77,6 +77,8 @@ def _program(model: Any, content: mmap.mmap) -> Program:
         )
         for subgraph, values in zip(model.subgraphs, tensors, strict=True)
     ]
+    for body in bodies:
+        _fill_empty_constants(body)
     entries = [_entry(stored, bodies, tensors) for stored in _listed(model.signatureDefs)] or [_sole_entry(bodies[0])]
     for body in (bodies[entry.body] for entry in entries):
         for value in (*body.inputs, *body.outputs):
@@ -89,6 +91,14 @@ def _program(model: Any, content: mmap.mmap) -> Program:
         metadata=[(name, empty if data is None else data) for name, data in metadata],
         description=model.description,
     )
+
+
+def _fill_empty_constants(body: Body) -> None:
+    """They have no buffer, like activations, but nothing writes them."""
+    written = {*body.inputs, *body.producers()}
+    for value in body.values():
+        if 0 in value.dims and value not in written and value.type in DTYPES:
+            value.data = np.empty(value.dims, DTYPES[value.type])
 
 
 def _values(tensors: Sequence[Any], buffers: Sequence[Array | None]) -> list[Value]:

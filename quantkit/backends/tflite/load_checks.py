@@ -5,7 +5,7 @@ from typing import Any
 
 from quantkit.backends.tflite.program import Body, Program, Value
 
-MAX_ELEMENTS = 1 << 33  # of one tensor
+MAX_ELEMENTS = (1 << 31) - 1  # of one tensor: the kernels count them in 32 bits
 MAX_RANK = 64
 MAX_NESTING = 32  # of loops and branches
 

@@ -20,6 +20,7 @@ class Layout:
     data: int | None = 0
     bias: int | None = 2
     hybrid: int = 0  # the operator's version with float activations and int8 weights; 0 if there is no such kernel
+    hybrid_per_tensor: int = 0  # where one scale takes an older version
 
 
 def _never(node: Node) -> bool:
@@ -35,6 +36,7 @@ class Row:
     # Whether it treats each index of the last axis by itself, given that this axis keeps its size.
     keeps_channels: Callable[[Node], bool] = _never
     layout: Layout | None = None
+    flat_outside: tuple[float, float] = UNCLAMPED
 
 
 def _always(node: Node) -> bool:
@@ -48,6 +50,10 @@ def _integers(node: Node, position: int) -> list[int] | None:
 
 def _last_axes(node: Node) -> set[int]:
     return {-1, len(node.operands[0].dims) - 1}
+
+
+def _has_constant_slope(node: Node) -> bool:
+    return node.operands[1].data is not None
 
 
 def _reduces_others(node: Node) -> bool:
@@ -75,11 +81,11 @@ _LSTM = (*range(1, 12), 16)  # gates, peepholes and projection
 _8, _BOTH = (8,), (8, 16)
 
 ROWS: dict[str, Row] = {
-    "CONV_2D": Row(Kind.CONV, 3, 4, _BOTH, layout=Layout(hybrid=5)),
+    "CONV_2D": Row(Kind.CONV, 3, 4, _BOTH, layout=Layout(hybrid=5, hybrid_per_tensor=2)),
     "CONV_3D": Row(Kind.CONV, 0, layout=Layout(axis=4)),
     "DEPTHWISE_CONV_2D": Row(Kind.DEPTHWISE, 3, 5, _BOTH, layout=Layout(axis=3, hybrid=6)),
     "TRANSPOSE_CONV": Row(Kind.CONV_TRANSPOSE, 3, 3, _BOTH, layout=Layout(data=2, bias=3, hybrid=3)),
-    "FULLY_CONNECTED": Row(Kind.MATMUL, 4, 7, _BOTH, layout=Layout(hybrid=12)),
+    "FULLY_CONNECTED": Row(Kind.MATMUL, 4, 7, _BOTH, layout=Layout(hybrid=12, hybrid_per_tensor=9)),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _recurrent(3, *_LSTM),
     "BIDIRECTIONAL_SEQUENCE_LSTM": _recurrent(3, *_LSTM, *range(18, 29), 33, *range(40, 48)),
     "LSTM": _recurrent(4, *_LSTM),
@@ -136,15 +142,15 @@ ROWS: dict[str, Row] = {
     "RELU_N1_TO_1": Row(Kind.CLAMP, 1),
     "RELU_0_TO_1": Row(Kind.CLAMP, 1),
     "LEAKY_RELU": Row(Kind.LEAKY_RELU, 1, 2, _BOTH, _always),
-    "PRELU": Row(Kind.POINTWISE, 1, 0, _8),
+    "PRELU": Row(Kind.POINTWISE, 1, 0, _8, _has_constant_slope),
     "LOGISTIC": Row(Kind.SIGMOID, 2, 3, _BOTH),
     "TANH": Row(Kind.TANH, 2, 3, _BOTH),
     "SOFTMAX": Row(Kind.SOFTMAX, 2, 3, _BOTH),
     "LOG_SOFTMAX": Row(Kind.LOG_SOFTMAX, 2, 0, _8),
     "L2_NORMALIZATION": Row(Kind.L2_NORM, 2, 0, _8),
-    "HARD_SWISH": Row(Kind.POINTWISE, 1, 0, _8),
+    "HARD_SWISH": Row(Kind.POINTWISE, 1, 0, _8, flat_outside=(-3, math.inf)),
     "ELU": Row(Kind.POINTWISE, 1, 0, _8),
-    "GELU": Row(Kind.POINTWISE, 2, 2),
+    "GELU": Row(Kind.POINTWISE, 2, 2, flat_outside=(-4, math.inf)),
     "ABS": Row(Kind.POINTWISE, 2, 3, _BOTH),
     "EXP": Row(Kind.POINTWISE, 2, 2),
     "LOG": Row(Kind.POINTWISE, 2, 2),

@@ -1,5 +1,7 @@
 """Chooses forms that XNNPACK takes in int8. Each operator that it refuses also splits its graph in two."""
 
+import math
+
 import numpy as np
 
 from quantkit.backends.tflite.prepare.editing import Editor, Rule
@@ -20,10 +22,12 @@ def global_pool_to_mean(node: Node, editor: Editor) -> list[Node] | None:
 
 def reshape_to_constant(node: Node, editor: Editor) -> list[Node] | None:
     """A shape with at most one unknown size needs no computing: that size is -1."""
-    source, shape = node.operands[0], node.outputs[0].shape
+    source, shape, size = node.operands[0], node.outputs[0].shape, math.prod(node.outputs[0].dims)
     is_computed = node.op != "RESHAPE" or any(value.data is None for value in node.operands[1:])
     if not is_computed or not source.is_float or not shape or shape.count(None) > 1 or 0 in shape:
         return None
+    if None not in shape and (None in (source.shape or (None,)) or math.prod(source.dims) != size):
+        return None  # an old file calls every shape static
     return [editor.reshape(source, node.outputs[0], shape)]
 
 
