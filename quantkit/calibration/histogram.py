@@ -22,6 +22,7 @@ class Histogram:
     low: Array  # [channels] float32; exact, also where the counts come from a sample of the values
     high: Array
     half_peaks: Array  # [2, channels]: the largest magnitude in each of two random halves of the samples
+    top: Array  # [channels] int32: the bin of the peak, where the window ends
     counts: Array  # [channels, 1 + 2 * width] int64: zeros, then positive, then negative values by rising magnitude
 
     @classmethod
@@ -29,25 +30,28 @@ class Histogram:
         """Counts float32 `rows`, [n, channels], which lie within `low` and `high`."""
         width, channels = octaves << precision, len(low)
         index = _bin_of(rows, precision)
-        index -= _bin_of(np.maximum(-low, high), precision) - width
+        top = top_bin(low, high, precision)
+        index -= top - width
         np.clip(index, 1, width, out=index)
         index += (rows < 0) * np.int32(width)
         index *= rows != 0
         index += np.arange(channels, dtype=np.int32) * (1 + 2 * width)
         counts = np.bincount(index.ravel(), minlength=channels * (1 + 2 * width))
-        return cls(precision=precision, low=low, high=high, half_peaks=half_peaks, counts=counts.reshape(channels, -1))
+        return cls(
+            precision=precision, low=low, high=high, half_peaks=half_peaks, top=top, counts=counts.reshape(channels, -1)
+        )
 
     def merge(self, other: "Histogram") -> "Histogram":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        top = _bin_of(np.maximum(-low, high), self.precision)
+        top = np.maximum(self.top, other.top)
         counts = self._counts_below(top) + other._counts_below(top)
         half_peaks = np.maximum(self.half_peaks, other.half_peaks)
-        return Histogram(precision=self.precision, low=low, high=high, half_peaks=half_peaks, counts=counts)
+        return Histogram(precision=self.precision, low=low, high=high, half_peaks=half_peaks, top=top, counts=counts)
 
     def bins(self) -> tuple[Array, Array]:
         """The centres, in rising order, and their counts. Both are [channels, bins]."""
         width = self._width
-        index = np.maximum(self._top[:, None] + np.arange(1 - width, 1, dtype=np.int32), 0)
+        index = np.maximum(self.top[:, None] + np.arange(1 - width, 1, dtype=np.int32), 0)
         shift = _MANTISSA_BITS - self.precision
         magnitudes = ((index << shift) | (1 << (shift - 1))).view(np.float32)
         centres = np.concatenate([-magnitudes[:, ::-1], np.zeros_like(magnitudes[:, :1]), magnitudes], 1)
@@ -58,13 +62,9 @@ class Histogram:
     def _width(self) -> int:
         return int(self.counts.shape[1]) // 2
 
-    @property
-    def _top(self) -> Array:
-        return _bin_of(np.maximum(-self.low, self.high), self.precision)
-
     def _counts_below(self, top: Array) -> Array:
         """The counts in the window that ends at `top`, which is nowhere lower than this one's."""
-        rise, width = top - self._top, self._width
+        rise, width = top - self.top, self._width
         moved = np.flatnonzero(rise)
         if not moved.size:
             return self.counts
@@ -74,6 +74,10 @@ class Histogram:
         counts = self.counts.copy()
         counts[moved] = np.bincount(place.ravel(), counts[moved].ravel(), place.size).reshape(place.shape)
         return counts
+
+
+def top_bin(low: Array, high: Array, precision: int) -> Array:
+    return _bin_of(np.maximum(-low, high), precision)
 
 
 def _bin_of(values: Array, precision: int) -> Array:

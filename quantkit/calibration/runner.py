@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from quantkit.calibration.collectors import MomentsCollector, TensorCollector
 from quantkit.calibration.stats import Stats

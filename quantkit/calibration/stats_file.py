@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from quantkit.calibration.histogram import Histogram
+from quantkit.calibration.histogram import Histogram, top_bin
 from quantkit.calibration.moments import Moments
 from quantkit.calibration.summary import Reservoir, TensorStats
 from quantkit.errors import DataError
@@ -21,6 +21,7 @@ from quantkit.model.arithmetic import Array
 VERSION = 1
 _HEADER_KEY = "quantkit_stats"
 _Count = Annotated[int, msgspec.Meta(ge=1)]
+_DERIVED = ("precision", "top")  # fields of a histogram that are not stored as arrays
 _FIGURES = ("samples", "low", "high", "low_sum", "high_sum", "values", "finite")
 
 
@@ -73,7 +74,7 @@ def write_stats(path: Path, content: Content) -> None:
         )
         for prefix, part in (("histogram", histogram), ("reservoir", reservoir)):
             fields = vars(part) if part else {}
-            arrays |= {f"{prefix}/{index}/{key}": value for key, value in fields.items() if key != "precision"}
+            arrays |= {f"{prefix}/{index}/{key}": value for key, value in fields.items() if key not in _DERIVED}
     for index, (key, moments) in enumerate(sorted(content.moments.items())):
         header.moments.append(_MomentsEntry(key=key, count=moments.count, blocks=len(moments.scatter)))
         arrays[f"moments/{index}/mean"] = moments.mean
@@ -118,7 +119,10 @@ def _read_tensor(entry: _TensorEntry, index: int, arrays: Mapping[str, Array]) -
         low, high = (_checked(arrays[f"histogram/{index}/{end}"], np.float32, (channels,)) for end in ("low", "high"))
         counts = _checked(counts, np.int64, (channels, bins | 1))
         halves = _checked(arrays[f"histogram/{index}/half_peaks"], np.float32, (2, channels))
-        histogram = Histogram(precision=entry.histogram_precision, low=low, high=high, half_peaks=halves, counts=counts)
+        top = top_bin(low, high, entry.histogram_precision)
+        histogram = Histogram(
+            precision=entry.histogram_precision, low=low, high=high, half_peaks=halves, top=top, counts=counts
+        )
     if entry.reservoir:
         rows = arrays[f"reservoir/{index}/rows"]
         n, _, channels = rows.shape

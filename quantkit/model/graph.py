@@ -107,7 +107,9 @@ class Unit:
     window: Window | None = None  # None with weights: each position of the input is a row of k values
     channel_axis: int = -1  # of the input and the output of a unit with weights: 1 or -1
     clamp: tuple[float, float] = UNCLAMPED  # the fused activation: (0, inf) is Relu
-    # Without weights: scaling channel c of all inputs by f > 0 scales just channel c of the output by f, clamp aside.
+    flat_outside: tuple[float, float] = UNCLAMPED  # of a pointwise function: (-3, inf) for hard-swish
+    # Without weights: scaling channel c of all inputs that are not constant by f > 0 scales just channel c of the
+    # output by f, clamp aside.
     keeps_channels: bool = False
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why

@@ -37,6 +37,9 @@ class Kernel:
     input_multiple: int = 1
     output_multiple: int = 1
     least_outputs: int = 1
+    # A kernel without a slow path pads each tap's input channels, and its output channels, to these. Its emitter takes
+    # a `UnitPlan.relayout` that folds cells.
+    lanes: tuple[int, int] | None = None
     speedup: float = 2.0  # of the integer kernel over float, roughly
 
 

@@ -77,11 +77,11 @@ def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelG
         ranged = any(choices[unit.name].mode is Mode.STATIC or (unit.weights and unit is not writer) for unit in units)
         return bool(observed_channels(stats, tensor)) or not (ranged or _is_capped(writer))
 
-    for tensors in connected(graph.tensors, ((*unit.inputs, *unit.outputs) for unit in carriers.values())):
+    for tensors in connected(graph.tensors, ((*job.activations(unit), *unit.outputs) for unit in carriers.values())):
         readers = [unit for tensor in tensors for unit in graph.readers(tensor) if unit.weights]
         if readers and all(map(is_closed, tensors)):
             inner = [graph.producers[tensor] for tensor in tensors if graph.producers[tensor].name in carriers]
-            channels = _number_channels(stats, tensors, inner)
+            channels = _number_channels(job, stats, tensors, inner)
             widths = [(unit.inputs[0], input_channels(unit)) for unit in readers]
             widths += [(name, output_channels(unit)) for name in tensors if (unit := graph.producers[name]).weights]
             if channels and all(len(channels[name]) == width > 1 for name, width in widths):
@@ -107,8 +107,8 @@ def _carries(job: Job, choices: Choices, stats: Stats, unit: Unit) -> bool:
     """Whether factors on the channels of the unit's inputs come out on its output."""
     if unit.weights or not (unit.inputs and unit.outputs) or not may_rescale(job, unit, choices[unit.name].mode):
         return False
-    if unit.keeps_channels:
-        return True
+    if unit.keeps_channels:  # a constant summand would have to be divided too; a slope need not
+        return unit.kind not in (Kind.ADD, Kind.SUB, Kind.MAXIMUM) or len(job.activations(unit)) == len(unit.inputs)
     # Only a concatenation along the channels makes their numbers add up.
     counts = [observed_channels(stats, name) for name in unit.inputs]
     axes = {job.graph.tensors[name].channel_axis for name in (*unit.inputs, *unit.outputs)}
@@ -116,9 +116,9 @@ def _carries(job: Job, choices: Choices, stats: Stats, unit: Unit) -> bool:
     return unit.kind is Kind.CONCAT and len(axes) == 1 and adds_up
 
 
-def _number_channels(stats: Stats, tensors: Sequence[str], carriers: Sequence[Unit]) -> dict[str, Array]:
+def _number_channels(job: Job, stats: Stats, tensors: Sequence[str], carriers: Sequence[Unit]) -> dict[str, Array]:
     """Gives one index to all channels that must share a factor. Empty if the channels do not line up."""
-    links = [(*unit.inputs, *unit.outputs) for unit in carriers if unit.keeps_channels]
+    links = [(*job.activations(unit), *unit.outputs) for unit in carriers if unit.keeps_channels]
     indices, total = dict[str, Array](), 0
     for alike in connected(tensors, links):
         counts = {observed_channels(stats, name) for name in alike} - {0}

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping
 from quantkit.calibration.stats import Stats
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.work import multiplies
-from quantkit.quantizer.job import Choice, Choices, Job
+from quantkit.quantizer.job import Choices, Job
 
-_PASS = 10  # a float pass over one value takes as long as this many multiplications in a matrix product
+DB_PER_DOUBLED_TIME = 14.0  # what the default pays for fidelity: 5% of the time for 1 dB
+_PASS = 4  # reading or writing one value takes as long as this many multiplications in a matrix product
+_CROSSING = 4 * _PASS  # a quantizer, and often a multiplication by the channels' factors
 
 
 class Costs:
@@ -22,12 +24,17 @@ class Costs:
             elif not unit.weights and (known := [self._sizes[name] for name in job.activations(unit)]):
                 self._sizes |= {name: min(self._sizes[name], sum(known)) for name in unit.outputs if name not in seen}
 
-    def of_unit(self, unit: Unit, choice: Choice) -> float:
-        read, written = (sum(self._sizes[name] for name in names) for names in (unit.inputs, unit.outputs))
-        work = multiplies(unit, self._sizes) + _PASS * (read + written)
-        if choice.mode not in (Mode.STATIC, Mode.DYNAMIC):
-            return work
-        return work / self._job.kernel(unit).speedup + choice.per_row * _PASS * (3 * read + 2 * written) / 2
-
     def of(self, choices: Choices, units: Iterable[Unit] | None = None) -> float:
-        return sum(self.of_unit(unit, choices[unit.name]) for unit in units or self._job.graph.units)
+        return 1 + sum(self._of_unit(unit, choices) for unit in units or self._job.graph.units)
+
+    def _of_unit(self, unit: Unit, choices: Choices) -> float:
+        choice, producers = choices[unit.name], self._job.graph.producers
+        read, written = (sum(self._sizes[name] for name in names) for names in (unit.inputs, unit.outputs))
+        crossing = sum(
+            self._sizes[name]
+            for name in unit.inputs
+            if name in producers and (choices[producers[name].name].mode is Mode.STATIC) != (choice.mode is Mode.STATIC)
+        )
+        speedup = self._job.kernel(unit).speedup if choice.mode in (Mode.STATIC, Mode.DYNAMIC) else 1
+        passes = read + written + choice.per_row * (4 * read + 4 * written)
+        return multiplies(unit, self._sizes) / speedup + _PASS * passes + _CROSSING * crossing

@@ -14,6 +14,7 @@ from quantkit.quantizer.job import Choices
 from quantkit.quantizer.needs import wishes_for
 from quantkit.quantizer.placement import place
 from quantkit.quantizer.planner import Planner
+from quantkit.quantizer.remedies import best_plan
 from quantkit.quantizer.row_scaling import rows_worth_scaling
 from quantkit.quantizer.search import Search
 
@@ -39,7 +40,7 @@ def decide(planner: Planner, costs: Costs, door: Door | None, budget: Budget, de
         warnings.append(f"Without samples, these steps were skipped: {skipped}, and measuring the error.")
         return Decision(plan=planner.plan(place(job, planner.stats, {**decided, **rows})), warnings=warnings)
     search = Search(planner, door, costs, budget)
-    kept = search.run(decided)
+    kept = best_plan(search, decided)
     if shortfall := budget.shortfall(kept.sqnr_db, kept.metric_drop):
         warnings.append(f"No plan was found within the budget. This one, the nearest, {shortfall}.")
     elif recipe.placement == "measured":

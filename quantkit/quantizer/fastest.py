@@ -28,7 +28,7 @@ def speed_up(search: Search, start: Attempt) -> Attempt:
         except RuntimeRefusal:
             continue
         search.trials[tried] = replace(search.trials[tried], speedup=speedup * gain)
-        if gain > _CLEARLY_FASTER and search.within_budget(tried, floor=start.sqnr_db - _SPARE_DB):
+        if gain > _CLEARLY_FASTER and search.suffices(tried, floor=start.sqnr_db - _SPARE_DB):
             best, speedup = tried, speedup * gain
     if door.speedup(search.plan(best.decided)) >= 1 or search.planner.job.recipe.integer_only:
         return best

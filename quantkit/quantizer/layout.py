@@ -18,11 +18,14 @@ from quantkit.quantizer.job import Job
 from quantkit.quantizer.partition import connected
 
 _MOST_GROWTH = 2.0  # of a tensor's channels; the fast kernels are two to three times as fast as the general ones
+_ELEMENTWISE = (Kind.MUL, Kind.POINTWISE, Kind.SIGMOID, Kind.TANH)
 
 
 def for_fast_kernels(job: Job, plan: Plan) -> Plan:
     units, widths = dict(plan.units), dict(_wider_tensors(job, plan))
     for unit in job.graph.units:
+        if (cells := _cells_that_fill_lanes(job, unit, units[unit.name])) > 1:
+            units[unit.name] = _folded(unit, units[unit.name], cells)
         if not _can_grow(job, unit, units[unit.name]):
             continue
         inputs, outputs = widths.get(unit.inputs[0]), widths.get(unit.outputs[0])
@@ -32,6 +35,21 @@ def for_fast_kernels(job: Job, plan: Plan) -> Plan:
         if unit.kind is Kind.CONV and not inputs and input_channels(unit) % job.kernel(unit).input_multiple:
             units[unit.name] = _with_fuller_input(job, unit, units[unit.name])
     return dataclasses.replace(plan, units=units)
+
+
+def _cells_that_fill_lanes(job: Job, unit: Unit, plan: UnitPlan) -> int:
+    """A stride's cells fit in the lanes that one cell leaves idle, and several outputs in those of one."""
+    lanes, window = job.kernel(unit).lanes, unit.window
+    if not (lanes and unit.weights and window and window.pads and plan.inputs and plan.inputs[0].type.bits == 8):
+        return 1
+    (groups, outputs, _), stride = unit.weights.shape, window.strides[-1]
+    shape = job.graph.tensors[unit.inputs[0]].shape or (None, None)
+    width = shape[-1 if unit.channel_axis == 1 else -2] if shape.count(None) < 2 else None  # a reshape must spell it
+    alone = groups == 1 and len(job.sharers[unit.weights.key]) == 1
+    if not (width and alone and window.dilations[-1] == 1 and input_channels(unit) * stride <= lanes[0]):
+        return 1
+    places, made = (width + sum(window.pads[-1]) - window.size[-1]) // stride + 1, max(1, lanes[1] // outputs)
+    return 1 if window.size[-1] <= stride or width % (stride * made) or places % made else stride * made
 
 
 def _can_grow(job: Job, unit: Unit, plan: UnitPlan) -> bool:
@@ -44,25 +62,22 @@ def _can_grow(job: Job, unit: Unit, plan: UnitPlan) -> bool:
 
 
 def _wider_tensors(job: Job, plan: Plan) -> Iterator[tuple[str, int]]:
-    """Tensors that only convolutions and channel-wise units touch can carry extra channels of zeros."""
+    """Tensors that only convolutions and channel-wise units touch can carry extra channels, which zero weights read."""
     graph = job.graph
     growing = {unit.name for unit in graph.units if _can_grow(job, unit, plan.units[unit.name])}
     carriers = {
         unit.name: unit
         for unit in graph.units
-        if (unit.kind is Kind.DEPTHWISE and unit.name in growing)
-        or (unit.keeps_channels and unit.kind not in (Kind.MOVE, Kind.RESIZE))  # those may spell out their shapes
+        if (unit.kind is Kind.DEPTHWISE and unit.name in growing) or _takes_any_width(job, unit)
     }
 
     def is_inner(name: str) -> bool:
-        writer, readers = graph.producers.get(name), graph.readers(name)
+        writer = graph.producers.get(name)
         if not writer or name in graph.outputs or graph.tensors[name].measured:
             return False
-        factors = [plan.units[writer.name].output_factors, *(plan.units[unit.name].input_factors for unit in readers)]
-        known = all(unit.name in growing or unit.name in carriers for unit in (writer, *readers))
-        return known and all(part is None for part in factors)
+        return all(unit.name in growing or unit.name in carriers for unit in (writer, *graph.readers(name)))
 
-    for names in connected(graph.tensors, ((*unit.inputs, *unit.outputs) for unit in carriers.values())):
+    for names in connected(graph.tensors, ((*job.activations(unit), *unit.outputs) for unit in carriers.values())):
         if not all(map(is_inner, names)):
             continue
         writers = [unit for name in names if (unit := graph.producers[name]).weights]
@@ -79,6 +94,13 @@ def _wider_tensors(job: Job, plan: Plan) -> Iterator[tuple[str, int]]:
                 yield from ((name, width) for name in names)
 
 
+def _takes_any_width(job: Job, unit: Unit) -> bool:
+    """Whether it treats all channels alike and apart. A move or a resize may spell out its shape."""
+    constants = (job.graph.tensors[name].constant for name in unit.inputs)
+    apart = unit.kind in _ELEMENTWISE or (unit.keeps_channels and unit.kind not in (Kind.MOVE, Kind.RESIZE))
+    return apart and all(values is None or values.size == 1 for values in constants)
+
+
 def _with_channels(unit: Unit, plan: UnitPlan, inputs: int, outputs: int) -> UnitPlan:
     assert plan.weights and unit.window
     groups, out, _ = plan.weights.codes.shape
@@ -87,6 +109,11 @@ def _with_channels(unit: Unit, plan: UnitPlan, inputs: int, outputs: int) -> Uni
     extra_rows = outputs - groups * out
     cells = np.pad(cells, ((0, extra_rows), (0, 0), (0, 0 if depthwise else inputs - cells.shape[2])))
     rows = np.r_[np.arange(groups * out), np.full(extra_rows, -1)]
+    input_factors, output_factors = (
+        None if factors is None else np.pad(factors, (0, width - len(factors)))
+        for factors, width in ((plan.input_factors, inputs), (plan.output_factors, outputs))
+    )
+    plan = dataclasses.replace(plan, input_factors=input_factors, output_factors=output_factors)
     return _with_rows(plan, cells.reshape((outputs, 1, -1) if depthwise else (1, outputs, -1)), rows)
 
 

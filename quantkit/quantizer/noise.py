@@ -13,7 +13,7 @@ from quantkit.quantizer.channels import input_channels
 from quantkit.quantizer.job import Job
 
 _SAMPLED_WEIGHTS = 1 << 18
-_COMPENSATED_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
+COMPENSATED_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
 _LOOKUP_SHARE = 0.1  # how much an error in a tied table counts in its lookups, against the same in the output layer
 _PAIRED_STEP = 1.25  # how much bounded pairs widen a step
 # A row is never scaled up by more than this against the typical one, so that a flat row cannot set the shared range.
@@ -38,7 +38,7 @@ class ChannelProfile:
         return cls(
             low=histogram.low.astype(np.float64),
             high=histogram.high.astype(np.float64),
-            reach=_reach(histogram.half_peaks.astype(np.float64)),
+            reach=reach(histogram),
             variance=((centres - mean) ** 2 * shares).sum(1),
             active=(shares * (centres != 0)).sum(1),
         )
@@ -47,12 +47,12 @@ class ChannelProfile:
         return float((self.high / divisors).max(initial=0) - (self.low / divisors).min(initial=0)) / 255
 
 
-def _reach(half_peaks: Array) -> Array:
+def reach(histogram: Histogram) -> Array:
     """A channel that seldom fires may go far beyond the peak that calibration saw, and a fixed range would clip it.
 
     So each channel gets the largest peak of any channel that, on half of the samples, looked no larger than it does.
     """
-    seemed, peaks = half_peaks.min(0), half_peaks.max(0)
+    seemed, peaks = histogram.half_peaks.min(0), histogram.half_peaks.max(0).astype(np.float64)
     order = np.argsort(seemed)
     return np.asarray(np.maximum.accumulate(peaks[order])[np.searchsorted(seemed[order], peaks, "right") - 1])
 
@@ -95,7 +95,7 @@ class ReaderProfile:
         power = np.einsum("gotc,gotc->gc", weights, weights, dtype=np.float64).ravel()
         signal = float(power @ variance) or 1.0
         exposure = variance * (weights.shape[2] / signal)
-        exposure *= _COMPENSATED_SHARE if settings.rounding == "compensated" else 1
+        exposure *= COMPENSATED_SHARE if settings.rounding == "compensated" else 1
         if len(job.sharers[unit.weights.key]) > 1:  # a tied table hands the same errors to its lookups
             exposure += _LOOKUP_SHARE / (power.sum() or 1.0)
         type = job.weight_type(unit)

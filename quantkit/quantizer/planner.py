@@ -16,6 +16,7 @@ from quantkit.quantizer.fitting import Fit, Use, fit_weights
 from quantkit.quantizer.grids import Grids
 from quantkit.quantizer.job import ACTIVATION_TYPES, Choices, Job
 from quantkit.quantizer.layout import for_fast_kernels
+from quantkit.quantizer.narrowing import narrowed
 from quantkit.quantizer.noise import row_floor
 from quantkit.quantizer.placement import ends_in_float
 from quantkit.quantizer.rescaling import Rescaling, rescale
@@ -25,8 +26,8 @@ class Planner:
     """It remembers ranges, divisors and rounded weights, so that a search can try many plans."""
 
     def __init__(self, job: Job, stats: Stats) -> None:
-        self.job, self.stats = job, stats
-        self.divisors = DivisorSearch(job, stats)
+        self.job, self.stats = job, narrowed(job, stats)
+        self.divisors = DivisorSearch(job, self.stats)
         self._ranges: dict[Hashable, Range] = {}
         self._fits: dict[str, Fit] = {}  # the latest of each stored weight
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from quantkit.model.graph import Mode, Unit
 from quantkit.quantizer.channels import input_channels, observed_channels
-from quantkit.quantizer.costs import Costs
+from quantkit.quantizer.costs import DB_PER_DOUBLED_TIME, Costs
 from quantkit.quantizer.job import Choice, Choices
 from quantkit.quantizer.planner import Planner
 
-_SHARE_OF_NOISE_PER_SHARE_OF_TIME = 4.0  # about 1 dB for 5% of the time
+_SHARE_OF_NOISE_PER_SHARE_OF_TIME = DB_PER_DOUBLED_TIME / 3  # halving the noise gains 3 dB
 _LEAST_GAIN = 1.5
 
 

@@ -1,11 +1,11 @@
 """Measures how much of the error at the model's outputs each stretch of units causes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from quantkit.model.graph import Unit
+from quantkit.model.graph import Graph, Unit
 
-FIRST_CUTS = 8
+_FIRST_CUTS = 8
 _MOST_PROBES = 24  # whatever the depth, so that time stays proportional to the model
 
 
@@ -13,7 +13,7 @@ _MOST_PROBES = 24  # whatever the depth, so that time stays proportional to the 
 class Stretch:
     """Units that follow one another, and the noise that they alone add, relative to the output's power."""
 
-    steps: Sequence[Sequence[Unit]]  # each is a unit with weights and those without that follow it
+    steps: Sequence[Sequence[Unit]]  # a new step begins at each unit with weights
     noise: float
 
     @property
@@ -21,18 +21,20 @@ class Stretch:
         return [unit for step in self.steps for unit in step]
 
 
-def measure(units: Sequence[Unit], noise_of: Callable[[Sequence[Unit]], float]) -> list[Stretch]:
+def measure(graph: Graph, units: Collection[Unit], noise_of: Callable[[Sequence[Unit]], float]) -> list[Stretch]:
     """Cuts `units` into a few stretches, and then halves the noisiest again and again. Noises add, near enough."""
-    steps: list[list[Unit]] = []
-    for unit in units:
-        if unit.weights or not steps:
+    steps, wanted = [list[Unit]()], set(units)
+    for unit in graph.units:
+        if unit.weights:
             steps.append([])
-        steps[-1].append(unit)
+        if unit in wanted:
+            steps[-1].append(unit)
+    steps = [step for step in steps if step]
 
     def probed(part: Sequence[Sequence[Unit]]) -> Stretch:
         return Stretch(part, noise_of([unit for step in part for unit in step]))
 
-    cuts = min(FIRST_CUTS, len(steps))
+    cuts = min(_FIRST_CUTS, len(steps))
     stretches = [probed(steps[len(steps) * cut // cuts : len(steps) * (cut + 1) // cuts]) for cut in range(cuts)]
     for _ in range((_MOST_PROBES - cuts) // 2):
         if not (divisible := [stretch for stretch in stretches if len(stretch.steps) > 1]):

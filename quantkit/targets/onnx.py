@@ -46,7 +46,7 @@ ONNXRUNTIME = Target(
         Kind.RECURRENT: Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY), saturates=True),
         Kind.PRODUCT: Kernel(sixteen_bit=True, float_output=True, speedup=1.2),
         **dict.fromkeys((Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), _FREE),
-        **dict.fromkeys((Kind.SIGMOID, Kind.LEAKY_RELU, Kind.SOFTMAX), _FREE),
+        **dict.fromkeys((Kind.SIGMOID, Kind.LEAKY_RELU, Kind.SOFTMAX, Kind.POINTWISE), _FREE),
         **dict.fromkeys((Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.RESIZE, Kind.CLAMP), _SAME),
     },
 )

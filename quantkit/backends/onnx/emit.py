@@ -1,5 +1,7 @@
 """Writes a plan into a copy of the prepared model."""
 
+import dataclasses
+
 import numpy as np
 import onnx_ir as ir
 
@@ -52,6 +54,8 @@ def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator:
     one_grid = len({*plan.inputs, *plan.outputs}) == 1
     if grid and one_grid and unit.kind in _TAKE_CODES and builder.for_onnxruntime and grid.type.bits == 8:
         results = _on_codes(builder, unit, codes, grid)
+    elif grid and unit.kind is Kind.POINTWISE:
+        results = [_hard_function(builder, unit, codes[0], plan.inputs[0], grid)]
     elif grid and unit.kind is Kind.PRODUCT and as_operator:
         operands = [part for side, own in zip(codes, plan.inputs, strict=True) for part in (side, *builder.grid(own))]
         product = builder.like_original(*operands, *builder.grid(grid), op="QLinearMatMul")[0]
@@ -64,6 +68,21 @@ def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator:
         results = [builder.rounded(result, own, unit.clamp) for result, own in zip(results, plan.outputs, strict=True)]
     for name, result, own in zip(unit.outputs, results, plan.outputs, strict=True):
         builder.define_codes(name, result, own)
+
+
+def _hard_function(builder: Builder, unit: Unit, codes: ir.Value, reads: QParams, writes: QParams) -> ir.Value:
+    """HardSigmoid is an integer Add that saturates at 0 and 1, and HardSwish is its product with the input."""
+    is_swish, attributes = unit.op == "HardSwish", builder.node.attributes
+    slope, shift = (1 / 6, 0.5) if is_swish else (attributes.get_float("alpha", 0.2), attributes.get_float("beta", 0.5))
+    sloped = builder.dequantized(codes, dataclasses.replace(reads, scale=float(np.float32(reads.scale * slope))))
+    shift_grid = QParams.spanning(shift, shift, reads.type)
+    lift = builder.dequantized(builder.constant(shift_grid.quantize(np.array(shift))), shift_grid)
+    gate_grid = QParams.spanning(0, 1, reads.type) if is_swish else writes
+    gate = builder.rounded(builder.op("Add", sloped, lift, name=None if is_swish else unit.name), gate_grid, (0, 1))
+    if not is_swish:
+        return gate
+    product = builder.op("Mul", builder.dequantized(codes, reads), builder.dequantized(gate, gate_grid), name=unit.name)
+    return builder.rounded(product, writes, unit.clamp)
 
 
 def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], grid: QParams) -> list[ir.Value]:

@@ -135,6 +135,7 @@ def _unit(
         outputs=tuple(map(_name, outputs)),
         channel_axis=1 if op.channels_first else -1,
         clamp=_clamp(members[-1]),
+        flat_outside=op.flat_outside,
     )
     if weighted:
         added = [constant(member, side) for member in members[1:2] if member.op_type == "Add" for side in (0, 1)]
@@ -151,10 +152,10 @@ def _unit(
     if _is_foldable_norm(node) and len(outputs) == 1:
         return dataclasses.replace(unit, kind=Kind.NORM)
     if obstacle := _obstacle(node, inputs, outputs):
-        return dataclasses.replace(unit, refusals={Mode.STATIC: obstacle})
-    if op.kind is Kind.OTHER or any(value.const_value is not None for value in inputs):
+        unit = dataclasses.replace(unit, refusals={Mode.STATIC: obstacle})
+    if op.kind is Kind.OTHER or len(outputs) != 1 or inputs != list(node.inputs[: op.data]):
         return unit
-    axes = {1 if value in first else -1 for value in inputs}
+    axes = {1 if value in first else -1 for value in inputs if value.const_value is None}
     keeps = len(axes) == 1 and op.keeps_channels(node, (axes.pop(), 1 if outputs[0] in first else -1))
     is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
     return dataclasses.replace(unit, kind=Kind.MOVE if is_nearest else op.kind, keeps_channels=keeps)

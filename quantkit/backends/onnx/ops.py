@@ -1,13 +1,14 @@
 """The ONNX operators that quantkit knows, one row each. Any other passes through in float."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.model.arithmetic import Array
-from quantkit.model.graph import Kind
+from quantkit.model.graph import UNCLAMPED, Kind
 
 Axes = tuple[int, int]  # the channel axes of a node's input and output: 1 or -1
 
@@ -63,6 +64,10 @@ def _resizes_space(node: ir.Node, axes: Axes) -> bool:
     return axes == (1, 1) and not node.attributes.get_float("extrapolation_value", 0)
 
 
+def _slopes_are_constant(node: ir.Node, axes: Axes) -> bool:
+    return axes[0] == axes[1] and constant(node, 1) is not None
+
+
 def _no_obstacle(node: ir.Node) -> str | None:
     return None
 
@@ -91,6 +96,10 @@ def _resize_obstacle(node: ir.Node) -> str | None:
     return None
 
 
+def _hard_sigmoid_obstacle(node: ir.Node) -> str | None:
+    return None if node.attributes.get_float("alpha", 0.2) > 0 else "its slope is not positive"
+
+
 def _clip_obstacle(node: ir.Node) -> str | None:
     computed = any(value is not None and value.const_value is None for value in node.inputs[1:])
     return "its limits are computed at run time" if computed else None
@@ -104,12 +113,15 @@ class Op:
     obstacle: Callable[[ir.Node], str | None] = _no_obstacle  # why this node cannot be static
     takes_clamp: bool = False  # a Relu or Clip after it joins the unit
     channels_first: bool = False  # it fixes its tensors' channel axis at 1
+    flat_outside: tuple[float, float] = UNCLAMPED  # inputs beyond these all give the same result
     same_layout: bool = False  # its output has the axes of its inputs
 
 
 _MOVE = Op(Kind.MOVE)
 _RESHAPE = Op(Kind.MOVE, keeps_channels=_reshapes_around_channels)
-_POINTWISE = Op(Kind.POINTWISE, same_layout=True)
+_POINTWISE = Op(
+    Kind.POINTWISE, obstacle=lambda node: f"the target has no integer kernel for {node.op_type}", same_layout=True
+)
 
 # Whether a MatMul, Gather or norm has weights depends on its inputs: see lift_weights.py.
 OPS: Mapping[str, Op] = {
@@ -137,7 +149,11 @@ OPS: Mapping[str, Op] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _RESHAPE),
     **dict.fromkeys(("Slice", "Split"), Op(Kind.MOVE, same_layout=True)),
     **dict.fromkeys(("Gather", "Expand", "Tile", "DepthToSpace", "SpaceToDepth"), _MOVE),
-    **dict.fromkeys(("Gelu", "HardSwish", "HardSigmoid", "Elu", "Mish", "Softplus", "PRelu"), _POINTWISE),
+    "HardSwish": Op(Kind.POINTWISE, same_layout=True, flat_outside=(-3, math.inf)),
+    "HardSigmoid": Op(Kind.POINTWISE, obstacle=_hard_sigmoid_obstacle, same_layout=True),
+    "Gelu": replace(_POINTWISE, flat_outside=(-4, math.inf)),
+    **dict.fromkeys(("Elu", "Mish", "Softplus"), _POINTWISE),
+    "PRelu": Op(Kind.LEAKY_RELU, 2, _slopes_are_constant, _POINTWISE.obstacle, same_layout=True),
 }
 UNKNOWN = Op(Kind.OTHER, None)
 SHAPE_READERS = frozenset({"Shape", "Size"})
