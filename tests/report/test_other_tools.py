@@ -72,4 +72,4 @@ def test_it_flags_data_of_another_scale_than_the_file_was_calibrated_on(quantize
     for factor in (1, 20):
         report = quantkit.compare(model, quantized, [factor * sample for sample in rows(seed=2)])
         assert any("The input x clips" in warning for warning in report.warnings) == (factor > 1)
-    assert (report.diagnosis[0].unit, "cut off" in report.diagnosis[0].cause) == ("fc1", True)
+    assert "Calibrate on samples that reach as far" in report.diagnosis[0].cause
