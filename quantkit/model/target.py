@@ -56,6 +56,7 @@ class Target:
     symmetric_activations: bool = False  # zero points are 0
     unsigned_if_positive: bool = False  # with symmetric activations: a tensor that is never negative takes u8
     keeps_slow_kernels: bool = False  # integer kernels are the point, even where float would be faster
+    integer_only: bool = False  # copied from the recipe: the backend fuses nothing into a kernel that is float only
     channel_factors: bool = True  # its emitter writes `input_factors` and `output_factors`
     max_add_ratio: float | None = None  # of an Add's or Sub's input scale to its output scale, with 8 bits
     max_add_ratio_16: float | None = None

@@ -132,7 +132,7 @@ def _open(
     model: object, recipe: AnyPath | Recipe | None, target: str | None
 ) -> tuple[ModelSource, Backend, Target, Recipe]:
     source, settings = identify(model), resolve_recipe(recipe)
-    chosen = target_for_model(source.format, target)
+    chosen = replace(target_for_model(source.format, target), integer_only=settings.integer_only)
     backend = open_backend(source, chosen)
     check_timing_shapes(backend.signatures, settings.timing_shapes)
     return source, backend, chosen, settings

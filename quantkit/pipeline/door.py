@@ -18,7 +18,7 @@ from quantkit.quantizer.door import Answers, sqnr
 from quantkit.recipe.settings import Recipe
 from quantkit.report.timing import median_ratio, resized, time_in_turns
 
-_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 32
+_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 64
 _MOST_MULTIPLIES = 25e9  # for one plan: under half a second in float
 _MOST_ANSWER_VALUES = 16e6
 

@@ -5,6 +5,7 @@ A hard-swish gives 0 for everything under -3, so its input may clip there for fr
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -21,17 +22,22 @@ Limits = tuple[Array | float, Array | float]
 _FLAT_OUTSIDE = {Kind.SIGMOID: (-10.0, 10.0), Kind.TANH: (-4.0, 4.0)}
 
 
-def narrowed(job: Job, stats: Stats) -> Stats:
-    graph, tensors = job.graph, dict(stats.tensors)
-    for name, seen in stats.tensors.items():
+def useful_limits(job: Job, stats: Stats) -> dict[str, tuple[Array, Array]]:
+    """For each tensor that may clip for free, where: two scalars, or a number for each channel."""
+    graph, found = job.graph, {}
+    for name in stats.tensors:
         writer = graph.producers.get(name)
         if writer and name not in graph.outputs and job.settings[writer.name].ranges == "mse":
             limits = [_told_apart(job, stats, reader, name) for reader in graph.readers(name)]
-            if limits and not any(limit is UNCLAMPED for limit in limits):
+            if limits and UNCLAMPED not in [limit for limit in limits if np.isscalar(limit[0])]:
                 lows, highs = zip(*limits, strict=True)
-                low, high = np.min(np.broadcast_arrays(*lows), 0), np.max(np.broadcast_arrays(*highs), 0)
-                tensors[name] = _clipped(seen, low, high)
-    return dataclasses.replace(stats, tensors=tensors)
+                found[name] = np.min(np.broadcast_arrays(*lows), 0), np.max(np.broadcast_arrays(*highs), 0)
+    return found
+
+
+def narrowed(stats: Stats, limits: Mapping[str, tuple[Array, Array]]) -> Stats:
+    clipped = {name: _clipped(stats.tensors[name], *ends) for name, ends in limits.items()}
+    return dataclasses.replace(stats, tensors={**stats.tensors, **clipped})
 
 
 def _told_apart(job: Job, stats: Stats, reader: Unit, tensor: str) -> Limits:

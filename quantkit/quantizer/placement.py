@@ -86,7 +86,8 @@ def _obstacle(job: Job, unit: Unit, mode: Mode, stats: Stats | None, masked: Col
     if kernel.speedup < 1 and not (job.target.keeps_slow_kernels or _insists(job, unit)):
         return f"the target's integer kernel for {unit.op} is slower than float"
     if mode is Mode.DYNAMIC:
-        return None
+        takes_weights = unit.kind is not Kind.RECURRENT or job.settings[unit.name].symmetric_weights
+        return None if takes_weights else f"the integer kernel for {unit.op} takes symmetric weights only"
     if job.activation_type(unit) is IntType.I16 and not (kernel.sixteen_bit and unit.sixteen_bit):
         return f"the target has no 16-bit kernel for {unit.op}"
     if any(name in masked for name in (*unit.inputs, *unit.outputs)):

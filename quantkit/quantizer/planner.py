@@ -16,7 +16,7 @@ from quantkit.quantizer.fitting import Fit, Use, fit_weights
 from quantkit.quantizer.grids import Grids
 from quantkit.quantizer.job import ACTIVATION_TYPES, Choices, Job
 from quantkit.quantizer.layout import for_fast_kernels
-from quantkit.quantizer.narrowing import narrowed
+from quantkit.quantizer.narrowing import narrowed, useful_limits
 from quantkit.quantizer.noise import row_floor
 from quantkit.quantizer.placement import ends_in_float
 from quantkit.quantizer.rescaling import Rescaling, rescale
@@ -26,7 +26,8 @@ class Planner:
     """It remembers ranges, divisors and rounded weights, so that a search can try many plans."""
 
     def __init__(self, job: Job, stats: Stats) -> None:
-        self.job, self.stats = job, narrowed(job, stats)
+        self._limits = useful_limits(job, stats)
+        self.job, self.stats = job, narrowed(stats, self._limits)
         self.divisors = DivisorSearch(job, self.stats)
         self._ranges: dict[Hashable, Range] = {}
         self._fits: dict[str, Fit] = {}  # the latest of each stored weight
@@ -66,6 +67,7 @@ class Planner:
             units=units,
             ports=ports,
             divisors={name: divisors.astype(np.float32) for name, divisors in rescaling.tensors.items()},
+            limits=self._limits,
             form=job.recipe.form,
             warnings=(*about_values(graph, self.stats, choices), *about_ports(graph, self.stats, ports)),
         )

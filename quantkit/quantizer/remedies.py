@@ -16,7 +16,8 @@ from quantkit.quantizer.search import Attempt, Search
 from quantkit.quantizer.sensitivity import Stretch, measure
 
 FLOOR_DB = 17.0  # without a budget, any time is spent to reach this: 15 dB, and a margin for judging on few samples
-_ENOUGH_DB = 30.0  # and none is spent beyond this
+_ENOUGH_DB = 40.0  # and none is spent beyond this
+_MOST_FOR_BARGAINS = 1.25  # times the plan's time, between the two
 _CLEAR_DB = 2.0  # a smaller difference is not worth a search
 _FLOAT_WEIGHTS_UNASKED = 1 / 20  # of all weights
 _GATES = (Kind.SIGMOID, Kind.TANH, Kind.MUL, Kind.POINTWISE, Kind.SOFTMAX, Kind.PRODUCT)
@@ -128,10 +129,13 @@ class _Remedy:
 
     def _bargains(self, stretches: Sequence[Stretch], limit: Attempt) -> int:
         """How many of the stretches gain more fidelity than their time is worth."""
+        start = self.search.costs.of(self.search.choices(self.start.decided))
 
         def worth(count: int) -> float:
             noise = _power(limit.sqnr_db) + sum(stretch.noise for stretch in stretches[count:])
             time = self.search.costs.of(self.search.choices(self._decided(stretches, count)))
+            if time > _MOST_FOR_BARGAINS * start:
+                return -math.inf
             return min(-10 * math.log10(noise), _ENOUGH_DB) - DB_PER_DOUBLED_TIME * math.log2(time)
 
         return max(range(len(stretches) + 1), key=worth)

@@ -44,7 +44,7 @@ ONNXRUNTIME = Target(
         ),
         Kind.EMBEDDING: Kernel(modes=(Mode.WEIGHT_ONLY,), int4=True),
         Kind.RECURRENT: Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY), saturates=True),
-        Kind.PRODUCT: Kernel(sixteen_bit=True, float_output=True, speedup=1.2),
+        Kind.PRODUCT: Kernel(modes=_STATIC_OR_STORED, sixteen_bit=True, float_output=True, speedup=1.2),
         **dict.fromkeys((Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), _FREE),
         **dict.fromkeys((Kind.SIGMOID, Kind.LEAKY_RELU, Kind.SOFTMAX, Kind.POINTWISE), _FREE),
         **dict.fromkeys((Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.RESIZE, Kind.CLAMP), _SAME),
@@ -62,7 +62,7 @@ STANDARD = Target(
     advice_if_slow="This file is meant for other runtimes. For ONNX Runtime on a CPU, use the target onnxruntime.",
     kernels={
         **dict.fromkeys((Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE, Kind.MATMUL), _STANDARD_WEIGHTED),
-        **dict.fromkeys((Kind.EMBEDDING, Kind.RECURRENT), Kernel(modes=(Mode.WEIGHT_ONLY,))),
+        **dict.fromkeys((Kind.EMBEDDING, Kind.RECURRENT, Kind.PRODUCT), Kernel(modes=(Mode.WEIGHT_ONLY,))),
         **dict.fromkeys((Kind.ADD, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), Kernel()),
         **dict.fromkeys((Kind.MOVE, Kind.PAD, Kind.MAX_POOL), Kernel(same_scale=True)),
     },
