@@ -124,6 +124,7 @@ REWRITES = {
         "<then_branch = t () => (float[?,?] p) {p = Tanh(x)}, else_branch = u () => (float[?,?] q) {q = Abs(x)}>",
         "Tanh",
     ),
+    "known choice": (ROWS, "no = Constant<value=bool {0}>() a = Tanh(x) y = Where(no, x, a)", "Tanh"),
     "large constant": (
         ROWS,
         "s = Constant<value_ints=[5000,1,4]>() f = Expand(g, s) a = Add(x, f) y = ReduceMax<axes=[0], keepdims=0>(a)",
@@ -257,6 +258,15 @@ def test_weights_that_are_reordered_by_slices_are_folded():
     body = "a = Slice(w, start, middle) b = Slice(w, middle, end) c = Concat<axis=0>(b, a) y = MatMul(x, c)"
     model = spell(f"(float[N,64] x) => (float[?,?] y) {{ {body} }}", w=normal(64, 64), start=[0], middle=[32], end=[64])
     assert operators(prepared(model)) == ["MatMul"]
+
+
+def test_long_chains_on_a_constant_neither_recurse_nor_grow():
+    turns = " ".join(f"w{i + 1} = Transpose(w{i})" for i in range(400))
+    model = spell(f"(float[N,64] x) => (float[?,?] y) {{ {turns} y = MatMul(x, w400) }}", w0=normal(64, 64))
+    assert operators(prepared(model)) == ["MatMul"]
+    doublings = " ".join(f"c{i + 1} = Concat<axis=0>(c{i}, c{i})" for i in range(40))
+    model = spell(f"(float[1] x) => (float[?] y) {{ {doublings} y = Add(x, c40) }}", c0=[1.0])
+    assert OnnxArtifact(prepare(load(model).model, contrib_ops=False)).size < 20_000
 
 
 def test_quantized_constants_are_not_folded():

@@ -98,6 +98,7 @@ def test_grouped_heads_with_a_cache(cached):
     result = prepared(spell(text, third=[2], twice=[1, 1, 2, 1, 1], four=[0, 4, -1, 2]), feeds, contrib_ops=True)
     attention = next(node for node in result.graph if node.op_type == "Attention")
     assert [value.name for value in attention.inputs[:3]] == ["q", "kc", "vc"]
+    assert not {"kr", "vr"} & {node.outputs[0].name for node in result.graph}
 
 
 def test_heads_inside_the_batch():

@@ -59,8 +59,7 @@ def _main_nodes(model: ir.Model, graph: Graph) -> dict[Unit, ir.Node]:
     nodes = list(model.graph.all_nodes())
     named = {node.name: node for node in nodes}
     for node in nodes:
-        for name in (*(node.name or "").split("+"), re.sub(r"(_MatMul)?_quant$", "", node.name or "")):
-            named.setdefault(name, node)
+        named.setdefault(re.sub(r"(_MatMul)?_quant$", "", node.name or ""), node)  # by ONNX Runtime's quantizer
     values = {output.name: output for node in nodes for output in node.outputs}
     found = {}
     for unit in graph.units:

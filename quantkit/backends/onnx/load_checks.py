@@ -116,8 +116,9 @@ def _check_against_schema(node: ir.Node, opset: int) -> None:
         faults.append(f"has {len(node.outputs)} outputs")
     for name, formal in schema.attributes.items():
         attribute = node.attributes.get(name)
-        if formal.required if attribute is None else attribute.type != int(formal.type):
-            faults.append(f"needs its attribute {name!r} as {formal.type.name}")
+        kind = ir.AttributeType(formal.type.value)  # type: ignore[attr-defined]
+        if formal.required if attribute is None else attribute.type != kind:
+            faults.append(f"needs its attribute {name!r} as {kind.name}")
     if faults:
         raise ModelError(
             f"The {node.op_type} node {node.name!r} {faults[0]}, against opset {opset}. Export the model again."

@@ -19,6 +19,7 @@ LARGE_BYTES = 4096  # smaller tensors, such as shapes and scales, stay inside th
 MOST_FILE_BYTES = 2**31 - 2**20  # a protobuf's limit, less some room
 MAP_OUTPUTS = "map_outputs"  # in a graph's `meta`: the declared types, by name, that onnx_ir cannot hold
 _ALIGNMENT = 64
+_MOST_CHANGES = 8
 _CHUNK_BYTES = 1 << 22
 
 
@@ -76,6 +77,18 @@ def computed(compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[i
 
     lazy = ir.LazyTensor(read, dtype, ir.Shape(shape))
     return lazy if is_large(lazy) else read()
+
+
+def derived(
+    source: ir.TensorProtocol, change: Callable[[Array], Array], dtype: ir.DataType, shape: Sequence[int]
+) -> ir.TensorProtocol:
+    """`computed` from one tensor, which may be derived itself. A long chain of changes is cut short by a copy."""
+    tensor = computed(lambda: change(source.numpy()), dtype, shape)
+    changes = source.meta.get("changes", 0) + 1
+    if changes > _MOST_CHANGES:
+        return ir.Tensor(tensor.numpy(), dtype)
+    tensor.meta["changes"] = changes
+    return tensor
 
 
 def is_large(tensor: ir.TensorProtocol) -> bool:

@@ -9,12 +9,11 @@ import onnx_ir as ir
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_only_for
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import array, rank, scalar, sizes
-from quantkit.backends.onnx.storage import computed
+from quantkit.backends.onnx.storage import derived
 from quantkit.model.arithmetic import Array
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MASKING = 1e4  # a constant of this size masks its tensor; as a bias it would ruin the weights' scale
-_MOST_PENDING = 8  # factors that wait to be applied to one weight when it is read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,14 +91,12 @@ def _scaled_weights(editor: Editor, layer: _Layer, factors: Array) -> ir.Value |
     """None where the layer shares its weights: scaling them would store them twice."""
     if (factors == 1).all():
         return layer.weights
-    tensor, pending = layer.weights.const_value, layer.weights.meta.get("pending", 0)
-    if tensor is None or len(layer.weights.uses()) > 1 or pending >= _MOST_PENDING:
+    tensor = layer.weights.const_value
+    if tensor is None or len(layer.weights.uses()) > 1:
         return None
     spread = layer.spread(factors.astype(np.float32))
-    scaled = computed(lambda: tensor.numpy() * spread, ir.DataType.FLOAT, layer.shape)
-    weights = editor.constant(scaled, f"{layer.weights.name}/folded")
-    weights.meta["pending"] = pending + 1
-    return weights
+    scaled = derived(tensor, lambda weights: weights * spread, ir.DataType.FLOAT, layer.shape)
+    return editor.constant(scaled, f"{layer.node.name}/weights")
 
 
 def _fold(editor: Editor, node: ir.Node, layer: _Layer, factors: Array, shifts: Array) -> bool:

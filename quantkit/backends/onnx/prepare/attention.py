@@ -9,7 +9,7 @@ from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, mad
 from quantkit.backends.onnx.prepare.layout import RESHAPES, permutation
 from quantkit.backends.onnx.prepare.opset import reach_fused_opset
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
-from quantkit.backends.onnx.prepare.sizes import Size, Symbolic, array, rank, scalar, sizes
+from quantkit.backends.onnx.prepare.sizes import Size, Symbolic, array, product, rank, scalar, sizes
 
 _MOST_MASKS = 3
 _HEADS_FIRST = [0, 2, 1, 3]
@@ -31,8 +31,8 @@ def _fuse_attention(editor: Editor, node: ir.Node) -> bool:
     found = _scores(softmax, softmax.inputs[0], _MOST_MASKS) if softmax else None
     if found is None or node.outputs[0].dtype != ir.DataType.FLOAT:
         return False
-    product, scale, masks = found
-    operands = [*product.inputs, node.inputs[1]]
+    scores, scale, masks = found
+    operands = [*scores.inputs, node.inputs[1]]
     queries, keys, values = (sizes(value) or () for value in operands)
     if len(queries) not in (3, 4) or not queries[:-2] == keys[:-2] == values[:-2]:
         return False
@@ -40,7 +40,7 @@ def _fuse_attention(editor: Editor, node: ir.Node) -> bool:
         return False
     if not all(_fits(sizes(mask.tensor), (*queries[:-1], keys[-1])) for mask in masks):
         return False
-    (query, query_order, query_scale), (key, key_order, key_scale) = map(_unwrap, product.inputs)
+    (query, query_order, query_scale), (key, key_order, key_scale) = map(_unwrap, scores.inputs)
     scale *= query_scale * key_scale
     if not 0 < scale < 1e9 or not reach_fused_opset(editor.model):
         return False
@@ -73,8 +73,8 @@ def _scores(reader: ir.Node, value: ir.Value | None, most_masks: int) -> tuple[i
     if node is None or node.op_type == "MatMul":
         return (node, 1.0, []) if node else None
     if scaled := _scaling(node):
-        product = made_only_for(node, scaled[0], "MatMul")
-        return (product, scaled[1], []) if product else None
+        matmul = made_only_for(node, scaled[0], "MatMul")
+        return (matmul, scaled[1], []) if matmul else None
     options: list[tuple[ir.Value | None, _Mask]] = []
     if node.op_type == "Add":
         options = [(scores, _Mask(term)) for scores, term in both_orders(node)]
@@ -137,12 +137,18 @@ def _build_mask(editor: Editor, masks: list[_Mask], query: ir.Value, key: ir.Val
         total = tensor if total is None else editor.add("Add", total, tensor)
     mask = editor.add("Mul", total, editor.constant(np.array(_OFF_THE_FLOOR)))
     if (sizes(mask) or ())[-2:] != plane:
-        lengths = [
-            editor.add("Shape", x, start=order[-2], end=order[-2] + 1) for x, order, _ in map(_unwrap, (query, key))
-        ]
+        lengths = [_length(editor, query), _length(editor, key)]
         mask = editor.add("Expand", mask, editor.add("Concat", *lengths, axis=0))
     built[(*masks, plane)] = mask
     return mask
+
+
+def _length(editor: Editor, value: ir.Value) -> ir.Value:
+    """The number of tokens, read from a tensor that stays when the transposes and repeats go."""
+    source, order, _ = _unwrap(value)
+    if order == sorted(order):
+        source = _unrepeated(source) or source
+    return editor.add("Shape", source, start=order[-2], end=order[-2] + 1)
 
 
 def _unexpanded(value: ir.Value) -> ir.Value:
@@ -187,8 +193,10 @@ def _unrepeated(value: ir.Value | None) -> ir.Value | None:
     before, wide, after = (sizes(v) or () for v in (split.inputs[0], repeat.outputs[0], value))
     if len(before) != 4 or len(wide) != 5 or sizes(split.outputs[0]) != (*before[:2], 1, *before[2:]):
         return None
-    same_rest = wide == (*before[:2], wide[2], *before[2:]) and after[:1] + after[2:] == before[:1] + before[2:]
-    return split.inputs[0] if same_rest else None
+    # The lengths of the caches of two layers cannot be proved equal, and only a length of 1 could be expanded.
+    repeats_heads = (wide[:2], wide[4]) == (before[:2], before[3]) and (wide[3] == before[2] or before[2] != 1)
+    merges_them = after[:2] + after[3:] == (before[0], product(wide[1:3]), before[3])
+    return split.inputs[0] if repeats_heads and merges_them else None
 
 
 def _skip_head_transposes(editor: Editor, node: ir.Node) -> bool:
@@ -213,13 +221,13 @@ def _shape_of_operands(editor: Editor, node: ir.Node) -> bool:
     source = node.inputs[0]
     while scaled := _scaling(made_by(source, "Mul", "Div")):
         source = scaled[0]
-    product = made_by(source, "MatMul")
-    if product is None or node.attributes.get_int("start") or "end" in node.attributes:
+    matmul = made_by(source, "MatMul")
+    if matmul is None or node.attributes.get_int("start") or "end" in node.attributes:
         return False
-    left, right = (sizes(value) or () for value in product.inputs)
+    left, right = (sizes(value) or () for value in matmul.inputs)
     if len(left) < 3 or left[:-2] != right[:-2]:
         return False
-    rows, columns = editor.add("Shape", product.inputs[0], end=-1), editor.add("Shape", product.inputs[1], start=-1)
+    rows, columns = editor.add("Shape", matmul.inputs[0], end=-1), editor.add("Shape", matmul.inputs[1], start=-1)
     return editor.replace(node.outputs[0], editor.add("Concat", rows, columns, axis=0))
 
 

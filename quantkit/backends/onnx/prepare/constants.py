@@ -11,7 +11,7 @@ from quantkit.backends.onnx.prepare.inference import bodies
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import integers, scalar, sizes, static
 from quantkit.backends.onnx.run import session_options
-from quantkit.backends.onnx.storage import computed
+from quantkit.backends.onnx.storage import derived
 from quantkit.model.arithmetic import Array
 
 _MOST_GROWTH = 1024  # elements that folding one node may add to the model
@@ -45,6 +45,15 @@ def _drop_identity(editor: Editor, node: ir.Node) -> bool:
     return bool(kept) and kept[0] is not None and editor.replace(output, kept[0])
 
 
+def _drop_known_choice(editor: Editor, node: ir.Node) -> bool:
+    """A Where whose condition is the same throughout. PyTorch exports one for each `expand`."""
+    outcomes = set(integers(node.inputs[0]) or ())
+    chosen = node.inputs[1 if True in outcomes else 2]
+    if len(outcomes) != 1 or chosen is None or sizes(chosen) is None or sizes(chosen) != sizes(node.outputs[0]):
+        return False
+    return editor.replace(node.outputs[0], chosen)
+
+
 def _fold_known_entries(editor: Editor, node: ir.Node) -> bool:
     """Shape arithmetic on static sizes."""
     output = node.outputs[0]
@@ -55,7 +64,7 @@ def _fold_known_entries(editor: Editor, node: ir.Node) -> bool:
 
 
 def _fold_constants(editor: Editor, node: ir.Node) -> bool:
-    operands = [value for value in node.inputs if value]
+    operands = [value for value in dict.fromkeys(node.inputs) if value]
     tensors = [value.const_value for value in operands if value.const_value is not None]
     if not operands or len(tensors) < len(operands) or node.meta.get("unfoldable") or any(True for _ in bodies(node)):
         return False
@@ -104,11 +113,11 @@ def _rearranged(node: ir.Node, source: ir.TensorProtocol) -> list[ir.TensorProto
     shape = static(sizes(node.outputs[0])) or []
     if node.op_type == "Transpose":
         order = node.attributes.get_ints("perm")
-        return [computed(lambda: source.numpy().transpose(order), source.dtype, shape)]
+        return [derived(source, lambda values: values.transpose(order), source.dtype, shape)]
     if node.op_type in _RESHAPES and math.prod(shape) == source.size:
-        return [computed(lambda: source.numpy().reshape(shape), source.dtype, shape)]
+        return [derived(source, lambda values: values.reshape(shape), source.dtype, shape)]
     if node.op_type == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT:
-        return [computed(source.numpy, ir.DataType.FLOAT, shape)]
+        return [derived(source, np.asarray, ir.DataType.FLOAT, shape)]
     return None
 
 
@@ -214,6 +223,7 @@ def _drop_default_attributes(editor: Editor, node: ir.Node) -> bool:
 
 RULES = (
     Rule({"Identity", "Dropout", "Concat", "Sum", "Mean", "Max", "Min", *_NEUTRAL}, _drop_identity),
+    Rule({"Where"}, _drop_known_choice),
     Rule((), _fold_known_entries),
     Rule({"Cast", "CastLike"}, _simplify_cast),
     Rule((), _fold_constants),
