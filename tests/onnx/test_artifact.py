@@ -19,7 +19,7 @@ X = normal(2, 128)
 
 
 def graph_of(model):
-    return lift(prepare(load(model).model, contrib_ops=True))
+    return lift(prepare(load(model).model, contrib_ops=True), integer_only=False)
 
 
 FLOAT_DENSE = spell(f"{DENSE} {{ [fc] t = MatMul(x, w) y = Erf(t) }}", w=CODES * np.float32(0.002))
@@ -105,6 +105,15 @@ def test_integer_ports_take_and_give_float():
         for arrays in (runner.run(sample(x=X)), runner.tap(sample(x=X))):
             np.testing.assert_allclose(arrays["y"], X @ CODES * 0.002, atol=0.08)
     assert artifact.inspect(graph_of(FLOAT_DENSE), sample(x=X)).units["fc"].mode == Mode.STATIC
+
+
+def test_a_port_may_state_its_grid():
+    model = spell("(uint8[N,128] x) => (uint8[128,N] y) { y = Transpose(x) }")
+    for port in (model.graph.input[0], model.graph.output[0]):
+        onnx.helper.set_metadata_props(port, {"scale": "0.05", "zero_point": "128"})
+    with load(model).original.open(taps=["x"]) as runner:
+        np.testing.assert_allclose(runner.run(sample(x=X))["y"], X.T, atol=0.026)
+        np.testing.assert_allclose(runner.tap(sample(x=X))["x"], X, atol=0.026)
 
 
 def test_the_file_is_what_size_and_native_say(tmp_path):

@@ -52,7 +52,7 @@ def mode_of(kernel: ir.Node, written: ir.Node, integers: Set[ir.Value], *, has_w
     if op in _INTEGER_INPUT or op.startswith("QLinear"):
         return Mode.DYNAMIC if _is_quantized_on_the_fly(kernel.inputs[0]) else Mode.STATIC
     if has_weights:
-        operands = written.inputs[:1] if written.op_type == "Gather" else written.inputs[1:3]
+        operands = written.inputs[:1] if written.op_type == "Gather" else written.inputs[:3]
         return Mode.WEIGHT_ONLY if any(_stored_codes(operand) for operand in operands) else Mode.FLOAT
     return Mode.STATIC if op in MOVERS and kernel.inputs[0] in integers else Mode.FLOAT
 

@@ -1,10 +1,13 @@
 """Makes inner tensors of a float or quantized model readable, without changing which kernels the runtime picks."""
 
+import math
 from collections.abc import Collection
 
+import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.inspection_kernels import MOVERS
+from quantkit.backends.onnx.prepare.editor import Names
 from quantkit.backends.onnx.prepare.sizes import scalar
 from quantkit.model.arithmetic import IntType, QParams
 
@@ -47,6 +50,7 @@ def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[st
     model = model.clone()
     graph = model.graph
     values = {v.name: v for v in (*graph.inputs, *(output for node in graph for output in node.outputs)) if v.name}
+    names = Names(model)
     outputs_by_tap = {}
     for tap in sorted(taps):
         tapped = values.get(tap)
@@ -55,12 +59,14 @@ def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[st
             codes = next((values[tap + suffix] for suffix in INTEGER_SUFFIXES if tap + suffix in values), None)
         if codes and (grid := _grid(codes)):
             # A reader of its own: one more reader of the float form would keep the runtime from fusing.
-            name = f"{tap}/tap"
-            while name in values:
-                name += "_"
             inputs, attributes = grid
-            tapped = values[name] = ir.Value(name=name)
-            graph.append(ir.node("DequantizeLinear", [codes, *inputs], attributes, outputs=[tapped]))
+            for number in (value for value in inputs if value and value.graph is None):
+                number.name = names.for_value(f"{tap}/grid")
+                graph.register_initializer(number)
+            tapped = ir.Value(name=names.for_value(f"{tap}/tap"))
+            graph.append(
+                ir.node("DequantizeLinear", [codes, *inputs], attributes, outputs=[tapped], name=names.for_node("tap"))
+            )
         if tapped is not None:
             if not tapped.is_graph_output():
                 graph.outputs.append(tapped)
@@ -83,8 +89,22 @@ def _codes_of(value: ir.Value) -> ir.Value | None:
     return None
 
 
+def _stated_grid(port: ir.Value) -> QParams | None:
+    """quantkit writes an integer port's grid into its metadata."""
+    try:
+        kind = _PORT_TYPES[port.dtype or ir.DataType.UNDEFINED]
+        scale, zero_point = float(port.metadata_props["scale"]), int(port.metadata_props["zero_point"])
+    except (KeyError, ValueError):
+        return None
+    fits = 0 < scale < math.inf and kind.low <= zero_point <= kind.high
+    return QParams(type=kind, scale=scale, zero_point=zero_point) if fits else None
+
+
 def _grid(codes: ir.Value) -> tuple[list[ir.Value | None], dict[str, ir.Attr]] | None:
     """The scale and zero point of an integer tensor, and the attributes that go with them."""
+    if codes.dtype and (stated := _stated_grid(codes)):
+        scale, zero_point = np.array(stated.scale, np.float32), np.array(stated.zero_point, codes.dtype.numpy())
+        return [ir.Value(const_value=ir.tensor(number)) for number in (scale, zero_point)], {}
     for reader in codes.consumers():
         if reader.op_type == "DequantizeLinear" and reader.graph is codes.graph:
             return list(reader.inputs[1:]), dict(reader.attributes)
