@@ -47,6 +47,7 @@ class UnitPlan:
     # Dynamic, where the kernel has `row_scaling`: each row of the input is divided by its largest magnitude, or by
     # this if that is more, and the row of the product is multiplied by the same before the bias is added.
     row_floor: float | None = None
+    gate_factors: Array | None = None  # per channel: a unit that gates itself computes x * gate(x * these)
     relayout: Relayout | None = None
 
 

@@ -63,7 +63,7 @@ def observed_channels(stats: Stats, tensor: str) -> int:
 def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelGroup]:
     """The groups in which every writer and every reader takes the factors in."""
     graph = job.graph
-    carriers = {unit.name: unit for unit in graph.units if _carries(job, choices, stats, unit)}
+    carried = {unit: inputs for unit in graph.units if (inputs := _carried(job, choices, stats, unit))}
     ports = {*graph.inputs, *graph.outputs}
 
     def is_closed(tensor: str) -> bool:
@@ -72,16 +72,18 @@ def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelG
             return False
         folds = writer.kind is Kind.NORM and job.target.channel_factors and choices[writer.name].mode is Mode.FLOAT
         units = [*graph.readers(tensor), *([] if folds else [writer])]
-        if not all(unit.name in carriers or absorbs(job, choices, unit, tensor) for unit in units):
+        if not all(
+            tensor in (*carried[u], *u.outputs) if u in carried else absorbs(job, choices, u, tensor) for u in units
+        ):
             return False
         ranged = any(choices[unit.name].mode is Mode.STATIC or (unit.weights and unit is not writer) for unit in units)
         return bool(observed_channels(stats, tensor)) or not (ranged or _is_capped(writer))
 
-    for tensors in connected(graph.tensors, ((*job.activations(unit), *unit.outputs) for unit in carriers.values())):
+    for tensors in connected(graph.tensors, ((*inputs, *unit.outputs) for unit, inputs in carried.items())):
         readers = [unit for tensor in tensors for unit in graph.readers(tensor) if unit.weights]
         if readers and all(map(is_closed, tensors)):
-            inner = [graph.producers[tensor] for tensor in tensors if graph.producers[tensor].name in carriers]
-            channels = _number_channels(job, stats, tensors, inner)
+            inner = {unit: carried[unit] for name in tensors if (unit := graph.producers[name]) in carried}
+            channels = _number_channels(stats, tensors, inner)
             widths = [(unit.inputs[0], input_channels(unit)) for unit in readers]
             widths += [(name, output_channels(unit)) for name in tensors if (unit := graph.producers[name]).weights]
             if channels and all(len(channels[name]) == width > 1 for name, width in widths):
@@ -103,22 +105,31 @@ def _is_capped(unit: Unit) -> bool:
     return any(limit != 0 and limit not in UNCLAMPED for limit in unit.clamp)
 
 
-def _carries(job: Job, choices: Choices, stats: Stats, unit: Unit) -> bool:
-    """Whether factors on the channels of the unit's inputs come out on its output."""
-    if unit.weights or not (unit.inputs and unit.outputs) or not may_rescale(job, unit, choices[unit.name].mode):
-        return False
-    if unit.keeps_channels:  # a constant summand would have to be divided too; a slope need not
-        return unit.kind not in (Kind.ADD, Kind.SUB, Kind.MAXIMUM) or len(job.activations(unit)) == len(unit.inputs)
+def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
+    """The inputs whose factors come out on the unit's output."""
+    inputs = job.activations(unit)
+    if unit.weights or not (inputs and unit.outputs) or not may_rescale(job, unit, choices[unit.name].mode):
+        return []
+    if unit.keeps_channels or unit.gates_itself:  # a constant summand would have to be divided too; a slope need not
+        return inputs if unit.kind is Kind.LEAKY_RELU or len(inputs) == len(unit.inputs) else []
+    if len({job.graph.tensors[name].channel_axis for name in (*inputs, *unit.outputs)}) > 1:
+        return []
+    counts, joined = [observed_channels(stats, name) for name in unit.inputs], observed_channels(stats, unit.outputs[0])
+    if unit.kind is Kind.MUL:  # as in squeeze-and-excite: the factors pass, and the gate stays as it is
+        gated = [name for name in inputs if not _is_gate(job.graph.producers.get(name))]
+        return gated if len(gated) == 1 and 0 < observed_channels(stats, gated[0]) == joined else []
     # Only a concatenation along the channels makes their numbers add up.
-    counts = [observed_channels(stats, name) for name in unit.inputs]
-    axes = {job.graph.tensors[name].channel_axis for name in (*unit.inputs, *unit.outputs)}
-    adds_up = all(counts) and sum(counts) == observed_channels(stats, unit.outputs[0])
-    return unit.kind is Kind.CONCAT and len(axes) == 1 and adds_up
+    return inputs if unit.kind is Kind.CONCAT and all(counts) and sum(counts) == joined else []
 
 
-def _number_channels(job: Job, stats: Stats, tensors: Sequence[str], carriers: Sequence[Unit]) -> dict[str, Array]:
+def _is_gate(unit: Unit | None) -> bool:
+    return unit is not None and unit.kind in (Kind.SIGMOID, Kind.POINTWISE) and not unit.gates_itself
+
+
+def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit, list[str]]) -> dict[str, Array]:
     """Gives one index to all channels that must share a factor. Empty if the channels do not line up."""
-    links = [(*job.activations(unit), *unit.outputs) for unit in carriers if unit.keeps_channels]
+    joins = [unit for unit in carried if unit.kind is Kind.CONCAT and not unit.keeps_channels]
+    links = [(*inputs, *unit.outputs) for unit, inputs in carried.items() if unit not in joins]
     indices, total = dict[str, Array](), 0
     for alike in connected(tensors, links):
         counts = {observed_channels(stats, name) for name in alike} - {0}
@@ -126,7 +137,6 @@ def _number_channels(job: Job, stats: Stats, tensors: Sequence[str], carriers: S
             return {}
         indices |= dict.fromkeys(alike, np.arange(total, total + max(counts)))
         total += max(counts)
-    joins = [unit for unit in carriers if not unit.keeps_channels]
     labels, settled = np.arange(total), False
     while not settled:
         settled = True

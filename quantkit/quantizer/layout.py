@@ -24,6 +24,9 @@ _ELEMENTWISE = (Kind.MUL, Kind.POINTWISE, Kind.SIGMOID, Kind.TANH)
 def for_fast_kernels(job: Job, plan: Plan) -> Plan:
     units, widths = dict(plan.units), dict(_wider_tensors(job, plan))
     for unit in job.graph.units:
+        if (factors := units[unit.name].gate_factors) is not None and (width := widths.get(unit.inputs[0])):
+            factors = np.pad(factors, (0, width - len(factors)), constant_values=1)
+            units[unit.name] = dataclasses.replace(units[unit.name], gate_factors=factors)
         if (cells := _cells_that_fill_lanes(job, unit, units[unit.name])) > 1:
             units[unit.name] = _folded(unit, units[unit.name], cells)
         if not _can_grow(job, unit, units[unit.name]):

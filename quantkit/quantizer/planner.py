@@ -59,6 +59,7 @@ class Planner:
                 input_factors=None if entry is None else np.asarray(1 / entry, np.float32),
                 input_offsets=None if centre is None else np.asarray(-centre / rescaling.of_input(unit), np.float32),
                 output_factors=_output_factors(unit, fit, rescaling),
+                gate_factors=rescaling.of_input(unit) if unit.gates_itself else None,
                 row_floor=self._row_floor(unit, rescaling) if choice.per_row else None,
             )
         io = ACTIVATION_TYPES.get(job.recipe.io)

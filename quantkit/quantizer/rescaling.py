@@ -40,7 +40,8 @@ def rescale(job: Job, stats: Stats, choices: Choices, search: DivisorSearch) -> 
 
     for group in closed_groups(job, choices, stats):
         closed.update(group.channels)
-        if (found := search.for_group(group, choices, stored=True)).gain > 1:
+        is_free = not any(job.graph.producers[name].gates_itself for name in group.channels)
+        if (found := search.for_group(group, choices, stored=True)).gain > (1 if is_free else _GAIN_FOR_CONV):
             result.tensors.update({name: found.divisors[indices] for name, indices in group.channels.items()})
             centre(group, found)
     if not job.target.channel_factors or job.recipe.integer_only:

@@ -1,13 +1,15 @@
 """Writes a plan into a copy of the prepared model."""
 
-import dataclasses
+from collections import Counter
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit_builder import Builder, Operand
 from quantkit.backends.onnx.emit_conv import write_conv
-from quantkit.backends.onnx.emit_matmul import write_lookup, write_matmul, write_recurrent
+from quantkit.backends.onnx.emit_gates import write_hard_function
+from quantkit.backends.onnx.emit_matmul import write_matmul
+from quantkit.backends.onnx.emit_stored import write_lookup, write_operand, write_recurrent
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.model.arithmetic import Array, QParams
 from quantkit.model.graph import Graph, Kind, Mode, Unit
@@ -24,21 +26,27 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
         if name in plan.ports:
             _take_integers(builder, name, plan.ports[name])
     tables = {plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.EMBEDDING}
+    uses = Counter(plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.MATMUL)
     for unit in graph.units:
         unit_plan, builder.node = plan.units[unit.name], builder.nodes[unit.name]
         # The integer operators take 8 bits only.
         as_operator = plan.form == "operators" and all(grid.type.bits == 8 for grid in unit_plan.inputs)
-        if unit_plan.mode is Mode.FLOAT:
+        if unit.kind is Kind.POINTWISE and (unit_plan.inputs or unit_plan.gate_factors is not None):
+            write_hard_function(builder, unit, unit_plan, len(graph.tensors[unit.inputs[0]].shape or ()) - 2)
+        elif unit_plan.mode is Mode.FLOAT:
             if unit_plan.output_factors is not None:
                 _scale_norm(builder, unit_plan.output_factors)
         elif unit.window:
             write_conv(builder, unit, unit_plan, as_operator and unit.op == "Conv")
         elif unit.kind is Kind.MATMUL:
-            write_matmul(builder, unit, unit_plan, as_operator, is_table=unit_plan.weights in tables)
+            is_table, is_shared = unit_plan.weights in tables, uses[unit_plan.weights] > 1
+            write_matmul(builder, unit, unit_plan, as_operator, is_table=is_table, is_shared=is_shared)
         elif unit.kind is Kind.EMBEDDING:
             write_lookup(builder, unit, unit_plan)
         elif unit.kind is Kind.RECURRENT:
             write_recurrent(builder, unit, unit_plan)
+        elif unit.weights:
+            write_operand(builder, unit, unit_plan)
         else:
             _write_weightless(builder, unit, unit_plan, as_operator)
     for name in graph.outputs:
@@ -54,8 +62,6 @@ def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator:
     one_grid = len({*plan.inputs, *plan.outputs}) == 1
     if grid and one_grid and unit.kind in _TAKE_CODES and builder.for_onnxruntime and grid.type.bits == 8:
         results = _on_codes(builder, unit, codes, grid)
-    elif grid and unit.kind is Kind.POINTWISE:
-        results = [_hard_function(builder, unit, codes[0], plan.inputs[0], grid)]
     elif grid and unit.kind is Kind.PRODUCT and as_operator:
         operands = [part for side, own in zip(codes, plan.inputs, strict=True) for part in (side, *builder.grid(own))]
         product = builder.like_original(*operands, *builder.grid(grid), op="QLinearMatMul")[0]
@@ -68,21 +74,6 @@ def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator:
         results = [builder.rounded(result, own, unit.clamp) for result, own in zip(results, plan.outputs, strict=True)]
     for name, result, own in zip(unit.outputs, results, plan.outputs, strict=True):
         builder.define_codes(name, result, own)
-
-
-def _hard_function(builder: Builder, unit: Unit, codes: ir.Value, reads: QParams, writes: QParams) -> ir.Value:
-    """HardSigmoid is an integer Add that saturates at 0 and 1, and HardSwish is its product with the input."""
-    is_swish, attributes = unit.op == "HardSwish", builder.node.attributes
-    slope, shift = (1 / 6, 0.5) if is_swish else (attributes.get_float("alpha", 0.2), attributes.get_float("beta", 0.5))
-    sloped = builder.dequantized(codes, dataclasses.replace(reads, scale=float(np.float32(reads.scale * slope))))
-    shift_grid = QParams.spanning(shift, shift, reads.type)
-    lift = builder.dequantized(builder.constant(shift_grid.quantize(np.array(shift))), shift_grid)
-    gate_grid = QParams.spanning(0, 1, reads.type) if is_swish else writes
-    gate = builder.rounded(builder.op("Add", sloped, lift, name=None if is_swish else unit.name), gate_grid, (0, 1))
-    if not is_swish:
-        return gate
-    product = builder.op("Mul", builder.dequantized(codes, reads), builder.dequantized(gate, gate_grid), name=unit.name)
-    return builder.rounded(product, writes, unit.clamp)
 
 
 def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], grid: QParams) -> list[ir.Value]:
@@ -100,7 +91,9 @@ def _scale_norm(builder: Builder, factors: Array) -> None:
 
 
 def _integer_port(old: ir.Value, codes: ir.Value, grid: QParams, spare_name: str) -> None:
-    """Hands the name and the shape of a float port to its codes."""
+    """Hands the name and the shape of a float port to its codes, and states their grid for the caller."""
+    codes.doc_string = old.doc_string
+    codes.metadata_props.update(old.metadata_props, scale=repr(grid.scale), zero_point=str(grid.zero_point))
     name, old.name = old.name, spare_name
     codes.name, codes.shape, codes.dtype = name, old.shape, ir.DataType.from_numpy(grid.type.dtype)
 

@@ -16,9 +16,9 @@ _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU",
 _LARGEST_OPERAND = 1 << 24  # values of a constant that an Add or a Concat may have stored in integers
 
 
-def lift(model: ir.Model) -> Graph:
+def lift(model: ir.Model, *, integer_only: bool) -> Graph:
     nodes = list(_in_running_order(model.graph))
-    weighted = {node: found for node in nodes if (found := weights_of(node))}
+    weighted = {node: found for node in nodes if (found := weights_of(node, integer_only=integer_only))}
     first = _channels_first(nodes, weighted)
     units, values, taken = [], dict.fromkeys(filter(_is_shown, model.graph.inputs)), set[ir.Node]()
     for node in nodes:
@@ -68,7 +68,9 @@ def _only_lays_out_weights(node: ir.Node, weighted: dict[ir.Node, Weighted]) -> 
     if node.op_type == "DequantizeLinear":
         return is_dequantized_constant(node.outputs[0])
     source = node.inputs[0] if node.op_type == "Transpose" else None
-    return source is not None and source.const_value is not None and all(r in weighted for r in node.successors())
+    if source is None or source.const_value is None or node.outputs[0].is_graph_output():
+        return False
+    return all(reader in weighted and node.outputs[0] not in weighted[reader].data for reader in node.successors())
 
 
 def _data(node: ir.Node, weighted: Weighted | None) -> Sequence[ir.Value | None]:
@@ -100,7 +102,8 @@ def _sole_reader(node: ir.Node) -> ir.Node | None:
 def _members(node: ir.Node, weighted: Weighted | None) -> list[ir.Node]:
     """The node, and the bias Add and the clamp that only it feeds."""
     members = [node]
-    if weighted and node.op_type == "MatMul" and (reader := _sole_reader(node)) and reader.op_type == "Add":
+    lacks_bias = weighted and weighted.kind is Kind.MATMUL and node.op_type == "MatMul"
+    if weighted and lacks_bias and (reader := _sole_reader(node)) and reader.op_type == "Add":
         operands = [value.const_value for value in reader.inputs if value and value.const_value is not None]
         if operands and operands[0].shape == weighted.weights.shape[1:2]:
             members.append(reader)
@@ -136,6 +139,7 @@ def _unit(
         channel_axis=1 if op.channels_first else -1,
         clamp=_clamp(members[-1]),
         flat_outside=op.flat_outside,
+        gates_itself=node.op_type == "HardSwish" and node.inputs[0] in first and (rank(node.inputs[0]) or 0) > 2,
     )
     if weighted:
         added = [constant(member, side) for member in members[1:2] if member.op_type == "Add" for side in (0, 1)]
