@@ -3,8 +3,8 @@
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +15,7 @@ from quantkit.backends.tensorflow.flow import node_of, tf
 from quantkit.backends.tensorflow.inspection import all_nodes, executions_by_function, executions_by_size, is_ours
 from quantkit.backends.tensorflow.load import load_signatures
 from quantkit.backends.tensorflow.program import read_meta_graph, read_program
-from quantkit.backends.tensorflow.run import PortGrids, Process, port_notes, running
+from quantkit.backends.tensorflow.run import PortGrids, Process, new_key, port_notes, running
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.backend import Inspection, ModelSource, Runner
 from quantkit.model.graph import Graph
@@ -34,6 +34,7 @@ class SavedModel:
     process: Process
     scratch: TemporaryDirectory[str] | None = None  # holds the folder, and goes when this object does
     variant: Callable[[list[str], bool], "SavedModel"] | None = None  # the same plan with taps, or plain
+    key: int = field(default_factory=new_key)
 
     @cached_property
     def size(self) -> int:
@@ -66,11 +67,8 @@ class SavedModel:
         model = self.variant(list(taps), plain) if self.variant and (taps or plain) else self
         worker = replace(self.process, onednn=self.process.onednn or self.needs_onednn).worker(threads)
         stateful = any(op.startswith(("Assign", "ResourceScatter", "Scatter")) for op in self._ops)
-
-        def load(key: int) -> None:
-            worker.call(serving.open_saved_model, key, model.folder.resolve(), stateful)
-
-        with running(worker, load, self._grids, list(taps)) as runner:
+        load = partial(worker.call, serving.open_saved_model, model.key, model.folder.resolve(), stateful)
+        with running(worker, model.key, load, self._grids, list(taps)) as runner:
             yield runner
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:

@@ -19,6 +19,7 @@ from quantkit.backends.tensorflow.emit.onednn import OneDnnKernels
 from quantkit.backends.tensorflow.emit.quant_types import QuantTypeKernels
 from quantkit.backends.tensorflow.emit.units import emit_units
 from quantkit.backends.tensorflow.emit.xla import PlainKernels
+from quantkit.backends.tensorflow.emit.xla_cpu import XlaCpuKernels
 from quantkit.backends.tensorflow.flow import tf
 from quantkit.backends.tensorflow.inspection import is_integer_kernel, is_ours
 from quantkit.backends.tensorflow.lift import Lifted, lift
@@ -37,7 +38,7 @@ from quantkit.model.signature import Port, Signature
 from quantkit.model.target import Target
 
 _KERNELS: Mapping[str, type[Kernels]] = {
-    "xla": PlainKernels,
+    "xla": XlaCpuKernels,
     "onednn": OneDnnKernels,
     "stablehlo": PlainKernels,
     "stablehlo-quant": QuantTypeKernels,
@@ -131,7 +132,7 @@ class TensorFlowBackend:
 
     def _saved_model(self, plan: Plan, taps: list[str], plain: bool) -> SavedModel:
         emitted = emit_units(self._lifted, plan, self._kernels(), taps, fuse=not plain)
-        program = as_functions(emitted, compiled=self._kernels is PlainKernels, merged=not plain)
+        program = as_functions(emitted, compiled=self._kernels is XlaCpuKernels, merged=not plain)
         shapes = dict(self._lifted.shapes)
         for signature in self.signatures:  # as the source states them, which can be more than TensorFlow infers
             entry = program.entries[signature.name]

@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.calls import UNITS
 from quantkit.backends.tensorflow.flow import Flow, tf
+from quantkit.backends.tensorflow.functions import read_node
 from quantkit.backends.tensorflow.shapes import infer_shapes
 from quantkit.model.backend import Execution
 from quantkit.model.graph import Graph, Kind, Mode
@@ -34,19 +36,31 @@ def executions_by_function(meta: Any, graph: Graph) -> dict[str, Execution]:
     library = {function.signature.name: function for function in meta.graph_def.library.function}
     names = {proto.name for proto in all_nodes(meta)}
     found = {unit.name: Execution(mode=Mode.FLOAT, kernel=unit.op) for unit in graph.units if unit.name in names}
+    constants = {proto.name: proto for proto in meta.graph_def.node if proto.op == "Const"}
     units = {unit.name: unit for unit in graph.units}
     for call in (proto for proto in all_nodes(meta) if UNITS in proto.attr):
         function, listed = library[call.attr["f"].func.name], [name.decode() for name in call.attr[UNITS].list.s]
         kernels = [proto.op for proto in function.node_def if is_integer_kernel(proto.op, proto.attr)]
         for unit in (units[name] for name in listed if name in units):
             if kernels:
+                saturates = kernels[0] == "_FusedQuantizedConv2D" and _saturates(function, call, constants)
                 measures = any(proto.op == "Max" for proto in function.node_def)
-                found[unit.name] = Execution(mode=Mode.DYNAMIC if measures else Mode.STATIC, kernel=kernels[0])
+                mode = Mode.DYNAMIC if measures else Mode.STATIC
+                found[unit.name] = Execution(mode=mode, kernel=kernels[0], saturates=saturates and bool(unit.weights))
             elif unit.weights:
                 found[unit.name] = Execution(mode=Mode.WEIGHT_ONLY, kernel=unit.op)
             else:
                 found[unit.name] = Execution(mode=Mode.STATIC, kernel=f"{unit.op} on 8-bit tensors")
     return found
+
+
+def _saturates(function: Any, call: Any, constants: Mapping[str, Any]) -> bool:
+    """Without VNNI, oneDNN adds the products of each two neighbouring input channels in 16 bits."""
+    protos = [*function.node_def, *(constants[name] for name in call.input if name in constants)]
+    values = (read_node(proto).value for proto in protos if proto.op == "Const")
+    filter = next(value for value in values if value is not None and value.dtype == np.int8).astype(np.int16)
+    channels = np.moveaxis(filter, 2 if filter.ndim == 4 else 1, 0)
+    return bool((np.abs(channels[:-1:2] + channels[1::2]) > 128).any())
 
 
 def executions_by_size(flow: Flow, graph: Graph) -> dict[str, Execution]:

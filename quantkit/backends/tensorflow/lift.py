@@ -9,14 +9,13 @@ import numpy as np
 
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.flow import Node, tensor_name, tf
-from quantkit.backends.tensorflow.prepare.state import CALLERS
+from quantkit.backends.tensorflow.prepare.state import CAPTURED
 from quantkit.backends.tensorflow.program import Program
 from quantkit.backends.tensorflow.shapes import Shapes, infer_shapes
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit, Weights, Window
 
 _TAKE_CLAMPS = (Kind.ADD, Kind.SUB, Kind.MUL, Kind.CLAMP, Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE, Kind.MATMUL)
-_LEAST_CAPTURED = 1024  # values of a matrix that a loop or a branch takes, for it to count as weights
 _IN_BODY = "it lies in a loop or a branch, where activations stay float"
 
 
@@ -47,6 +46,7 @@ class _Lifter:
     def __init__(self, program: Program, static_limits: Mapping[str, str]) -> None:
         self.program, self.flow, self.limits = program, program.flow, static_limits
         self.shapes, self.guarded = infer_shapes(self.flow), ops.guarded_nodes(self.flow)
+        self.nested = ops.nested_nodes(self.flow)
         self.readers: dict[str, list[Node]] = defaultdict(list)
         for node in self.flow.nodes.values():
             for tensor in (*node.inputs, *node.controls):
@@ -60,7 +60,6 @@ class _Lifter:
         for node in flow.nodes.values():
             floats = self._floats([*node.inputs, *self._outputs(node)])
             if floats and node.name not in taken and node.value is None and node.op not in ops.SHAPE_READERS:
-                units += self._captured_weights(node)
                 units.append(self._unit(node))
                 taken.update(member.name for member in self.sites[node.name].nodes)
         inputs = self._floats([node for entry in entries for node in entry.inputs.values()])
@@ -87,11 +86,13 @@ class _Lifter:
             shape=self.shapes[name],
             constant=None if producer.value is None else np.asarray(producer.value, np.float32),
             pinned=self.pinned.get(name),
-            nested=producer.name in self.guarded,
+            nested=producer.name in self.nested,
             measured=any(reader.op in ops.SHAPE_READERS for reader in self.readers[name]),
         )
 
     def _unit(self, node: Node) -> Unit:
+        if CAPTURED in node.attrs and (captured := self.flow.value(node.inputs[0])) is not None:
+            return self._captured(node, captured)
         stored = None if node.name in self.guarded else ops.weights_of(self.flow, node)
         unit = self._weightless(node) if stored is None else self._weighted(node, stored)
         nodes, clamp = [node], self._clamp(node) or UNCLAMPED
@@ -151,25 +152,23 @@ class _Lifter:
             window=window_of(node, stored.shape) if stored.ndim > 2 else None,
         )
 
-    def _captured_weights(self, node: Node) -> list[Unit]:
-        """A loop's or a branch's matrices are stored as integers, and dequantized before it."""
-        units = []
-        for position, tensor in enumerate(node.inputs if node.op in CALLERS and not node.controls else ()):
-            stored = self.flow.value(tensor)
-            if stored is not None and stored.dtype == np.float32 and stored.ndim > 1 and stored.size >= _LEAST_CAPTURED:
-                name = f"{node.name}/weights_{position}"
-                self.sites[name] = Site(nodes=[node], stored=stored, layout="filter", position=position)
-                weights = _weights(stored, "filter", 1, None)
-                refusals = dict.fromkeys((Mode.STATIC, Mode.DYNAMIC), _IN_BODY)
-                unit = Unit(name=name, kind=Kind.RECURRENT, op=node.op, inputs=(), outputs=(), takes_bias=False)
-                units.append(replace(unit, weights=weights, refusals=refusals))
-        return units
+    def _captured(self, node: Node, stored: Array) -> Unit:
+        """Weights of a loop or a branch are stored as integers, and dequantized before it."""
+        self.sites[node.name] = Site(nodes=[node], stored=stored, layout="filter")
+        return Unit(
+            name=node.name,
+            kind=Kind.RECURRENT,
+            op=self.readers[node.name][0].op,
+            inputs=(),
+            outputs=(node.name,),
+            weights=_weights(stored, "filter", 1, None),
+            takes_bias=False,
+            refusals=dict.fromkeys((Mode.STATIC, Mode.DYNAMIC), _IN_BODY),
+        )
 
     def _weightless(self, node: Node) -> Unit:
         kind = Kind.CLAMP if self._clamp(node) else ops.KINDS.get(node.op, Kind.OTHER)
         inputs = self._floats(node.inputs[:1] if kind is Kind.CLAMP else node.inputs)
-        if node.op in CALLERS:
-            inputs = tuple(tensor for tensor in inputs if self.flow.value(tensor) is None)
         keeps = self._keeps_channels(node, kind, inputs)
         return Unit(name=node.name, kind=kind, op=node.op, inputs=inputs, outputs=(), keeps_channels=keeps)
 

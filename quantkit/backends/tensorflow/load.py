@@ -1,7 +1,6 @@
 """Opens every kind of TensorFlow model as concrete functions, one for each signature."""
 
 import hashlib
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Port, Signature
 
 DEFAULT_SIGNATURE = "serving_default"
+_LFS_MARK = b"version https://git-lfs"
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 
 
@@ -57,6 +57,7 @@ def load_signatures(source: ModelSource) -> LoadedModel:
     if isinstance(model, Path):
         if not model.exists():
             raise ModelError(f"There is no model at {model}. Check the path.")
+        refuse_pointers(saved_model_folder(model) or model)
         frozen = not saved_model_folder(model) and model.suffix.lower() not in KERAS_SUFFIXES
     if (source.inputs or source.outputs) and not frozen:
         raise ModelError("Among TensorFlow models, only a frozen graph can be cut. Leave out the inputs and outputs.")
@@ -68,6 +69,14 @@ def load_signatures(source: ModelSource) -> LoadedModel:
     if folder := saved_model_folder(model):
         return _from_saved_model(folder)
     return _from_keras_file(model)
+
+
+def refuse_pointers(path: Path) -> None:
+    """A clone without Git LFS has small text files in place of the large ones."""
+    for file in (*path.glob("saved_model.pb"), *path.glob("variables/*")) if path.is_dir() else (path,):
+        with failing_as(f"Cannot read {file}", "Check the path."), file.open("rb") as content:
+            if content.read(len(_LFS_MARK)) == _LFS_MARK:
+                raise ModelError(f"{file} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
 
 
 def load_custom_ops(libraries: Sequence[Path]) -> None:
@@ -114,7 +123,7 @@ def model_digest(source: ModelSource) -> str:
 
 def _from_saved_model(folder: Path) -> LoadedModel:
     tf = require()
-    if importlib.util.find_spec("tf_keras"):
+    if any(b"_tf_keras" in file.read_bytes() for file in folder.glob("saved_model.pb")):
         require("tf_keras")  # registers the optimizer that Keras 2 saved with its models
     remedy = "Export it again. If it has custom operators, pass their library: quantkit.load(path, custom_ops=)."
     with failing_as(f"Cannot load the SavedModel {folder}", remedy):

@@ -128,7 +128,12 @@ def clamp_of(flow: Flow, node: Node) -> tuple[float, float] | None:
 
 
 def guarded_nodes(flow: Flow) -> set[str]:
-    """Nodes inside a TensorFlow 1 loop or branch, and nodes that wait for an effect. They are left as they are."""
+    """Nested nodes, and nodes that wait for an effect. They are left as they are."""
+    return nested_nodes(flow) | {node.name for node in flow.nodes.values() if node.controls}
+
+
+def nested_nodes(flow: Flow) -> set[str]:
+    """Those inside a TensorFlow 1 loop or branch."""
     depths: dict[str, int] = {}
     for node in flow.nodes.values():
         depth = max((depths.get(source, 0) for source in node.sources), default=0)
@@ -136,7 +141,7 @@ def guarded_nodes(flow: Flow) -> set[str]:
         closes_loop = op == "Merge" and any(flow.nodes[name].op.endswith("NextIteration") for name in node.sources)
         step = 0 if closes_loop else {"Enter": 1, "Switch": 1, "Merge": -1, "Exit": -2}.get(op, 0)
         depths[node.name] = max(depth + step, 0)
-    return {node.name for node in flow.nodes.values() if depths[node.name] or node.controls}
+    return {name for name, depth in depths.items() if depth}
 
 
 def nudged_grid(low: Array, high: Array, bits: int, narrow: bool) -> tuple[Array, Array]:

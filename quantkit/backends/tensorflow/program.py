@@ -10,6 +10,7 @@ import numpy as np
 
 from quantkit.backends.tensorflow.flow import Flow, Node, node_of, tf
 from quantkit.backends.tensorflow.functions import inline_calls, node_name, read_node
+from quantkit.backends.tensorflow.load import refuse_pointers
 from quantkit.backends.tensorflow.runtime import failing_as, quiet, require
 from quantkit.backends.tensorflow.shapes import Shapes, imported
 from quantkit.errors import ModelError
@@ -50,6 +51,7 @@ class Program:
 
 
 def read_meta_graph(folder: Path) -> Any:
+    refuse_pointers(folder)
     with failing_as(f"Cannot read the SavedModel {folder}", "Export it again."):
         graphs = _loader.parse_saved_model(str(folder)).meta_graphs
     serving = [graph for graph in graphs if len(graphs) == 1 or list(graph.meta_info_def.tags) == ["serve"]]
@@ -198,7 +200,7 @@ def write_program(program: Program, shapes: Shapes, folder: Path) -> None:
                 infos[port].name, infos[port].dtype = f"{node}:0", flow.dtype(node).as_datatype_enum
                 infos[port].tensor_shape.CopyFrom(tf.TensorShape(shapes.get(node)).as_proto())
     if program.init:
-        meta.signature_def[_INIT_KEY].outputs[_INIT_KEY].name = program.init
+        meta.collection_def[_INIT_COLLECTIONS[0]].node_list.value.append(program.init)
     for node, file in program.assets.items():
         meta.asset_file_def.add(filename=file).tensor_info.name = f"{node}:0"
     content = saved.SerializeToString(deterministic=True)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from quantkit.backends.tensorflow import serving
 from quantkit.backends.tensorflow.emit.units import TAP
+from quantkit.backends.tensorflow.runtime import require
 from quantkit.backends.tflite.worker import Worker
 from quantkit.model.arithmetic import Array, QParams
 from quantkit.model.signature import Sample
@@ -28,7 +29,8 @@ class Process:
     libraries: tuple[Path, ...] = ()
 
     def worker(self, threads: int | None) -> Worker:
-        worker = _worker(self, threads)
+        switches_on = self.onednn and not require("tensorflow.python.util._pywrap_util_port").IsMklEnabled()
+        worker = _worker(replace(self, onednn=switches_on), threads)
         worker.call(serving.configure, threads, self.onednn, self.libraries)  # again each time, as it may have died
         return worker
 
@@ -71,14 +73,19 @@ class ChildRunner:
 
 @contextmanager
 def running(
-    worker: Worker, load: Callable[[int], None], grids: PortGrids, taps: Sequence[str]
+    worker: Worker, key: int, load: Callable[[], None], grids: PortGrids, taps: Sequence[str]
 ) -> Iterator[ChildRunner]:
-    key = next(_keys)
-    load(key)
+    if not worker.call(serving.reopen, key):
+        load()
     try:
         yield ChildRunner(worker=worker, key=key, grids=grids, taps=taps)
     finally:
         worker.call(serving.close, key)
+
+
+def new_key() -> int:
+    """The name of one model in the child process."""
+    return next(_keys)
 
 
 def port_notes(grids: PortGrids) -> list[str]:

@@ -19,6 +19,8 @@ from quantkit.model.target import ModelFormat
 _Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 _REFUSAL = "TensorFlow cannot run the model", "Check that the float model runs on this data.", RuntimeRefusal
 _open: dict[int, tuple[Mapping[str, _Call], list[tuple[Any, Any]]]] = {}  # the calls, and the state to start from
+_idle: list[int] = []
+_MOST_IDLE = 2
 
 
 def configure(threads: int | None, onednn: bool, libraries: Sequence[Path]) -> None:
@@ -82,5 +84,14 @@ def run(key: int, signature: str, feeds: Mapping[str, Array], outputs: bool) -> 
     return {name: np.asarray(tensor.numpy()) for name, tensor in results.items() if outputs}, seconds
 
 
+def reopen(key: int) -> bool:
+    """Whether the model is still loaded."""
+    _idle[:] = [other for other in _idle if other != key]
+    return key in _open
+
+
 def close(key: int) -> None:
-    _open.pop(key, None)
+    """The latest few stay loaded, since loading and compiling take longer than all the calls that follow."""
+    _idle.append(key)
+    while len(_idle) > _MOST_IDLE:
+        _open.pop(_idle.pop(0), None)

@@ -50,9 +50,7 @@ def _members(flow: Flow, integer: Collection[str]) -> set[str]:
     members, settled, excluded = set(integer), set[str](), ops.guarded_nodes(flow) | set(flow.roots)
     awaited = {name for node in flow.nodes.values() for name in node.controls}
     for node in flow.nodes.values():
-        if node.value is not None or node.op == "Shape":
-            settled.add(node.name)
-        elif node.op in _FUSIBLE and settled.issuperset(node.sources):
+        if node.value is not None or node.op == "Shape" or (node.op in _FUSIBLE and settled.issuperset(node.sources)):
             settled.add(node.name)
         if node.op in _FUSIBLE and node.name not in excluded and node.name not in awaited:
             known = all(node_of(name) in settled or flow.dtype(name).is_floating for name in node.inputs)

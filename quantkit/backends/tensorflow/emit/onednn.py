@@ -34,6 +34,8 @@ class OneDnnKernels(Kernels):
     adds_in_place = True
 
     def quantize(self, build: Builder, values: str, grid: QParams) -> str:
+        if grid.type is not IntType.U8:  # an output of the model
+            return super().quantize(build, values, grid)
         if grid.zero_point:
             values = build("AddV2", values, np.float32(grid.zero_point * grid.scale))
         settings = {"mode": "SCALED", "round_mode": "HALF_TO_EVEN", "ensure_minimum_range": 0.0}
@@ -60,6 +62,18 @@ class OneDnnKernels(Kernels):
         cells = padded(build, product.codes, window, shape, np.uint8(zero_point))
         return self._convolve(build, product, cells, replace(window, pads=_POINT.pads))
 
+    def _filter(self, build: Builder, product: Product) -> str:
+        weights, window = product.weights, product.unit.window
+        groups, out, k = weights.codes.shape
+        if window is None:  # stored in rows, as a tied lookup needs it; TensorFlow turns it once, as it loads
+            rows = self.stored(build, weights, "rows", weights.codes[0])
+            return build("Reshape", build("Transpose", rows, ints([1, 0])), ints([1, 1, k, out]))
+        if groups > 1:
+            return self.stored(
+                build, weights, "depthwise", ops.as_stored(weights.codes, "depthwise", (*window.size, groups, 1))
+            )
+        return self.stored(build, weights, "filter", as_filter(weights.codes, window))
+
     def _convolve(self, build: Builder, product: Product, cells: str, window: Window) -> str:
         grid, depthwise = product.output, len(product.weights.codes) > 1
         factors = product.scales / grid.scale if grid else np.ones(product.scales.shape)
@@ -73,11 +87,7 @@ class OneDnnKernels(Kernels):
                 [_typed(build, codes)],
                 [np.float32(0), np.float32(255 * summand_grid.scale / grid.scale)],
             )
-        filter = as_filter(product.weights.codes, window)
-        filter = (
-            ops.as_stored(product.weights.codes, "depthwise", (*window.size, len(factors), 1)) if depthwise else filter
-        )
-        stored = build("Bitcast", self.stored(build, product.weights, "filter", filter), type=tf.qint8)
+        stored = build("Bitcast", self._filter(build, product), type=tf.qint8)
         peaks = (127 * factors).astype(np.float32)
         operands: list[Operand] = [_typed(build, cells), stored, bias.astype(np.float32), *summand]
         operands += [*_UNIT_RANGE, -peaks, peaks, *summand_range, *(_UNIT_RANGE if grid else ())]

@@ -180,9 +180,7 @@ class _Emitter:
         if unit.kind is Kind.EMBEDDING:
             return self.kernels.lookup(build, planned.weights, site.nodes[0].inputs[1])
         if unit.kind is Kind.RECURRENT:
-            weights = self.kernels.float_weights(build, planned.weights, site.layout, site.stored.shape)
-            self.flow.nodes[site.nodes[0].name].inputs[site.position] = weights
-            return weights
+            return self.kernels.float_weights(build, planned.weights, site.layout, site.stored.shape)
         kernel = self._copy(build, unit, {unit.inputs[0]: self._scaled_input(build, unit)})
         layout, shape = site.layout, site.stored.shape
         if transposes := ops.WEIGHTED[kernel.op].transposes:  # stored as for the integer kernels and a tied lookup

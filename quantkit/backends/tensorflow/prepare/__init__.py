@@ -19,4 +19,5 @@ def prepare(program: Program) -> Program:
     rewrite(flow, affine.RULES_OF_SPELLING, products.RULES, layout.TO_CHANNELS_LAST)
     rewrite(flow, layout.RULES)
     rewrite(flow, affine.RULES)
+    state.mark_captured_weights(flow)
     return program

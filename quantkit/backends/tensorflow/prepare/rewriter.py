@@ -55,5 +55,4 @@ def rewrite(flow: Flow, *rule_sets: Sequence[Rule]) -> None:
                 rewriter.uses[replacement] += readers - (replacement in node.inputs)
                 rewriter.shapes[replacement] = shape
                 break
-    flow.redirect(moved)  # the back edges of loops
     flow.prune()

@@ -9,6 +9,8 @@ from quantkit.backends.tensorflow.flow import Builder, Flow, Node, attribute, in
 from quantkit.backends.tensorflow.functions import CALLS, is_numeric
 from quantkit.backends.tensorflow.program import Program
 
+CAPTURED = "_quantkit_captured"
+_LEAST_CAPTURED = 1024  # values
 _IDLE_READERS = ("DisableCopyOnRead",)
 # By operator: the attributes with its functions, its list of argument types, and how many inputs precede the arguments.
 CALLERS = {
@@ -35,6 +37,19 @@ def freeze_unwritten(program: Program) -> Program:
             kept[name] = value
     flow.prune()
     return replace(program, variables=kept)
+
+
+def mark_captured_weights(flow: Flow) -> None:
+    """Puts a marked Identity between each constant matrix and the loops and branches that take it."""
+    marked: dict[str, str] = {}
+    for caller in [node for node in flow.nodes.values() if node.op in CALLERS]:
+        for position, tensor in enumerate(caller.inputs):
+            value = flow.value(tensor)
+            if value is not None and value.dtype == tf.float32 and value.ndim > 1 and value.size >= _LEAST_CAPTURED:
+                if tensor not in marked:
+                    marked[tensor] = Builder(flow, tensor)("Identity", tensor, **{CAPTURED: True})
+                caller.inputs[position] = marked[tensor]
+    flow.prune()
 
 
 def _only_reads(flow: Flow, node: Node, position: int, readers: dict[str, list[tuple[Node, int]]]) -> bool:

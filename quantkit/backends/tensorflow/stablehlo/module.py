@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from quantkit.backends.tensorflow import serving
 from quantkit.backends.tensorflow.flow import tf
-from quantkit.backends.tensorflow.run import PortGrids, Process, port_notes, running
+from quantkit.backends.tensorflow.run import PortGrids, Process, new_key, port_notes, running
 from quantkit.backends.tensorflow.stablehlo.text import ELEMENTS, unquoted
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType, QParams
@@ -52,6 +52,7 @@ def read_module(path: Path) -> "Module":
 class Module:
     text: str
     runnable: Callable[[list[str]], str] | None = None  # the same plan in plain arithmetic, with these taps
+    key: int = field(default_factory=new_key)
 
     @property
     def size(self) -> int:
@@ -83,7 +84,8 @@ class Module:
         text = self.runnable(list(taps)) if self.runnable and (taps or self.has_quant_types) else self.text
         signatures, grids = _ports(text)
         texts = {signature: _as_main(text, function) for function, signature in signatures.items()}
-        with running(worker, lambda key: worker.call(serving.open_module, key, texts), grids, list(taps)) as runner:
+        key = new_key() if taps else self.key
+        with running(worker, key, lambda: worker.call(serving.open_module, key, texts), grids, list(taps)) as runner:
             yield runner
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
@@ -107,12 +109,9 @@ def _execution(unit: Unit, lines: Sequence[tuple[str, bool]]) -> Execution:
 
 
 def _as_main(text: str, function: str) -> str:
-    """XlaCallModule runs only `main`."""
-    if function == "main":
-        return text
-    return text.replace("\n  func.func @main(", "\n  func.func @signature_0(").replace(
-        f"\n  func.func @{function}(", "\n  func.func @main("
-    )
+    """XlaCallModule runs `main`, and refuses open sizes in any other public function. So those are left out."""
+    others = rf"^  func\.func @(?!{function}\().*\n(?:    .*\n)*  \}}\n"
+    return re.sub(others, "", text, flags=re.M).replace(f"\n  func.func @{function}(", "\n  func.func @main(")
 
 
 def _ports(text: str) -> tuple[dict[str, Signature], PortGrids]:
