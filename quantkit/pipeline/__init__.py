@@ -125,7 +125,7 @@ def load(
 
 
 def _several(given: AnyPath | Iterable[AnyPath] | None) -> tuple[str, ...]:
-    return tuple(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given or ()))
+    return tuple(os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given or ()))
 
 
 def _open(

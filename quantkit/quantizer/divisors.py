@@ -80,7 +80,7 @@ class DivisorSearch:
             and self._stats.tensors[unit.inputs[0]].reservoir
             for unit in group.readers
         )
-        results = []
+        results: list[tuple[float, Array, bool]] = []
         for centred in (False, True)[: 1 + can_centre]:
             noise = self._noise_function(group, choices, written, centred)
             candidates = [np.ones(group.size), *self._candidates(group, choices, bool(written), centred)]

@@ -42,10 +42,9 @@ class Fit:
         """Whether it also holds for these uses, in their modes."""
         if [(use.unit, use.centre is None) for use in uses] != [(use.unit, use.centre is None) for use in self.uses]:
             return False
+        new, old = (() if divisors is None else divisors for divisors in (input_divisors, self.input_divisors))
         return (
-            np.array_equal(
-                *(() if divisors is None else divisors for divisors in (input_divisors, self.input_divisors))
-            )
+            np.array_equal(new, old)
             and _pairing(job, uses).value <= _pairing(job, self.uses).value
             and _takes_scale_per_row(job, uses) == _takes_scale_per_row(job, self.uses)
             and bool(np.all(_least_scale_for_biases(job, uses) <= self.weights.scale * 1.001))

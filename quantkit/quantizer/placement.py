@@ -138,6 +138,10 @@ def _chain_choices(job: Job, open_units: Mapping[str, Unit], choices: Choices) -
     # An input is best quantized before it is padded or rearranged.
     moves = {name: unit for name, unit in open_units.items() if unit.kind in (Kind.MOVE, Kind.PAD)}
     fed |= _reached((reader for name in graph.inputs for reader in graph.readers(name)), readers, moves)
+    # What is picked from a tensor that the model has already rounded stays on that grid.
+    picks = {name for name, unit in open_units.items() if unit.kind in SELECTING}
+    rounded = (name for name, tensor in graph.tensors.items() if tensor.pinned)
+    fed |= _reached((reader for name in rounded for reader in graph.readers(name)), readers, picks)
     result = {}
     for name, unit in open_units.items():
         singled_out = job.settings[name].mode == "static" and job.recipe.mode != "static"

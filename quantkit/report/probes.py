@@ -8,10 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
+from quantkit.calibration.patches import by_channel
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Artifact, Backend
 from quantkit.model.fidelity import decibels
 from quantkit.model.graph import Graph
+from quantkit.model.plan import Plan
 from quantkit.model.signature import Sample
 
 _MOST_TAPPED = 48_000_000  # values that one call hands out
@@ -63,7 +65,7 @@ def probe(
     quantized: Artifact,
     samples: Sequence[Sample],
     sizes: Mapping[str, int],
-    divisors: Mapping[str, Array],
+    plan: Plan,
 ) -> dict[str, Probe]:
     graph = backend.graph
     names = _worth_tapping(graph, sizes)
@@ -71,10 +73,10 @@ def probe(
         return {}
     count = max(_FEWEST_PICKS, _MOST_KEPT // (len(names) * len(samples)))
     with backend.observe(names, ()) as observe:
-        picked = [_picks(observe(sample), graph, count) for sample in samples]
+        picked = [_picks(_within_limits(observe(sample), graph, plan), graph, count) for sample in samples]
     with quantized.open(taps=names) as runner:
         for sample, probes in zip(samples, picked, strict=True):
-            probes |= _with_actual(probes, runner.tap(sample), divisors)
+            probes |= _with_actual(probes, runner.tap(sample), plan)
     parts = defaultdict(list)
     for probes in picked:
         for name, part in probes.items():
@@ -92,6 +94,16 @@ def _worth_tapping(graph: Graph, sizes: Mapping[str, int]) -> list[str]:
             chosen.append(name)
             total += sizes[name]
     return chosen
+
+
+def _within_limits(tensors: Mapping[str, Array], graph: Graph, plan: Plan) -> dict[str, Array]:
+    """Clipping that no reader can tell is not an error."""
+    clipped = dict(tensors)
+    for name in plan.limits.keys() & tensors.keys():
+        channels = by_channel(tensors[name], graph.tensors[name].channel_axis)
+        low, high = (np.asarray(end, np.float32).reshape(-1, 1) for end in plan.limits[name])
+        clipped[name] = np.clip(channels, low, high).reshape(tensors[name].shape)
+    return clipped
 
 
 def _picks(tensors: Mapping[str, Array], graph: Graph, count: int) -> dict[str, Probe]:
@@ -116,9 +128,7 @@ def _picks(tensors: Mapping[str, Array], graph: Graph, count: int) -> dict[str, 
     return probes
 
 
-def _with_actual(
-    probes: Mapping[str, Probe], tensors: Mapping[str, Array], divisors: Mapping[str, Array]
-) -> dict[str, Probe]:
+def _with_actual(probes: Mapping[str, Probe], tensors: Mapping[str, Array], plan: Plan) -> dict[str, Probe]:
     compared = {}
     for name, values in tensors.items():
         if (found := probes.get(name)) is None:
@@ -126,7 +136,9 @@ def _with_actual(
         if values.ndim == len(found.shape) > 0:  # an emitter may append zero channels for its fast kernels
             values = values[(slice(None),) * found.axis + (slice(found.shape[found.axis]),)]
         if values.shape == found.shape:
-            actual = np.take(values, found.places) * found.per_pick(divisors.get(name, np.ones(1)))
+            actual = np.take(values, found.places) * found.per_pick(plan.divisors.get(name, np.ones(1)))
+            if name in plan.limits:
+                actual = np.clip(actual, *map(found.per_pick, plan.limits[name]))
             compared[name] = replace(found, actual=actual)
     return compared
 

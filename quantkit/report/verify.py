@@ -60,7 +60,7 @@ def verify(
         notes.append("Units inside loops and branches get no error figure, so the diagnosis cannot name them.")
     probed = _spread(judged, _PROBED_SAMPLES)
     try:
-        probes = probe(backend, quantized, probed, sizes, plan.divisors if plan else {})
+        probes = probe(backend, quantized, probed, sizes, plan or Plan(units={}))
     except RuntimeRefusal as refusal:  # the file itself runs, so the verdict stands
         probes = {}
         notes.append(f"The error of each unit could not be measured: {refusal}")

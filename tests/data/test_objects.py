@@ -119,7 +119,7 @@ def test_two_inputs_keep_their_names_and_order(dataset):
     np.testing.assert_array_equal([sample["a"][0] for sample in feeds], X + 100)
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(max_examples=40)
 @given(st.lists(st.integers(1, 7), min_size=1, max_size=5), st.integers(1, 5))
 def test_batches_are_split_and_joined_to_a_fixed_size_and_no_row_is_lost(heights, size):
     rows = np.arange(sum(heights) * 4, dtype=np.float32).reshape(-1, 4)

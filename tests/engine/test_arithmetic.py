@@ -8,7 +8,7 @@ from quantkit.quantizer.pairs import PAIR_BOUND, Pairing
 from quantkit.quantizer.rounding import round_compensated, round_nearest
 from quantkit.quantizer.weight_grid import weight_grid
 
-seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
+seeded = settings(max_examples=60)
 ends = st.floats(-1e6, 1e6, width=32)
 activation_types = st.sampled_from([IntType.I8, IntType.I8_NARROW, IntType.U8, IntType.I16])
 

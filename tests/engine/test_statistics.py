@@ -17,7 +17,7 @@ from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.graph import Window
 from quantkit.quantizer.noise import ChannelProfile
 
-seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+seeded = settings(max_examples=40)
 
 
 def collected(batches, detail, seeds=None):

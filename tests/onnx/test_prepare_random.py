@@ -42,7 +42,7 @@ FIXED = {
 RECENT = st.sampled_from([1, 1, 1, 2, 3])
 
 
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150)
 @given(
     steps=st.lists(
         st.tuples(st.sampled_from(STEPS), RECENT, RECENT, st.sampled_from(CONSTANT_SHAPES)), min_size=2, max_size=9

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import quantkit
@@ -100,7 +100,6 @@ def test_integer_only_gets_no_advice_that_it_forbids():
     assert not any("mode" in finding.recipe for finding in findings)
 
 
-@settings(derandomize=True, deadline=None)
 @given(st.text())
 def test_any_name_is_one_printable_toml_string(name):
     lines = as_toml({name: {"per_channel": True}})

@@ -80,7 +80,7 @@ any_array = arrays.arrays(
 
 
 @pytest.mark.filterwarnings("error")
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(max_examples=300)
 @given(any_array, any_array)
 def test_any_two_arrays_give_a_finite_figure_and_stay_unchanged(expected, actual):
     before = expected.tobytes(), actual.tobytes()

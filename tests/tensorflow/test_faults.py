@@ -234,3 +234,13 @@ def test_the_whole_way_for_a_keras_export(tmp_path):
             assert compared.sqnr_db > 25
             assert {unit.mode for unit in compared.units} == {"static"}
     assert set(tf.saved_model.load(tmp_path / "a.savedmodel").signatures) == {"serve", "serving_default"}
+
+
+def test_a_table_from_the_checkpoint_keeps_its_contents(tmp_path):
+    module = tf.Module()
+    module.table = tf.lookup.experimental.MutableHashTable(tf.string, tf.float32, np.zeros(4, "f"))
+    module.table.insert(["a", "b"], normal(2, 4))
+    serve = traced(lambda word: module.table.lookup(word) @ normal(4, 3), (None,), dtype="string")
+    tf.saved_model.save(module, tmp_path, serve)
+    row = np.array([b"b", b"a", b"c"], object)
+    assert_close(quantized(tmp_path, [row]).outputs()[0], serve(row))

@@ -242,6 +242,14 @@ def test_what_cannot_be_done_is_said_before_calibration(model, target, message):
         quantkit.inspect(model, target=target)
 
 
+def test_an_asset_that_links_elsewhere_is_not_copied(sound, tmp_path):
+    folder = shutil.copytree(sound, tmp_path / "m")
+    (tmp_path / "words.txt").write_text("a")
+    (folder / "assets" / "words.txt").symlink_to(tmp_path / "words.txt")
+    with pytest.raises(quantkit.QuantkitError, match="outside"):
+        opened(folder)
+
+
 def test_a_folder_of_versions_points_at_the_model(sound, tmp_path):
     shutil.copytree(sound, tmp_path / "1")
     with pytest.raises(quantkit.QuantkitError, match=r"Did you mean .*1\?"):

@@ -1,7 +1,7 @@
 """Seeded random graphs over the operator tables."""
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantkit.backends.tensorflow.runtime import quiet
@@ -83,7 +83,7 @@ def sqnr(expected, actual):
     return decibels(float(np.square(expected).sum()), float(np.square(expected - actual).sum()))
 
 
-@settings(max_examples=16, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=16)
 @given(
     st.lists(st.integers(0, len(STEPS) - 1), min_size=3, max_size=7),
     st.integers(0, 999),

@@ -9,7 +9,8 @@ from quantkit.backends.tensorflow.stablehlo.windows import WINDOW_RULES
 from tests.tensorflow.harness import normal, quantized, tf, traced
 
 raw, resize = tf.raw_ops, tf.compat.v1.image.resize
-UNARY = "Abs Ceil Cos Elu Erf Erfc Exp Floor LogSoftmax Neg Relu Relu6 Rint Selu Sigmoid Sign Sin Softmax Softplus Square Tanh"
+UNARY = "Abs Ceil Cos Elu Erf Erfc Exp Floor LogSoftmax Neg Relu Relu6 Rint Selu "
+UNARY += " Sigmoid Sign Sin Softmax Softplus Square Tanh"
 BINARY = "AddV2 Equal Greater GreaterEqual Less LessEqual Maximum Minimum Mul NotEqual RealDiv SquaredDifference Sub"
 
 

@@ -41,7 +41,7 @@ def _rnn(op, table, *shape):
 
 
 def _svdf(net, x, y):
-    weights = net.normal(6, 128, fan_in=128), net.normal(6, 3), net.normal(6)
+    weights = net.normal(6, 128, fan_in=128), net.normal(6, 3, fan_in=32), net.normal(6, fan_in=32)
     return net.op("SVDF", net.reshape(x, 1, 128), *weights, _state(1, 18), table="SVDF", rank=1)
 
 

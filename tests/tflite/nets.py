@@ -7,9 +7,13 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import quantkit
+from quantkit.backends.tflite.backend import open_model
 from quantkit.backends.tflite.model_file import ModelFile
 from quantkit.backends.tflite.program import Body, Entry, Node, Program, Value, options
 from quantkit.backends.tflite.schema import DTYPES
+from quantkit.model.backend import ModelSource
+from quantkit.model.target import ModelFormat
+from quantkit.targets.tflite import LITERT
 
 SAME, VALID = 0, 1
 RELU, RELU6 = 1, 3
@@ -166,6 +170,10 @@ def quantize(model, samples=None, recipe=None, target=None, **settings):
     """Without a recipe, placement goes by the table, so that tiny models stay integer."""
     recipe = recipe or quantkit.Recipe(**{"placement": "table", "ranges": "minmax", **settings})
     return quantkit.quantize(model, samples, recipe=recipe, target=target, progress=False)
+
+
+def backend_of(model):
+    return open_model(ModelSource(model=model, format=ModelFormat.TFLITE), LITERT)
 
 
 def modes(result):

@@ -3,17 +3,21 @@
 import numpy as np
 import pytest
 
-from quantkit.backends.tflite.backend import open_model
 from quantkit.backends.tflite.program import Value, options
-from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Sample
-from quantkit.model.target import ModelFormat
-from quantkit.targets.tflite import LITERT
-from tests.tflite.nets import Net, assert_close, constant, interpreter, like, modes, nodes_of, parse, quantize, run
-
-
-def backend_of(model):
-    return open_model(ModelSource(model=model, format=ModelFormat.TFLITE), LITERT)
+from tests.tflite.nets import (
+    Net,
+    assert_close,
+    backend_of,
+    constant,
+    interpreter,
+    like,
+    modes,
+    nodes_of,
+    parse,
+    quantize,
+    run,
+)
 
 
 def loop(step, *, carries_weights=False):

@@ -1,7 +1,6 @@
 """The flatbuffer on disk, damaged and hostile files, and the runtime's process."""
 
 import io
-import os
 import subprocess
 import sys
 import time
@@ -161,7 +160,7 @@ def test_flipped_bytes_give_a_result_or_a_refusal():
     tables = np.ones(len(model), bool)
     for data in weights:
         tables[model.find(data) :][: len(data)] = False
-    for _ in range(int(os.environ.get("FLIPS", 80))):
+    for _ in range(80):
         damaged = np.frombuffer(model, np.uint8).copy()
         damaged[rng.choice(np.flatnonzero(tables))] = rng.choice([0, 1, 2, 3, 7, 255])
         try:

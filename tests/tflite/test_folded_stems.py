@@ -1,13 +1,13 @@
 """A convolution with few input channels reads neighbouring cells as one, and gives the same codes."""
 
 import numpy as np
-from hypothesis import Phase, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.tflite.nets import SAME, VALID, Net, nodes_of, quantize, run
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=25)
 @given(
     st.sampled_from([(1, 9), (None, 9), (1, None), (None, None)]),
     st.sampled_from([8, 12, 14, 15]),

@@ -50,7 +50,7 @@ def test_a_live_model_keeps_the_names_and_order_of_its_ports():
 def test_a_frozen_graph_of_unknown_rank_keeps_its_fake_quantization(tmp_path):
     weights = np.random.default_rng(0).normal(size=(3, 3, 2, 4)).astype(np.float32) / 4
 
-    @tf.function(input_signature=[tf.TensorSpec(None, name="x")])
+    @tf.function(input_signature=[tf.TensorSpec(None, name="Scope/x-1")])
     def trained(x):
         fake = tf.quantization.fake_quant_with_min_max_args
         return fake(tf.nn.conv2d(fake(x, -2, 2), fake(weights, -1, 1, narrow_range=True), 1, "SAME"), 0, 6)

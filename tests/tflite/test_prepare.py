@@ -6,11 +6,13 @@ import pytest
 from quantkit.backends.tflite.prepare.passes import prepare
 from quantkit.backends.tflite.program import Scales, Value
 from quantkit.model.arithmetic import IntType, QParams
+from quantkit.model.signature import Sample
 from tests.tflite.nets import (
     RELU,
     VALID,
     Net,
     assert_close,
+    backend_of,
     constant,
     like,
     nodes_of,
@@ -129,9 +131,9 @@ GRIDS = [QParams.spanning(low, high, IntType.I8) for low, high in ((-1, 1), (0, 
 def trained_model(spelling):
     """The middle grid also does the work of a Relu."""
     net = Net()
-    x = through(net, net.input((1, 4, 4, 8)), GRIDS[0], spelling)
-    scale = net.rng.uniform(0.001, 0.003, 8)
-    codes = Value.constant("codes", net.rng.integers(-100, 100, (8, 3, 3, 8), np.int8), Scales.symmetric(scale))
+    x = through(net, net.input((1, 4, 4, 16)), GRIDS[0], spelling)
+    scale = net.rng.uniform(0.001, 0.002, 16)
+    codes = Value.constant("codes", net.rng.integers(-100, 100, (16, 3, 3, 16), np.int8), Scales.symmetric(scale))
     hidden = through(net, net.conv(x, weights=net.op("DEQUANTIZE", codes, version=5)), GRIDS[1], spelling)
     return net.build(through(net, net.binary("ADD", hidden, x), GRIDS[2], spelling)), net.samples(), codes
 
@@ -157,6 +159,15 @@ def test_a_unit_that_stays_float_still_clips_where_training_did(mode):
         parse(model).bodies[0].outputs[0].port_name
     ]
     assert_close(model, quantized, samples, 0.01)
+
+
+def test_calibration_sees_a_tensor_after_the_grid_that_clips_it():
+    net = Net()
+    clipped = through(net, net.dense(net.input((1, 8)), name="hidden"), GRIDS[1], "FAKE_QUANT")
+    backend = backend_of(net.build(net.dense(clipped)))
+    with backend.observe(["hidden"], []) as observer:
+        seen = observer(Sample(signature="serving_default", feeds={"x0": 9 * net.normal(1, 8)}, seed=0))["hidden"]
+    assert (seen.min(), seen.max()) == (0, pytest.approx(1.5))
 
 
 def test_a_grid_on_one_branch_does_not_clip_the_other():

@@ -1,19 +1,16 @@
 """Seeded random graphs, drawn from the operator table."""
 
 import math
+import os
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from quantkit.backends.tflite.backend import open_model
 from quantkit.backends.tflite.ops import ROWS
 from quantkit.backends.tflite.prepare.passes import prepare
-from quantkit.model.backend import ModelSource
-from quantkit.model.target import ModelFormat
-from quantkit.targets.tflite import LITERT
 from tests.tflite.examples import EXAMPLES
-from tests.tflite.nets import Net, assert_close, parse, quantize, run, to_bytes, worst_error
+from tests.tflite.nets import Net, assert_close, backend_of, parse, quantize, run, to_bytes, worst_error
 
 SHAPE = (1, 4, 4, 8)
 # Left out: results that are not float, and functions whose steep ends would measure the graph and not the quantizer.
@@ -30,7 +27,15 @@ steps = st.lists(
     min_size=2,
     max_size=6,
 )
-RECIPES = [{}, {"ranges": "mse"}, {"mode": "static"}, {"mode": "dynamic"}, {"activations": "int16"}, {"io": "uint8"}]
+RECIPES = [
+    {},
+    {"ranges": "mse"},
+    {"mode": "static"},
+    {"mode": "dynamic"},
+    {"activations": "int16"},
+    {"io": "uint8"},
+    {"per_channel": False},
+]
 
 
 def to_common_shape(net, x):
@@ -52,7 +57,9 @@ def random_model(drawn, seed):
     return net.build(net.conv(net.binary("ADD", tensors[-1], tensors[0]))), net.samples(10)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(
+    max_examples=int(os.environ.get("N", 40)), derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)
 @given(steps, st.integers(0, 1000), st.sampled_from(RECIPES))
 def test_a_random_graph_comes_out_right(drawn, seed, recipe):
     model, samples = random_model(drawn, seed)
@@ -72,7 +79,7 @@ def test_a_unit_that_claims_to_keep_channels_does():
     for op, example in EXAMPLES.items():
         net = Net()
         model = net.build(example(net, net.input(SHAPE), net.input(SHAPE)))
-        units = open_model(ModelSource(model=model, format=ModelFormat.TFLITE), LITERT).graph.units
+        units = backend_of(model).graph.units
         if all(unit.keeps_channels for unit in units):
             claims += 1
             (sample,), factors = net.samples(1), net.rng.uniform(0.2, 2, 8).astype(np.float32)

@@ -10,7 +10,12 @@ from quantkit.backends.onnx.aggregate import observe
 from quantkit.backends.onnx.artifact import OnnxArtifact
 from quantkit.backends.onnx.emit import emit
 from quantkit.backends.onnx.lift import lift
-from quantkit.backends.onnx.lift_quantized import holds_integers, store_trained_weights, unsign_activations
+from quantkit.backends.onnx.lift_quantized import (
+    clamp_after_rounding,
+    holds_integers,
+    store_trained_weights,
+    unsign_activations,
+)
 from quantkit.backends.onnx.load import load_model, open_artifact
 from quantkit.backends.onnx.prepare import prepare
 from quantkit.errors import ModelError, RecipeError
@@ -27,12 +32,13 @@ _WIDE_AND_NARROW_TYPES_OPSET = 21
 
 
 def open_model(source: ModelSource, target: Target) -> Backend:
-    return _OnnxBackend(source, for_onnxruntime=target.name == "onnxruntime")
+    return _OnnxBackend(source, target)
 
 
 class _OnnxBackend:
-    def __init__(self, source: ModelSource, *, for_onnxruntime: bool) -> None:
-        self._loaded, self._for_onnxruntime = load_model(source), for_onnxruntime
+    def __init__(self, source: ModelSource, target: Target) -> None:
+        self._loaded = load_model(source)
+        self._for_onnxruntime, self._integer_only = target.name == "onnxruntime", target.integer_only
 
     @property
     def signatures(self) -> Sequence[Signature]:
@@ -49,7 +55,7 @@ class _OnnxBackend:
     @cached_property
     def graph(self) -> Graph:
         model, trained_weights = self._prepared
-        graph = lift(model)
+        graph = lift(model, integer_only=self._integer_only)
         if not (trained_weights or any(unit.weights for unit in graph.units)) and holds_integers(self._loaded.model):
             raise ModelError("This model is already quantized: it has no float weights left. Pass the float model.")
         return graph
@@ -72,8 +78,9 @@ class _OnnxBackend:
     @cached_property
     def _prepared(self) -> tuple[ir.Model, int]:
         """With the number of its weights that training had put on a grid."""
-        model = prepare(self._loaded.model, contrib_ops=self._for_onnxruntime)
+        model = prepare(self._loaded.model, contrib_ops=self._for_onnxruntime and not self._integer_only)
         trained_weights = store_trained_weights(model)
         if self._for_onnxruntime:
             unsign_activations(model)
+            clamp_after_rounding(model)
         return model, trained_weights

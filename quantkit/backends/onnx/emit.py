@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.emit_builder import Builder, Operand
 from quantkit.backends.onnx.emit_conv import write_conv
+from quantkit.backends.onnx.emit_fences import fence_float_units
 from quantkit.backends.onnx.emit_gates import write_hard_function
 from quantkit.backends.onnx.emit_matmul import write_matmul
 from quantkit.backends.onnx.emit_stored import write_lookup, write_operand, write_recurrent
@@ -53,6 +54,8 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
         if name in plan.ports and name not in graph.inputs:
             _give_integers(builder, name, plan.ports[name])
     remove_dead_code(model)
+    if for_onnxruntime:
+        fence_float_units(builder, graph, plan)
     return model
 
 

@@ -14,6 +14,7 @@ from quantkit.model.arithmetic import Array, QParams
 from quantkit.model.graph import UNCLAMPED
 
 MICROSOFT = "com.microsoft"
+LAST_AXIS = np.array([-1], np.int64)
 _SHARED_BYTES = 1 << 14  # equal constants up to this size are stored once
 
 Operand = ir.Value | Array | np.generic | None

@@ -21,6 +21,14 @@ def row_grid(weights: QuantizedWeights) -> tuple[Array, Array]:
     return (scale, zero_point) if weights.per_channel and scale.size > 1 else (scale[0], zero_point[0])
 
 
+def block_grid(builder: Builder, weights: QuantizedWeights, *, by_rows: bool) -> tuple[ir.Value, ir.Value | None]:
+    scale, zero_point = (part[0] if by_rows else part[0].T for part in (weights.scale, weights.zero_point))
+    scales = builder.constant(scale, key=(weights, "block scales", by_rows))
+    if not zero_point.any():
+        return scales, None
+    return scales, builder.constant(zero_point.astype(ml_dtypes.int4), key=(weights, "block zero points", by_rows))
+
+
 def dequantized_rows(builder: Builder, weights: QuantizedWeights, codes: ir.Value, axis: int) -> ir.Value:
     scale, zero_point = row_grid(weights)
     scales = builder.constant(scale, key=(weights, "scales"))

@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.ops import constant
-from quantkit.model.arithmetic import IntType, QParams
+from quantkit.backends.onnx.prepare.editor import Editor, made_only_for
+from quantkit.model.arithmetic import Array, IntType, QParams
 
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear"})
 _TYPES = {np.dtype("uint8"): IntType.U8, np.dtype("int8"): IntType.I8, np.dtype("int16"): IntType.I16}
@@ -15,10 +16,18 @@ def grid_of(node: ir.Node | None) -> QParams | None:
     """The grid of a quantizer with one constant scale."""
     if node is None or node.op_type not in QUANTIZERS:
         return None
-    scale, zero_point = constant(node, 1), constant(node, 2)
+    scale, zero_point = constant(node, 1), _zero_point(node)
     if scale is None or zero_point is None or scale.size != 1 or zero_point.dtype not in _TYPES:
         return None
     return QParams(type=_TYPES[zero_point.dtype], scale=float(scale.item()), zero_point=int(zero_point.item()))
+
+
+def _zero_point(node: ir.Node) -> Array | None:
+    """One that is left out is a zero of the codes' type."""
+    if len(node.inputs) > 2 and node.inputs[2] is not None:
+        return constant(node, 2)
+    codes = node.outputs[0] if node.op_type == "QuantizeLinear" else node.inputs[0]
+    return np.zeros((), codes.dtype.numpy()) if codes and codes.dtype else None
 
 
 def grid_read_on(value: ir.Value) -> QParams | None:
@@ -52,7 +61,7 @@ def store_trained_weights(model: ir.Model) -> int:
     for node in list(model.graph.all_nodes()):
         if node.op_type != "QuantizeLinear" or node.attributes.get_int("block_size"):
             continue
-        values, scale, zero_point = (constant(node, position) for position in range(3))
+        values, scale, zero_point = constant(node, 0), constant(node, 1), _zero_point(node)
         if values is None or scale is None or zero_point is None or zero_point.dtype not in _TYPES:
             continue
         shape = [1] * values.ndim
@@ -80,7 +89,20 @@ def unsign_activations(model: ir.Model) -> None:
             node.attributes.pop("output_dtype", None)
             codes.dtype = ir.DataType.UINT8
             for quantizer in (node, *readers):
+                quantizer.resize_inputs(3)
                 quantizer.replace_input_with(2, zero_point)
+
+
+def clamp_after_rounding(model: ir.Model) -> None:
+    """Moves a Relu behind the quantizer that reads it. Before a grid with negative values it keeps its kernel float."""
+    editor = Editor(model)
+    for node in list(model.graph.all_nodes()):
+        grid, relu = grid_of(node), made_only_for(node, node.inputs[0], "Relu") if node.inputs else None
+        if not (relu and grid and node.op_type == "QuantizeLinear" and grid.type is IntType.U8 and grid.zero_point):
+            continue
+        editor.visit(node)
+        codes = editor.add("QuantizeLinear", relu.inputs[0], *node.inputs[1:])
+        editor.replace(node.outputs[0], editor.add("Clip", codes, editor.constant(np.array(grid.zero_point, np.uint8))))
 
 
 def _replace_by_constant(node: ir.Node, tensor: ir.TensorProtocol) -> None:

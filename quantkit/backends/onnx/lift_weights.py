@@ -1,7 +1,7 @@
 """Views the constant operands of ONNX nodes as the engine's weights, and turns that view back."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,8 @@ from quantkit.backends.onnx.ops import constant, rank
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Weights, Window
 
-_LEAST_TABLE_VALUES = 1024  # a smaller table saves less than its lookup's extra nodes take
+_LEAST_VALUES = 1024  # a smaller table or operand saves less than the nodes that decode it take
+_MASKED = -1e4  # a table that reaches this holds masks, beside which its other values would round to zero
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,10 +26,18 @@ class Weighted:
     refusals: Mapping[Mode, str] = field(default_factory=dict)
 
 
-def weights_of(node: ir.Node) -> Weighted | None:
+def weights_of(node: ir.Node, *, integer_only: bool) -> Weighted | None:
     """None unless the node's weights, and its bias if it has one, are float constants."""
     reader = _READERS.get(node.op_type) if node.domain == "" else None
-    return reader(node) if reader else None
+    found = reader(node) if reader else None
+    # Under integer_only such a constant is rounded as an activation is, which has a kernel but only one scale.
+    return _constant_operand(node) if reader is _product and not (found or integer_only) else found
+
+
+def operand_layout(view: Array, shape: Sequence[int], position: int) -> Array:
+    """From [groups, out, k] to the axes of a product's operand of this `shape`. k may be 1."""
+    stacked = view.reshape(*shape[:-2], *view.shape[1:])
+    return stacked.swapaxes(-1, -2) if position else stacked
 
 
 def conv_layout(view: Array, size: tuple[int, ...]) -> Array:
@@ -95,24 +104,28 @@ def _convolution(node: ir.Node) -> Weighted | None:
     return weighted if usable else None
 
 
-def _matrix(value: ir.Value | None, *, by_rows: bool) -> Weights | None:
-    """A constant matrix, or a Transpose of one. `by_rows`: each of its rows is an output."""
+def _matrix(value: ir.Value | None, *, by_rows: bool, most_axes: int = 2) -> Weights | None:
+    """A constant matrix, or a Transpose of one. `by_rows`: each of its rows is an output. Further axes have size 1."""
     producer = value.producer() if value else None
     if producer and producer.op_type == "Transpose" and list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]:
         return _matrix(producer.inputs[0], by_rows=not by_rows)
-    if value is None or (tensor := _stored(value)) is None or len(tensor.shape) != 2:
+    if value is None or (tensor := _stored(value)) is None or not 2 <= len(tensor.shape) <= most_axes:
         return None
-    out, k = tensor.shape.numpy()[:: 1 if by_rows else -1]
+    shape = tensor.shape.numpy()[-2:]
+    if math.prod(shape) != tensor.size:
+        return None
+    out, k = shape[:: 1 if by_rows else -1]
     return Weights(
         key=f"{value.name}|{'rows' if by_rows else 'columns'}",
         shape=(1, out, k),
-        read=lambda: (tensor.numpy() if by_rows else tensor.numpy().T)[None],
+        read=lambda: (tensor.numpy().reshape(shape) if by_rows else tensor.numpy().reshape(shape).T)[None],
     )
 
 
 def _product(node: ir.Node) -> Weighted | None:
     attributes = node.attributes
-    source, weights = node.inputs[0], _matrix(node.inputs[1], by_rows=bool(attributes.get_int("transB")))
+    source, by_rows = node.inputs[0], bool(attributes.get_int("transB"))
+    weights = _matrix(node.inputs[1], by_rows=by_rows, most_axes=max(rank(source) or 0, 2))
     plain = attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
     if source is None or weights is None or not plain or attributes.get_int("transA"):
         return None
@@ -126,11 +139,36 @@ def _product(node: ir.Node) -> Weighted | None:
     )
 
 
+def _constant_operand(node: ir.Node) -> Weighted | None:
+    """A constant on the left of a product, or a stack of matrices on its right."""
+    position = 0 if _stored(node.inputs[0]) is not None else 1
+    value = node.inputs[position]
+    if value is None or (tensor := _stored(value)) is None or tensor.size < _LEAST_VALUES:
+        return None
+    if len(tensor.shape) < 2 + position or node.attributes.get_int("transA"):
+        return None
+    *stack, rows, columns = tensor.shape.numpy()
+    shape = (math.prod(stack), columns, rows) if position else (math.prod(stack), rows, columns)
+
+    def read() -> Array:
+        matrices = tensor.numpy().reshape(-1, rows, columns)
+        return matrices.swapaxes(1, 2) if position else matrices
+
+    reason = f"the integer kernels take no {'stack of matrices as weights' if position else 'weights on the left'}"
+    return Weighted(
+        kind=Kind.PRODUCT,
+        weights=Weights(key=f"{value.name}|operand {position}", shape=shape, read=read),
+        data=tuple(other for other in node.inputs if other and other.const_value is None),
+        takes_bias=False,
+        refusals=dict.fromkeys((Mode.STATIC, Mode.DYNAMIC), reason),
+    )
+
+
 def _lookup(node: ir.Node) -> Weighted | None:
     weights = _matrix(node.inputs[0], by_rows=True)
     if weights is None or node.attributes.get_int("axis", 0) not in (0, -2):
         return None
-    if math.prod(weights.shape) < _LEAST_TABLE_VALUES or weights.shape[2] < 8:
+    if math.prod(weights.shape) < _LEAST_VALUES or weights.shape[2] < 8 or weights.read().min() <= _MASKED:
         return None
     return Weighted(kind=Kind.EMBEDDING, weights=weights, data=(), takes_bias=False)
 

@@ -66,8 +66,7 @@ class SavedModel:
     def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:
         model = self.variant(list(taps), plain) if self.variant and (taps or plain) else self
         worker = replace(self.process, onednn=self.process.onednn or self.needs_onednn).worker(threads)
-        stateful = any(op.startswith(("Assign", "ResourceScatter", "Scatter")) for op in self._ops)
-        load = partial(worker.call, serving.open_saved_model, model.key, model.folder.resolve(), stateful)
+        load = partial(worker.call, serving.open_saved_model, model.key, model.folder.resolve())
         with running(worker, model.key, load, self._grids, list(taps)) as runner:
             yield runner
 

@@ -13,6 +13,7 @@ import numpy as np
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.aggregate import observing
 from quantkit.backends.tensorflow.artifact import SavedModel
+from quantkit.backends.tensorflow.checkpoint import restored
 from quantkit.backends.tensorflow.emit.arithmetic import Kernels
 from quantkit.backends.tensorflow.emit.calls import as_functions
 from quantkit.backends.tensorflow.emit.onednn import OneDnnKernels
@@ -26,7 +27,7 @@ from quantkit.backends.tensorflow.lift import Lifted, lift
 from quantkit.backends.tensorflow.load import load_custom_ops, load_signatures, model_digest, saved_model_folder
 from quantkit.backends.tensorflow.prepare import prepare
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_twins
-from quantkit.backends.tensorflow.program import read_meta_graph, read_program, with_variables, write_program
+from quantkit.backends.tensorflow.program import read_meta_graph, read_program, write_program
 from quantkit.backends.tensorflow.run import Process
 from quantkit.backends.tensorflow.stablehlo.module import Module, read_module
 from quantkit.backends.tensorflow.stablehlo.writer import check_writable, write_module
@@ -125,7 +126,7 @@ class TensorFlowBackend:
 
     @cached_property
     def _lifted(self) -> Lifted:
-        lifted = lift(prepare(with_variables(self._program, self._meta)), self._kernels.limits)
+        lifted = lift(prepare(restored(self._program, self._meta)), self._kernels.limits)
         if self._target.suffix == ".mlir":
             check_writable(lifted)
         return lifted

@@ -105,7 +105,7 @@ def outline(flow: Flow, groups: Mapping[str, Sequence[Node]], attrs: Mapping[str
         for tensor in node.inputs
         if home.get(node_of(tensor)) != home.get(node.name)
     }
-    calls, moved = [], {}
+    calls, moved = [], dict[str, str]()
     for label, members in groups.items():
         outputs = (tensor_name(node.name, index) for node in members for index in range(len(node.output_slots())))
         results = [tensor for tensor in outputs if tensor in leaving]
@@ -140,7 +140,7 @@ def _function(flow: Flow, members: Collection[Node], results: Sequence[str]) -> 
     arguments: dict[str, str] = {}
     for tensor in read:
         if (value := flow.value(tensor)) is not None and value.nbytes <= _LARGEST_INNER_CONSTANT:
-            inside[tensor] = flow.nodes[tensor]
+            inside[tensor] = Node.constant(tensor, value)
         else:
             arguments[tensor] = f"quantkit_input_{len(arguments)}"
 

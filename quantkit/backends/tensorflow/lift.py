@@ -139,7 +139,8 @@ class _Lifter:
         inputs = () if row.data is None else (node.inputs[row.data],)
         groups = stored.shape[-2] if layout == "depthwise" else 1
         if layout == "filter":
-            groups = ((self.shapes[inputs[0]] or (None,))[-1] or stored.shape[-2]) // stored.shape[-2]
+            shape = self.shapes[node.inputs[0]] or (None,)
+            groups = (shape[-1] or stored.shape[-2]) // stored.shape[-2]
         trained = self.flow.producer(node.inputs[row.weights]).trained_scale
         return Unit(
             name=node.name,
@@ -230,7 +231,7 @@ def _weights(stored: Array, layout: ops.Layout, groups: int, trained: Array | No
     scales = None if trained is None else view(np.broadcast_to(trained, stored.shape))
     is_per_row = scales is not None and (scales == scales[..., :1]).all() and scales.all()
     return Weights(
-        key=f"{shape}:{hashlib.sha256(view(stored)).hexdigest()}",
+        key=f"{shape}:{hashlib.sha256(view(stored).data).hexdigest()}",
         shape=shape,
         read=lambda: view(stored),
         pinned_scale=scales[..., :1].copy() if scales is not None and is_per_row else None,

@@ -75,7 +75,7 @@ def layout_of(node: Node) -> Layout:
 
 
 def weights_of(flow: Flow, node: Node) -> Array | None:
-    """The constant float32 weights of a node in the form that its table row describes: channels last, rows looked up."""
+    """The constant float32 weights of a node, if it has the form that its table row describes."""
     row = WEIGHTED.get(node.op)
     weights = flow.value(node.inputs[row.weights]) if row else None
     if row is None or weights is None or weights.dtype != np.float32 or not weights.size:

@@ -2,21 +2,18 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from quantkit.backends.tensorflow.flow import Flow, Node, node_of, tf
 from quantkit.backends.tensorflow.functions import inline_calls, node_name, read_node
 from quantkit.backends.tensorflow.load import refuse_pointers
 from quantkit.backends.tensorflow.runtime import failing_as, quiet, require
-from quantkit.backends.tensorflow.shapes import Shapes, imported
+from quantkit.backends.tensorflow.shapes import Shapes, unoptimized
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
 
-VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 _INIT_KEY, _TRAIN_KEY = "__saved_model_init_op", "__saved_model_train_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _FILE_WRITERS = frozenset({"WriteFile", "Save", "SaveV2", "SaveSlices", "MergeV2Checkpoints"})
@@ -77,11 +74,12 @@ def read_program(folder: Path, meta: Any) -> Program:
             raise ModelError("The SavedModel has no signature. Save it with signatures=, or with Keras's export().")
         init = _init_node(flow, meta)
         assets = _assets(flow, meta)
+        _refuse_outside_links(folder)
         flow.roots += [*assets, *([init] if init else [])]
         flow.prune()
         inline_calls(flow)
         flow.prune()
-        _refuse_outside_effects(flow)
+        refuse_outside_effects(flow)
     return Program(flow=flow, entries=entries, folder=folder, init=init, assets=assets)
 
 
@@ -135,50 +133,20 @@ def _assets(flow: Flow, meta: Any) -> dict[str, str]:
     return files
 
 
-def _refuse_outside_effects(flow: Flow) -> None:
+def _refuse_outside_links(folder: Path) -> None:
+    """Assets are copied into the result. A download cache links all files, the graph too, into one store."""
+    homes = [folder.resolve(), *(graph.resolve().parent for graph in folder.glob("saved_model.pb*"))]
+    for file in (*folder.glob("assets*"), *folder.glob("assets*/**/*")):
+        if not any(file.resolve().is_relative_to(home) for home in homes):
+            raise ModelError(f"The asset {file} links to a place outside the SavedModel's folder. Copy it in.")
+
+
+def refuse_outside_effects(flow: Flow) -> None:
     bodies = flow.reachable_functions(name for node in flow.nodes.values() for name in node.functions)
     for node in (*flow.nodes.values(), *(node for body in bodies for node in body.node_def)):
         if node.op in _FILE_WRITERS | _PYTHON_CALLS:
             deed = "writes files" if node.op in _FILE_WRITERS else "calls Python"
             raise ModelError(f"The model {deed} ({node.op} in {node.name!r}). Export it without that step.")
-
-
-def with_variables(program: Program, meta: Any) -> Program:
-    """Restores the checkpoint by the model's own saver. Variables that the init op fills are not in it."""
-    handles = [node for node in program.flow.nodes.values() if node.op in VARIABLES]
-    if not handles or not meta.saver_def.restore_op_name:
-        return program
-    restore = Flow(
-        nodes={proto.name: read_node(proto) for proto in meta.graph_def.node},
-        roots=[node_of(meta.saver_def.restore_op_name), *(node.name for node in handles)],
-        library=program.flow.library,
-        versions=program.flow.versions,
-    )
-    restore.prune()
-    _refuse_outside_effects(restore)
-    remedy = "Copy the whole folder, or export it again."
-    with (
-        failing_as(f"Cannot read the variables of {program.folder}", remedy),
-        tf.compat.v1.Session(graph=imported(restore), config=unoptimized()) as session,
-    ):
-        checkpoint = str(program.folder / "variables" / "variables")
-        session.run(meta.saver_def.restore_op_name, {meta.saver_def.filename_tensor_name: checkpoint})
-        checks, reads = {}, {}
-        for node in handles:
-            handle = session.graph.get_tensor_by_name(f"{node.name}:0")
-            if node.op == "VarHandleOp":
-                checks[node.name] = tf.raw_ops.VarIsInitializedOp(resource=handle)
-                reads[node.name] = tf.raw_ops.ReadVariableOp(resource=handle, dtype=node["dtype"])
-            else:
-                checks[node.name], reads[node.name] = tf.raw_ops.IsVariableInitialized(ref=handle), handle
-        values = session.run({name: reads[name] for name, restored in session.run(checks).items() if restored})
-    return replace(program, variables={name: np.asarray(value) for name, value in values.items()})
-
-
-def unoptimized() -> Any:
-    """Session options for a graph that runs once."""
-    options = {"rewrite_options": {"disable_meta_optimizer": True}, "optimizer_options": {"opt_level": "L0"}}
-    return tf.compat.v1.ConfigProto(graph_options=options)
 
 
 def write_program(program: Program, shapes: Shapes, folder: Path) -> None:

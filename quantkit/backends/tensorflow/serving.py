@@ -33,16 +33,25 @@ def configure(threads: int | None, onednn: bool, libraries: Sequence[Path]) -> N
     load_custom_ops(libraries)
 
 
-def open_saved_model(key: int, folder: Path, stateful: bool) -> None:
+def open_saved_model(key: int, folder: Path) -> None:
     with failing_as(*_REFUSAL):
         model = load_signatures(ModelSource(model=folder, format=ModelFormat.TENSORFLOW))
 
         def caller(name: str) -> _Call:
             return lambda feeds: model.functions[name].concrete(**feeds)
 
-        captured = [variable for function in model.functions.values() for variable in function.concrete.variables]
-        variables = [*captured, *getattr(model.root, "variables", ())] if stateful else []
+        writers = [function.concrete for function in model.functions.values() if _writes_state(function.concrete)]
+        # TensorFlow 1's reference variables are not captured, so only the root knows them.
+        variables = [v for concrete in writers for v in (*concrete.variables, *getattr(model.root, "variables", ()))]
         _open[key] = {name: caller(name) for name in model.functions}, [(v, v.read_value()) for v in variables]
+
+
+def _writes_state(concrete: Any) -> bool:
+    graph = concrete.graph.as_graph_def()
+    nodes = (*graph.node, *(node for function in graph.library.function for node in function.node_def))
+    return any(
+        node.op.startswith(("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "Scatter")) for node in nodes
+    )
 
 
 def open_module(key: int, texts: Mapping[Signature, str]) -> None:

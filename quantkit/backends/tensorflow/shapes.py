@@ -1,6 +1,7 @@
 """Asks TensorFlow's own shape functions what is known of each tensor."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from quantkit.backends.tensorflow.flow import Flow, Node, tensor_name, tf
 from quantkit.backends.tensorflow.runtime import failing_as
@@ -20,10 +21,16 @@ def infer_shapes(flow: Flow, fed: Shapes | None = None) -> dict[str, Shape | Non
     }
 
 
-def imported(flow: Flow, nodes: Iterable[Node] | None = None) -> tf.Graph:  # type: ignore[name-defined]
+def imported(flow: Flow, nodes: Iterable[Node] | None = None) -> Any:
     with failing_as("TensorFlow rejects the graph", "Export the model again."), tf.Graph().as_default() as graph:
         tf.graph_util.import_graph_def(flow.graph_def(nodes), name="")
     return graph
+
+
+def unoptimized() -> Any:
+    """Session options for a graph that runs once."""
+    options = {"rewrite_options": {"disable_meta_optimizer": True}, "optimizer_options": {"opt_level": "L0"}}
+    return tf.compat.v1.ConfigProto(graph_options=options)
 
 
 def _stand_in(node: Node, fed: Shapes) -> Node:

@@ -30,9 +30,11 @@ class Forms:
         """A float result passes through the grid that training left on it, since the model relies on its clipping."""
         unrounded = self.as_written(value)
         if value.pin and unrounded.is_float:
-            if value in self._ports and not is_input:  # the output is what comes back from the grid
+            if not is_input:  # the tensor's name goes to what its readers see
                 unrounded.name, unrounded.port_name = f"{value.name};unrounded", None
-            self._written[value] = self.read(value, value.pin)
+            self._written[value] = codes = self.read(value, value.pin)
+            if not is_input and value not in self._ports:
+                codes.name = value.name
             del self._forms[value, None]
 
     def alias(self, codes: Value, same: Value) -> None:

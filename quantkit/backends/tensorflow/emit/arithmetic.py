@@ -10,7 +10,6 @@ import numpy as np
 
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
-from quantkit.backends.tensorflow.lift import Site
 from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
 from quantkit.model.graph import Shape, Unit, Window
 from quantkit.model.plan import UnitPlan
@@ -24,7 +23,6 @@ class Product:
 
     unit: Unit
     plan: UnitPlan
-    site: Site
     codes: str  # the input, on `plan.inputs[0]`
     input_shape: Shape | None
     output_shape: Shape | None
@@ -146,7 +144,7 @@ class Kernels(ABC):
     def constant(self, build: Builder, values: Array, grid: QParams) -> str:
         return build.constant(grid.quantize(values), "codes")
 
-    def select(self, build: Builder, node: Node, codes: str, grid: QParams, shape: Shape | None) -> str:
+    def select(self, build: Builder, node: Node, codes: str, grid: QParams) -> str:
         """Runs an operator that only picks values, such as a reshape or a max pool, on the codes."""
         if node.op == "Pad":
             return build("PadV2", codes, node.inputs[1], self.constant(build, np.zeros(()), grid))

@@ -18,7 +18,7 @@ from quantkit.backends.tensorflow.emit.arithmetic import (
 )
 from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
 from quantkit.model.arithmetic import IntType, QParams
-from quantkit.model.graph import Shape, Window
+from quantkit.model.graph import Window
 
 # The kernels take scales as ranges. With these, a step of the input and of the output is 1.
 _UNIT_RANGE = np.float32(0), np.float32(255)
@@ -42,9 +42,9 @@ class OneDnnKernels(Kernels):
         codes = build("QuantizeV2", values, np.float32(0), np.float32(255 * grid.scale), T=tf.quint8, **settings)
         return build("Bitcast", codes, type=tf.uint8)
 
-    def select(self, build: Builder, node: Node, codes: str, grid: QParams, shape: Shape | None) -> str:
+    def select(self, build: Builder, node: Node, codes: str, grid: QParams) -> str:
         if node.op != "MaxPool":
-            return super().select(build, node, codes, grid, shape)
+            return super().select(build, node, codes, grid)
         geometry = {name: node.attrs[name] for name in ("ksize", "strides", "padding")}
         return build(
             "Bitcast", build("QuantizedMaxPool", _typed(build, codes), *_UNIT_RANGE, **geometry), type=tf.uint8
@@ -58,7 +58,7 @@ class OneDnnKernels(Kernels):
             return build.reshape_tail(result, product.codes, (shape or (None, None))[:-1], [out])
         pads = known_pads(window, shape)
         if zero_point == 0:
-            return self._convolve(build, product, product.codes, replace(window, pads=pads and tuple(pads)))
+            return self._convolve(build, product, product.codes, replace(window, pads=tuple(pads) if pads else None))
         cells = padded(build, product.codes, window, shape, np.uint8(zero_point))
         return self._convolve(build, product, cells, replace(window, pads=_POINT.pads))
 

@@ -10,7 +10,7 @@ from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, as_fi
 from quantkit.backends.tensorflow.emit.xla import convolution, dot, mirrored, spread_out
 from quantkit.backends.tensorflow.flow import Builder, Node, tf
 from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
-from quantkit.model.graph import Kind, Shape
+from quantkit.model.graph import Kind
 
 ELEMENT = "_element"
 
@@ -31,8 +31,8 @@ class QuantTypeKernels(Kernels):
     def constant(self, build: Builder, values: Array, grid: QParams) -> str:
         return _typed(build, super().constant(build, values, grid), _activation(grid))
 
-    def select(self, build: Builder, node: Node, codes: str, grid: QParams, shape: Shape | None) -> str:
-        return _typed(build, super().select(build, node, codes, grid, shape), _activation(grid))
+    def select(self, build: Builder, node: Node, codes: str, grid: QParams) -> str:
+        return _typed(build, super().select(build, node, codes, grid), _activation(grid))
 
     def float_weights(
         self, build: Builder, weights: QuantizedWeights, layout: ops.Layout, shape: tuple[int, ...]

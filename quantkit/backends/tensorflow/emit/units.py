@@ -77,7 +77,8 @@ class _Emitter:
     def _float(self, tensor: str) -> str:
         if tensor in self.written and tensor not in self.floats:
             grid, build = self.written[tensor], self._builder(f"{tensor}/dequantize")
-            self.floats[tensor] = self.kernels.dequantize(build, self.codes[tensor, grid], grid)
+            values = self.kernels.dequantize(build, self.codes[tensor, grid], grid)
+            self.floats[tensor] = build.cast(values, self.lifted.program.flow.dtype(tensor))
         return self.floats.get(tensor, tensor)
 
     def _codes(self, tensor: str, grid: QParams) -> str:
@@ -116,7 +117,7 @@ class _Emitter:
             result = self.kernels.product(build, self._product(build, unit))
         elif unit.kind in _ON_CODES and grid:
             codes = self._codes(unit.inputs[0], grid)
-            result = self.kernels.select(build, site.nodes[0], codes, grid, self.lifted.shapes[unit.inputs[0]])
+            result = self.kernels.select(build, site.nodes[0], codes, grid)
         else:
             result = self._between_grids(build, unit)
         if planned.output_factors is not None:
@@ -141,7 +142,6 @@ class _Emitter:
         return Product(
             unit=unit,
             plan=planned,
-            site=self.lifted.sites[unit.name],
             codes=codes,
             input_shape=shapes[unit.inputs[0]],
             output_shape=shapes[unit.name],

@@ -25,7 +25,7 @@ _COMMUTATIVE = ("AddV2", "Mul", "Maximum", "Minimum")
 def one_spelling(rewriter: Rewriter, node: Node) -> str | None:
     """Old names become new ones, constants go to the right, and Maximum(x, 0) becomes Relu."""
     flow = rewriter.flow
-    if node.op in _NEWER and node["T"].is_floating:
+    if node.op in _NEWER and (node["T"].is_floating or (node.op == "Add" and node["T"].is_integer)):
         node.op = _NEWER[node.op]
     if node.op == "Gather":
         return rewriter.builder(node)("GatherV2", node.inputs[0], node.inputs[1], ints(0))

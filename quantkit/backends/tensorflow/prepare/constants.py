@@ -8,9 +8,8 @@ from quantkit.backends.tensorflow.flow import Builder, Flow, Node, node_of, outp
 from quantkit.backends.tensorflow.functions import is_numeric
 from quantkit.backends.tensorflow.ops import nudged_grid
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing
-from quantkit.backends.tensorflow.program import unoptimized
 from quantkit.backends.tensorflow.runtime import failing_as
-from quantkit.backends.tensorflow.shapes import Shapes, imported, infer_shapes
+from quantkit.backends.tensorflow.shapes import Shapes, imported, infer_shapes, unoptimized
 from quantkit.model.arithmetic import Array
 
 _HALVES = (tf.float16, tf.bfloat16)

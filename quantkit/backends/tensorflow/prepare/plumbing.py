@@ -31,11 +31,13 @@ def drop_plumbing(flow: Flow) -> None:
 def take_known_branches(flow: Flow) -> bool:
     """Resolves TensorFlow 1 conditions on a constant, such as a learning phase. Returns whether there was one."""
     dead: set[str] = set()  # nodes, and the untaken outputs of switches
-    moved: dict[str, str] = {}
+    moved, uses = dict[str, str](), flow.uses()
     for node in flow.nodes.values():
         alive = [tensor for tensor in node.inputs if tensor not in dead]
+        if node.op == "Merge" and all(flow.producer(tensor).op == "NextIteration" for tensor in alive):
+            alive = []  # a loop that is never entered
         predicate = flow.value(moved.get(node.inputs[1], node.inputs[1])) if node.op == "Switch" else None
-        if node.op == "Merge" and len(alive) == 1 < len(node.inputs) and f"{node.name}:1" not in flow.uses():
+        if node.op == "Merge" and len(alive) == 1 < len(node.inputs) and f"{node.name}:1" not in uses:
             _become_identity(node, moved.get(alive[0], alive[0]))
         elif len(alive) < len(node.inputs) or dead.intersection(node.controls):
             dead.update([node.name], (tensor_name(node.name, index) for index in range(len(node.output_slots()))))

@@ -26,7 +26,7 @@ def plain_product(rewriter: Rewriter, node: Node) -> str | None:
         return None
     side = int(flow.value(node.inputs[1]) is not None)
     data, weights = node.inputs[1 - side], flow.value(node.inputs[side])
-    shape = rewriter.shapes[data] if data in rewriter.shapes else None
+    shape = rewriter.shapes.get(data)
     if weights is None or shape is None or flow.value(data) is not None:
         return None
     if node.op != "Einsum" and side and weights.ndim == 2 and not node[_transposes(node)[0]]:

@@ -1,6 +1,6 @@
 """One StableHLO function as it is written, line by line.
 
-Shapes are static here, with a large prime standing in for an open batch. Its multiples are printed as `?`.
+Shapes are static here, with a prime standing in for an open batch. Its multiples are printed as `?`.
 """
 
 import re
@@ -11,7 +11,7 @@ import numpy as np
 
 from quantkit.model.arithmetic import Array
 
-BATCH = 104729
+BATCH = 8191  # small enough that a product of sizes stays within int32
 Dims = tuple[int, ...]
 ELEMENTS = {
     **{"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "bool": "i1"},
@@ -154,7 +154,8 @@ class Body:
     def reduce(self, op: str, combiner: str, value: Value, start: float, shape: Dims, attrs: str) -> Value:
         scalar = Value("", (), value.dtype, value.quantized).type
         region = (
-            f'{{ ^bb0(%a: {scalar}, %b: {scalar}): %c = "stablehlo.{combiner}"(%a, %b) : ({scalar}, {scalar}) -> {scalar} '
+            f"{{ ^bb0(%a: {scalar}, %b: {scalar}): "
+            f'%c = "stablehlo.{combiner}"(%a, %b) : ({scalar}, {scalar}) -> {scalar} '
             f'"stablehlo.return"(%c) : ({scalar}) -> () }}'
         )
         initial = self.constant(np.array(start, value.dtype), value.quantized)
@@ -174,6 +175,6 @@ def _literal(values: Array) -> str:
     readable = values.dtype.kind in "iu" or (values.dtype == np.float32 and np.isfinite(values).all())
     if values.dtype == bool or (readable and values.size <= _LARGEST_INLINE):
         formats = {"float_kind": "{:.9e}".format, "bool": lambda flag: str(flag).lower(), "int": str}
-        text = np.array2string(values, separator=", ", formatter=formats, threshold=values.size)  # type: ignore[call-overload]
+        text = np.array2string(values, separator=", ", formatter=formats, threshold=values.size)  # type: ignore[arg-type]
         return f"dense<{' '.join(text.split()) if values.size else ''}> : {type}"
     return f'dense<"0x{values.tobytes().hex().upper()}"> : {type}'
