@@ -56,7 +56,11 @@ class Histogram:
         magnitudes = ((index << shift) | (1 << (shift - 1))).view(np.float32)
         centres = np.concatenate([-magnitudes[:, ::-1], np.zeros_like(magnitudes[:, :1]), magnitudes], 1)
         counts = np.concatenate([self.counts[:, :width:-1], self.counts[:, : width + 1]], 1)
-        return np.clip(centres, self.low[:, None], self.high[:, None]), counts
+        low, high = self.low[:, None], self.high[:, None]
+        for end in (low, high):  # a range that stopped at the centre of the last bin would seem to clip nothing
+            is_last = (_bin_of(centres, self.precision) == _bin_of(end, self.precision)) & (centres * np.sign(end) > 0)
+            centres = np.where(is_last, end, centres)
+        return np.clip(centres, low, high), counts
 
     @property
     def _width(self) -> int:

@@ -30,7 +30,7 @@ def about_units(units: Sequence[UnitFacts]) -> Iterator[str]:
     if saturating := [unit.name for unit in units if unit.saturates]:
         yield (
             f"The weights of {_listed(saturating)} can saturate on x86 CPUs without VNNI, where the answers will be "
-            "worse than here. quantkit's default, bounded_pairs = true, prevents it."
+            "worse than here. The target onnxruntime prevents it with bounded_pairs = true, the default."
         )
     if fallen := [unit.name for unit in units if unit.fell_back]:
         yield (

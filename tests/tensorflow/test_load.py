@@ -13,6 +13,7 @@ import quantkit
 from quantkit.backends.formats import identify
 from quantkit.backends.tensorflow.load import load_signatures, model_digest
 from quantkit.backends.tensorflow.runtime import require
+from quantkit.pipeline import inspect
 from tests.tensorflow.harness import assert_close, normal, opened, quantized, tf, traced
 
 v1 = tf.compat.v1
@@ -55,7 +56,7 @@ def test_tensorflow_1_with_a_learning_phase_a_counter_and_a_fed_inner_tensor(tmp
         with tf.Graph().as_default(), v1.Session() as session:
             x = v1.placeholder(tf.float32, (None, 4), "x")
             first, second = (v1.Variable(normal(4, 4, seed=seed), use_resource=False) for seed in (1, 2))
-            calls, hidden = v1.Variable(5, use_resource=False), tf.nn.relu(x @ first)
+            calls, hidden = v1.Variable(5.0, use_resource=False), tf.nn.relu(x @ first)
             training = v1.placeholder_with_default(False, ())
             y = tf.cond(training, lambda: hidden * 0, lambda: hidden @ second + 1)
             looped = tf.while_loop(lambda i, _: i < 2, lambda i, z: (i + 1, tf.tanh(z @ first)), (0, y))[1]
@@ -225,7 +226,7 @@ def test_a_truncated_part_is_refused(sound, file, tmp_path):
     folder = shutil.copytree(sound, tmp_path / "m")
     (folder / file).write_bytes((folder / file).read_bytes()[:99])
     with pytest.raises(quantkit.QuantkitError, match="Cannot read"):
-        quantkit.inspect(folder, target="xla")
+        inspect(folder, target="xla")
 
 
 @pytest.mark.parametrize(
@@ -239,7 +240,7 @@ def test_a_truncated_part_is_refused(sound, file, tmp_path):
 )
 def test_what_cannot_be_done_is_said_before_calibration(model, target, message):
     with pytest.raises(quantkit.QuantkitError, match=message):
-        quantkit.inspect(model, target=target)
+        inspect(model, target=target)
 
 
 def test_an_asset_that_links_elsewhere_is_not_copied(sound, tmp_path):

@@ -67,7 +67,7 @@ def test_a_model_is_cut_at_named_tensors(tmp_path):
     (path := tmp_path / "model.tflite").write_bytes(model)
     samples = list(np.random.default_rng(0).normal(size=(8, 1, 4, 4, 5)).astype(np.float32))
     quantized = quantize(quantkit.load(path, inputs="stem", outputs="hidden"), samples).model
-    assert ops_of(quantized) == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
+    assert [op for op in ops_of(quantized) if op != "RESHAPE"] == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
     assert Interpreter(model_content=quantized).get_signature_list() == {
         "serving_default": {"inputs": ["stem"], "outputs": ["hidden"]}
     }

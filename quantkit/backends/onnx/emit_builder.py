@@ -139,7 +139,7 @@ class Builder:
             for quantizer in old.consumers():
                 if not quantizer.outputs[0].is_graph_output():
                     quantizer.outputs[0].replace_all_uses_with(codes)
-        codes.name = self.fresh(f"{name}/q")
+        codes.name, codes.dtype = self.fresh(f"{name}/q"), ir.DataType.from_numpy(grid.type.dtype)
         for use in list(old.uses()):
             if use.node.op_type in SHAPE_READERS:
                 use.node.replace_input_with(use.idx, codes)

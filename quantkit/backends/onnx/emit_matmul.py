@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.emit_builder import LAST_AXIS, Builder
+from quantkit.backends.onnx.emit_builder import LAST_AXIS, MICROSOFT, Builder
 from quantkit.backends.onnx.emit_weights import (
     block_grid,
     dequantized_rows,
@@ -44,17 +44,15 @@ def write_matmul(
     elif plan.mode is Mode.WEIGHT_ONLY:
         matrix = _float_weights(builder, weights, codes, is_table, is_shared)
         result = _weight_only_bias(builder, unit, plan, builder.op("MatMul", source, matrix, name=unit.name))
-    elif as_operator and plan.outputs and plan.bias is None:
+    elif as_operator and plan.outputs and (plan.bias is None or (builder.for_onnxruntime and rank(original) == 2)):
         (reads,), (writes,) = plan.inputs, plan.outputs
-        operands = (
-            builder.codes(source, reads),
-            *builder.grid(reads),
-            codes,
-            *row_grid(weights),
-            *builder.grid(writes),
-        )
-        product = builder.clamped_codes(builder.op("QLinearMatMul", *operands, name=unit.name), writes, unit.clamp)
-        builder.define_codes(unit.outputs[0], product, writes)
+        operands = (builder.codes(source, reads), *builder.grid(reads), codes, *row_grid(weights))
+        if plan.bias is None:
+            result = builder.op("QLinearMatMul", *operands, *builder.grid(writes), name=unit.name)
+        else:
+            ending = (plan.bias_codes, *builder.grid(writes))
+            result = builder.op("QGemm", *operands, *ending, name=unit.name, domain=MICROSOFT)
+        builder.define_codes(unit.outputs[0], builder.clamped_codes(result, writes, unit.clamp), writes)
         return
     elif as_operator:
         (reads,) = plan.inputs
@@ -126,9 +124,12 @@ def _row_reduction(builder: Builder, op: str, source: ir.Value) -> ir.Value:
 def _float_weights(
     builder: Builder, weights: QuantizedWeights, codes: ir.Value, is_table: bool, is_shared: bool
 ) -> ir.Value:
-    """The runtime fuses this DequantizeLinear and its MatMul into MatMulNBits, unless they share codes or scales."""
+    """The runtime fuses this DequantizeLinear and its MatMul into MatMulNBits, unless they share codes or scales.
+
+    In a body it tries to, and then fails to load.
+    """
     if not weights.block_size:
-        if is_shared and builder.for_onnxruntime:
+        if (is_shared and builder.for_onnxruntime) or builder.node.graph is not builder.model.graph:
             scale, zero_point = row_grid(weights)
             return folded_at_load(builder, codes, builder.constant(scale, key=(weights, "scales")), offsets(zero_point))
         return dequantized_rows(builder, weights, codes, axis=1)

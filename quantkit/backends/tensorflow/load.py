@@ -1,6 +1,8 @@
 """Opens every kind of TensorFlow model as concrete functions, one for each signature."""
 
 import hashlib
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,8 +155,11 @@ def _signature_function(name: str, concrete: Any) -> SignatureFunction:
 def _from_keras_file(path: Path) -> LoadedModel:
     package = check_keras_file(path)
     require()
-    with failing_as(f"Keras cannot load {path}", "If it has custom layers, load it yourself and pass the live model."):
-        return _from_object(require(package).models.load_model(str(path), compile=False, safe_mode=True))
+    remedy = "If it has custom layers, load it yourself and pass the live model."
+    with failing_as(f"Keras cannot load {path}", remedy), tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
+        # Keras goes by the suffix, and knows it in lower case only.
+        readable = path if path.suffix.islower() else shutil.copyfile(path, Path(folder, path.name.lower()))
+        return _from_object(require(package).models.load_model(str(readable), compile=False, safe_mode=True))
 
 
 def _from_frozen_graph(source: ModelSource) -> LoadedModel:

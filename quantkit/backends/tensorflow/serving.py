@@ -18,7 +18,7 @@ from quantkit.model.target import ModelFormat
 
 _Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 _REFUSAL = "TensorFlow cannot run the model", "Check that the float model runs on this data.", RuntimeRefusal
-_open: dict[int, tuple[Mapping[str, _Call], list[tuple[Any, Any]]]] = {}  # the calls, and the state to start from
+_open: dict[int, tuple[Mapping[str, _Call], Callable[[], None]]] = {}  # the calls, and what resets their state
 _idle: list[int] = []
 _MOST_IDLE = 2
 
@@ -34,24 +34,31 @@ def configure(threads: int | None, onednn: bool, libraries: Sequence[Path]) -> N
 
 
 def open_saved_model(key: int, folder: Path) -> None:
+    source = ModelSource(model=folder, format=ModelFormat.TENSORFLOW)
     with failing_as(*_REFUSAL):
-        model = load_signatures(ModelSource(model=folder, format=ModelFormat.TENSORFLOW))
+        model = load_signatures(source)
+        writes = {function.concrete: _writing_operators(function.concrete) for function in model.functions.values()}
+        state = [(v, v.read_value()) for concrete in writes if writes[concrete] for v in concrete.variables]
+    # TensorFlow 1's reference variables cannot be assigned from outside their graph.
+    reloads = any("Variable" not in op and "Resource" not in op for ops in writes.values() for op in ops)
 
-        def caller(name: str) -> _Call:
-            return lambda feeds: model.functions[name].concrete(**feeds)
+    def reset() -> None:
+        nonlocal model
+        model = load_signatures(source) if reloads else model
+        for variable, value in state:
+            variable.assign(value)
 
-        writers = [function.concrete for function in model.functions.values() if _writes_state(function.concrete)]
-        # TensorFlow 1's reference variables are not captured, so only the root knows them.
-        variables = [v for concrete in writers for v in (*concrete.variables, *getattr(model.root, "variables", ()))]
-        _open[key] = {name: caller(name) for name in model.functions}, [(v, v.read_value()) for v in variables]
+    def caller(name: str) -> _Call:
+        return lambda feeds: model.functions[name].concrete(**feeds)
+
+    _open[key] = {name: caller(name) for name in model.functions}, reset
 
 
-def _writes_state(concrete: Any) -> bool:
+def _writing_operators(concrete: Any) -> set[str]:
     graph = concrete.graph.as_graph_def()
     nodes = (*graph.node, *(node for function in graph.library.function for node in function.node_def))
-    return any(
-        node.op.startswith(("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "Scatter")) for node in nodes
-    )
+    writers = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "Scatter")
+    return {node.op for node in nodes if node.op.startswith(writers)} - {"ScatterNd"}
 
 
 def open_module(key: int, texts: Mapping[Signature, str]) -> None:
@@ -69,7 +76,7 @@ def open_module(key: int, texts: Mapping[Signature, str]) -> None:
         compiled: _Call = tf.function(call, autograph=False, jit_compile=True)
         return compiled
 
-    _open[key] = {signature.name: caller(signature, text) for signature, text in texts.items()}, []
+    _open[key] = {signature.name: caller(signature, text) for signature, text in texts.items()}, lambda: None
 
 
 def parse_module(text: str) -> None:
@@ -80,12 +87,11 @@ def parse_module(text: str) -> None:
 
 
 def run(key: int, signature: str, feeds: Mapping[str, Array], outputs: bool) -> tuple[dict[str, Array], float]:
-    tf, (calls, state) = require(), _open[key]
+    tf, (calls, reset) = require(), _open[key]
     if signature not in calls:
         raise RuntimeRefusal(f"The model has no signature {signature!r}. Compare it with the model that it came from.")
     with failing_as(*_REFUSAL):
-        for variable, value in state:
-            variable.assign(value)
+        reset()
         tensors = {name: tf.constant(values) for name, values in feeds.items()}
         start = time.perf_counter()
         results = calls[signature](tensors)

@@ -72,7 +72,7 @@ def _shape_for_first_layer(tensor: Any) -> Shape | None:
     reached, seen = [tensor], set()
     for source in reached:
         for op in source.consumers():
-            if op.type in _KEEPING_SHAPE and op not in seen:
+            if (op.type in _KEEPING_SHAPE or op.type.startswith("FakeQuant")) and op not in seen:
                 seen.add(op)
                 reached.append(op.outputs[0])
             elif op.type in _LAYERS and op.inputs[0] is source and (weights := op.inputs[1].shape).rank:

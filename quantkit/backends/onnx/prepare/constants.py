@@ -70,12 +70,13 @@ def _fold_constants(editor: Editor, node: ir.Node) -> bool:
         return False
     if node.op_type in _RANDOM or node.op_type in _QUANTIZERS or node.op_type == "Identity":
         return False
+    if node.op_type == "Cast" and _holds_codes(tensors[0]):
+        return False
     shapes = [static(sizes(output)) for output in node.outputs]
     if any(shape is None for shape in shapes) or not all(isinstance(v.type, ir.TensorType) for v in node.outputs):
         return False
     elements = sum(math.prod(shape or ()) for shape in shapes)
-    # A large constant that others still read stays in the file, as a tied embedding does. So does one that is stored
-    # as narrow integers.
+    # A large constant that others still read stays in the file, as a tied embedding does.
     freed = sum(t.size for v, t in zip(operands, tensors, strict=True) if t.size <= _MOST_GROWTH or _is_freed(v, node))
     if elements > freed + _MOST_GROWTH or any(tensor.dtype == ir.DataType.STRING for tensor in tensors):
         return False
@@ -89,14 +90,19 @@ def _fold_constants(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
+def _holds_codes(tensor: ir.TensorProtocol) -> bool:
+    """Weights that are stored as narrow integers stay so."""
+    narrow = tensor.dtype.is_integer() and tensor.dtype.bitwidth <= 8
+    return narrow and (len(tensor.shape) > 1 or tensor.size > _MOST_GROWTH)
+
+
 def _is_freed(constant: ir.Value, node: ir.Node) -> bool:
-    narrow = constant.dtype is not None and constant.dtype.is_integer() and constant.dtype.bitwidth <= 8
     readers = constant.consumers()
     if len(readers) > 1 and all(reader.op_type == "Slice" for reader in readers):
         # Exporters reorder an LSTM's gates by slices, at times once in each of two branches.
         constant.meta["sliced"] = constant.meta.get("sliced", 0) + math.prod(static(sizes(node.outputs[0])) or ())
         return bool(constant.meta["sliced"] <= 2 * math.prod(static(sizes(constant)) or ()))
-    return readers == (node,) and not (narrow and node.op_type == "Cast")
+    return readers == (node,)
 
 
 def _replace_by_constant(editor: Editor, output: ir.Value, values: Array | ir.TensorProtocol) -> bool:
