@@ -4,155 +4,145 @@ A task has no effect but its result, and each result is merged once. So a shard 
 has died, still counts once.
 """
 
-import asyncio
-import math
-import time
-import warnings
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from quantkit.calibration.runner import gather
+from quantkit.calibration.scheduler import connect, run_in_order
 from quantkit.calibration.stats import Stats
 from quantkit.calibration.wishes import Wishes
-from quantkit.errors import QuantkitError, missing_extra
+from quantkit.data.files.paths import Selection, read_selection, select
+from quantkit.data.files.sets import DataPath
+from quantkit.data.objects import paths_by_signature
+from quantkit.data.review import Notes, Record, review
+from quantkit.data.shards import cut, shard_length
+from quantkit.data.spool import Spool, copy_items
+from quantkit.errors import DataError, QuantkitError
 from quantkit.model.backend import Backend
-from quantkit.model.signature import Sample
+from quantkit.model.signature import Sample, Signature
 
-Gather = Callable[[Backend, Sequence[Sample], Wishes, bool], Stats]
-CONNECT_SECONDS = 10.0
-NO_WORKER_SECONDS = 120.0  # long enough for an adaptive cluster to start one
-SHARD_SAMPLES = 16  # at least, since each shard opens the model anew
-SHARD_COUNT = 256  # at most, unless the shards would grow too large
-SHARD_BYTES = 2**28
-SHARDS_AHEAD = 2  # for each worker
+SHARD_BYTES = 2**28  # of samples that travel
+SAME_DATA = "Workers read the data themselves, so put the same files at the same path on each machine."
+
+
+class Gathered(NamedTuple):
+    stats: Stats
+    records: Sequence[Record] = ()
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Workers:
+    client: Any
+    reopen: Callable[[], Backend]  # must pickle
+    backend: Backend
+    progress: bool
+
+    def gather_fit(self, dataset: object, samples: Spool, fit: Spool, wishes: Wishes) -> Stats:
+        """The statistics of `fit`, a part of the `samples` that this machine has read from the dataset."""
+        if not (wishes.tensors or wishes.moments):
+            return gather(self.backend, fit, wishes, False)
+        if not (paths := paths_by_signature(dataset, self.backend.signatures)):
+            shards = list(_slices(fit))
+            tasks = (partial(_gather_samples, self._open, list(shard), wishes) for shard in shards)
+            return self._merge(tasks, len(shards)).stats
+        found = self.gather_files(paths, wishes, held=set(samples.seeds) - set(fit.seeds))
+        if sorted(record.seed for record in found.records) != sorted(samples.seeds):
+            raise DataError(
+                f"The workers read other samples than this machine. {SAME_DATA} Use the same libraries to decode them."
+            )
+        return found.stats
+
+    def gather_files(self, paths: Mapping[str, DataPath], wishes: Wishes, held: Collection[int] = ()) -> Gathered:
+        """Sends only the names of files. The statistics leave out the samples whose seeds are `held`."""
+        signatures = self.backend.signatures
+        ((shards, notes),) = run_in_order(self.client, [partial(_cut_files, paths, signatures)])
+        tasks = (partial(_gather_files, self._open, *shard, wishes, held) for shard in shards)
+        found = self._merge(tasks, len(shards))
+        notes.warn(*found.warnings)
+        return found._replace(warnings=review(found.records, signatures, notes))
+
+    @property
+    def _open(self) -> Callable[[], Backend]:
+        return partial(_open_same, self.reopen, self.backend.digest)
+
+    def _merge(self, tasks: Iterable[Callable[[], Gathered]], count: int) -> Gathered:
+        stats, records, notes = Stats(digest=self.backend.digest), list[Record](), Notes()
+        parts, hidden = run_in_order(self.client, tasks), None if self.progress else True
+        for part in tqdm(parts, "Calibrating", count, unit="shard", leave=False, disable=hidden):
+            stats = stats.merge(part.stats)
+            records += part.records
+            notes.warn(*part.warnings)
+        return Gathered(stats, records, notes)
 
 
 @contextmanager
-def open_cluster(cluster: object, reopen: Callable[[], Backend]) -> Iterator[Gather]:
-    """Yields `gather`, run on the cluster if one is given. Workers call `reopen`, which must pickle, for the model."""
+def open_cluster(
+    cluster: object, reopen: Callable[[], Backend], backend: Backend, *, progress: bool
+) -> Iterator[Workers | None]:
     if cluster is None:
-        yield gather
+        yield None
         return
+    with connect(cluster) as client:
+        yield Workers(client, reopen, backend, progress)
+
+
+def _slices(samples: Spool) -> Iterator[Spool]:
+    length, start, size = shard_length(len(samples)), 0, 0
+    for end, record in enumerate(samples.records, 1):
+        size += record.size
+        if end in (start + length, len(samples)) or size >= SHARD_BYTES:
+            yield samples[start:end]
+            start, size = end, 0
+
+
+# What follows runs on a worker.
+
+
+def _cut_files(
+    paths: Mapping[str, DataPath], signatures: Sequence[Signature]
+) -> tuple[list[tuple[Signature, Selection]], Notes]:
+    notes, shards = Notes(), list[tuple[Signature, Selection]]()
+    with _reading(data.path for data in paths.values()):
+        for signature in signatures:
+            if data := paths.get(signature.name):
+                chosen = select(data, signature.inputs, notes.warn)
+                shards += ((signature, shard) for shard in cut(chosen, signature.inputs, notes.warn))
+    return shards, notes
+
+
+def _gather_files(
+    open_model: Callable[[], Backend], signature: Signature, shard: Selection, wishes: Wishes, held: Collection[int]
+) -> Gathered:
+    notes = Notes()
+    items = ((signature, item) for item in read_selection(shard, signature.inputs, notes.warn))
+    with _reading(file for file, _ in shard.places), copy_items(items, [signature], notes, progress=False) as samples:
+        fit = samples.subset(index for index, seed in enumerate(samples.seeds) if seed not in held)
+        return Gathered(gather(open_model(), fit, wishes, False), samples.records, notes)
+
+
+def _gather_samples(open_model: Callable[[], Backend], shard: Sequence[Sample], wishes: Wishes) -> Gathered:
+    return Gathered(gather(open_model(), shard, wishes, False))
+
+
+@contextmanager
+def _reading(paths: Iterable[Path]) -> Iterator[None]:
+    if missing := next((path for path in paths if not os.path.exists(path)), None):  # noqa: PTH110 - raises nothing
+        raise DataError(f"A worker cannot see {missing}. {SAME_DATA}")
     try:
-        from distributed import Client
-    except ImportError as error:
-        raise missing_extra("cluster", "Calibrating on a cluster") from error
-    if isinstance(cluster, Client):
-        yield partial(_gather_on, cluster, reopen)
-        return
-    if not isinstance(cluster, str) or not cluster.strip():
-        raise QuantkitError(f"{cluster!r} is not a cluster. Give a distributed.Client or a Dask scheduler's address.")
-    try:
-        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
-            thread.submit(asyncio.run, _greet(cluster)).result()
-        client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
-    except Exception as error:  # each transport has its own
-        raise QuantkitError(
-            f"No Dask scheduler answers at {cluster} ({str(error) or 'timed out'}). "
-            "Start one with `dask scheduler`, and give the address that it prints."
-        ) from error
-    with client:
-        yield partial(_gather_on, client, reopen)
+        yield
+    except DataError as error:
+        raise DataError(f"On a worker: {error}") from error
 
 
-async def _greet(address: str) -> None:
-    """Client's own timeout ends with the connection. It would wait for ever on a port that accepts and stays silent."""
-    from distributed import Security, rpc
-
-    async with (
-        asyncio.timeout(CONNECT_SECONDS),
-        rpc(address, connection_args=Security().get_connection_args("client")) as peer,
-    ):
-        if (kind := (await peer.identity())["type"]) != "Scheduler":
-            raise ValueError(f"a {kind} does")
-
-
-def _gather_on(
-    client: Any,
-    reopen: Callable[[], Backend],
-    backend: Backend,
-    samples: Sequence[Sample],
-    wishes: Wishes,
-    progress: bool,
-) -> Stats:
-    if not (wishes.tensors or wishes.moments):
-        return gather(backend, samples, wishes, progress)
-    tasks = (partial(_gather_shard, reopen, backend.digest, shard, wishes) for shard in _shards(samples))
-    total = Stats(digest=backend.digest)
-    hidden = None if progress else True
-    try:
-        with tqdm(desc="Calibrating", total=len(samples), unit="sample", leave=False, disable=hidden) as bar:
-            for part in _in_order(client, tasks):
-                total = total.merge(part)
-                bar.update(part.samples)
-    except QuantkitError:
-        raise
-    except Exception as error:  # Dask hands on whatever a worker, the scheduler or the network raised
-        raise QuantkitError(
-            f"Calibration on the cluster failed: {type(error).__name__}: {error}. Check that the scheduler is up, "
-            "and that each worker has enough memory and the same quantkit with the same extras."
-        ) from error
-    return total
-
-
-def _shards(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
-    """Shards depend on the samples alone, so that the result is the same on any number of workers."""
-    length = max(SHARD_SAMPLES, math.ceil(len(samples) / SHARD_COUNT))
-    shard: list[Sample] = []
-    size = 0
-    for sample in samples:
-        shard.append(sample)
-        size += sum(array.nbytes for array in sample.feeds.values())
-        if len(shard) == length or size >= SHARD_BYTES:
-            yield shard
-            shard, size = [], 0
-    if shard:
-        yield shard
-
-
-def _in_order(client: Any, tasks: Iterator[Callable[[], Stats]]) -> Iterator[Stats]:
-    """Keeps only a few tasks under way, so that memory stays flat on the client and on the scheduler."""
-    waiting: deque[Any] = deque()
-    try:
-        for task in tasks:
-            # The samples travel inside the task: scattered data would be lost with the worker that held it.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sending large graph")
-                waiting.append(client.submit(task, pure=False))
-            while len(waiting) > SHARDS_AHEAD * len(client.nthreads()):
-                yield _result(client, waiting.popleft())
-        while waiting:
-            yield _result(client, waiting.popleft())
-    finally:
-        for future in waiting:
-            future.release()
-
-
-def _result(client: Any, future: Any) -> Stats:
-    last_seen = time.monotonic()
-    while True:
-        try:
-            stats: Stats = future.result(timeout=1)
-        except TimeoutError:
-            if future.status == "error":
-                raise
-        else:
-            return stats
-        if client.nthreads():
-            last_seen = time.monotonic()
-        elif time.monotonic() - last_seen > NO_WORKER_SECONDS:
-            raise QuantkitError(
-                f"The cluster has had no worker for {NO_WORKER_SECONDS:g} s. Start some with `dask worker ADDRESS`."
-            )
-
-
-def _gather_shard(reopen: Callable[[], Backend], digest: str, shard: Sequence[Sample], wishes: Wishes) -> Stats:
+def _open_same(reopen: Callable[[], Backend], digest: str) -> Backend:
     advice = "Put the same model at the same path on each machine."
     try:
         backend = reopen()
@@ -160,4 +150,4 @@ def _gather_shard(reopen: Callable[[], Backend], digest: str, shard: Sequence[Sa
         raise type(error)(f"A worker cannot open the model. {advice} It says: {error}") from error
     if backend.digest != digest:
         raise QuantkitError(f"A worker found another model at the model's path. {advice}")
-    return gather(backend, shard, wishes, False)
+    return backend

@@ -26,20 +26,29 @@ class Batcher:
         self._waiting: list[Feeds] = []  # single rows, until they fill a fixed batch
         self._size = 0
 
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._waiting)
+
     def add(self, item: Item) -> Iterator[Feeds]:
+        for arrays, origin in self.split(item):
+            yield from self.fit(arrays, origin)
+
+    def split(self, item: Item) -> Iterator[tuple[Feeds, str]]:
+        """The rows of a stack, or else the item whole, each with its origin."""
         values = values_by_port(item, list(self._ports.values()), self._warn)
         if item.stacked:
             _refuse_collated_lists(values, self._ports, item.origin)
         arrays = {name: as_array(values[name], _where(item.origin, name)) for name in self._ports if name in values}
         height = self._stack_height(arrays) if item.stacked or self._is_image_batch(arrays) else None
         if height is None:
-            yield from self._fit(arrays, item.origin)
+            yield arrays, item.origin
             return
         if min(height, item.count or height) > MAX_SAMPLES:
             raise DataError(f"There are {height:,} samples in {item.origin}. Give a few hundred, or --count.")
-        for index in pick(height, item.count if item.stacked else None):
+        for index in pick(height, item.count if item.stacked else None)[item.part or slice(None)]:
             row = {name: _row(array, _shape(self._ports[name]), index) for name, array in arrays.items()}
-            yield from self._fit(row, f"sample {index} in {item.origin}" if height > 1 else item.origin)
+            yield row, f"sample {index} in {item.origin}" if height > 1 else item.origin
 
     def finish(self) -> Iterator[Feeds]:
         """Fills the last fixed batch by repeating its rows, so that no sample is lost."""
@@ -68,7 +77,7 @@ class Batcher:
     def _is_one_signal(self, array: Array, shape: Shape) -> bool:
         return array.ndim == 1 and shape == (None,) and len(self._ports) == 1
 
-    def _fit(self, arrays: Feeds, origin: str) -> Iterator[Feeds]:
+    def fit(self, arrays: Feeds, origin: str) -> Iterator[Feeds]:
         feeds = {}
         for name, array in arrays.items():
             port, where = self._ports[name], _where(origin, name)

@@ -18,6 +18,7 @@ class Item:
     origin: str  # where the user finds it, such as "sample 3" or a file's name
     stacked: bool = False  # its first axis is known to count samples
     count: int | None = None  # how many of a stack to take
+    part: slice | None = None  # which of those, where a stack is read in shards
 
 
 def pick(total: int, count: int | None) -> Sequence[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantkit.data.files.paths import read_path
+from quantkit.data.files.paths import read_selection, select
 from quantkit.data.files.sets import DataPath
 from quantkit.data.item import Item, Warn, required
 from quantkit.errors import DataError
@@ -17,12 +17,8 @@ TF_INFINITE = -1
 def read_dataset(dataset: object, signatures: Sequence[Signature], warn: Warn) -> Iterator[tuple[Signature, Item]]:
     by_name = {signature.name: signature for signature in signatures}
     fed = [signature for signature in signatures if signature.inputs]
-    if len(fed) > 1 and (folder := _as_path(dataset)):
-        dataset = _parts_of_folder(folder, fed)
-    if isinstance(dataset, Mapping) and (len(fed) > 1 or _is_by_signature(dataset, signatures)):
-        if set(dataset) - set(by_name) or any(signature.name not in dataset for signature in fed):
-            raise _signature_error(fed, dataset)
-        for name, part in dataset.items():
+    if parts := _parts_by_signature(dataset, signatures):
+        for name, part in parts.items():
             yield from ((by_name[name], item) for item in _items(part, by_name[name].inputs, warn, f" for {name!r}"))
         return
     only = (fed or signatures)[0]
@@ -34,6 +30,25 @@ def read_dataset(dataset: object, signatures: Sequence[Signature], warn: Warn) -
                 raise _signature_error(fed, ())
             case _:
                 yield only, item
+
+
+def paths_by_signature(dataset: object, signatures: Sequence[Signature]) -> dict[str, DataPath]:
+    """Where the data lies, or nothing if any of it is in memory."""
+    only = next((signature for signature in signatures if signature.inputs), signatures[0])
+    parts = _parts_by_signature(dataset, signatures) or {only.name: dataset}
+    paths = {name: path.absolute() for name, part in parts.items() if (path := _as_path(part))}
+    return paths if len(paths) == len(parts) else {}
+
+
+def _parts_by_signature(dataset: object, signatures: Sequence[Signature]) -> Mapping[str, object]:
+    fed = [signature for signature in signatures if signature.inputs]
+    if len(fed) > 1 and (folder := _as_path(dataset)):
+        dataset = _parts_of_folder(folder, fed)
+    if not (isinstance(dataset, Mapping) and (len(fed) > 1 or _is_by_signature(dataset, signatures))):
+        return {}
+    if set(dataset) - {each.name for each in signatures} or any(each.name not in dataset for each in fed):
+        raise _signature_error(fed, dataset)
+    return dataset
 
 
 def _is_by_signature(dataset: Mapping[Any, object], signatures: Sequence[Signature]) -> bool:
@@ -69,7 +84,7 @@ def _signature_error(signatures: Sequence[Signature], given: Iterable[object]) -
 
 def _items(dataset: Any, ports: Sequence[Port], warn: Warn, suffix: str) -> Iterator[Item]:
     if path := _as_path(dataset):
-        yield from read_path(path, ports, warn)
+        yield from read_selection(select(path, ports, warn), ports, warn)
     elif _is_stacked(dataset, ports):
         yield Item(value=dataset, origin=f"the data{suffix}", stacked=True)
     else:

@@ -7,11 +7,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from quantkit.backends.formats import identify, open_artifact, open_backend
 from quantkit.calibration.cluster import open_cluster
 from quantkit.calibration.holdout import in_seed_order, split
+from quantkit.calibration.runner import gather
 from quantkit.calibration.stats import Stats
+from quantkit.data.objects import paths_by_signature
 from quantkit.data.spool import Spool, open_spool
 from quantkit.errors import DataError, RecipeError
 from quantkit.model.backend import Backend, ModelSource
@@ -53,18 +56,22 @@ def quantize(
         raise RecipeError("Give the metric as quantkit.Metric(score, max_drop).")
     source, backend, chosen, settings = _open(model, recipe, target)
     with ExitStack() as stack:
-        gather = stack.enter_context(open_cluster(cluster, partial(open_backend, source, chosen)))
+        reopen = partial(open_backend, source, chosen)
+        workers = stack.enter_context(open_cluster(cluster, reopen, backend, progress=progress))
         stats = _checked_stats(stats, backend)
-        samples, evaluation = (
-            None if data is None else stack.enter_context(open_spool(data, backend.signatures, progress=progress))
-            for data in (dataset, eval_data)
-        )
+        read = partial(open_spool, signatures=backend.signatures, progress=progress)
+        samples = None if dataset is None else stack.enter_context(read(dataset))
+        evaluation = None if eval_data is None else stack.enter_context(read(eval_data, judged=True))
         evidence = _evidence(samples, evaluation, calibrated=stats is not None)
         job = _job(backend, chosen, settings)
         if not (stats or samples) and needs_data(job):
             raise DataError("This recipe needs samples. Give some, or use the recipe dynamic, weight_only or int4.")
-        stats = stats or (gather(backend, evidence.fit, wishes_for(job), progress) if samples else Stats(digest=""))
-        return Result(*settle(backend, job, stats, evidence, metric), chosen, source)
+        if samples and not stats:
+            fit, wishes = cast(Spool, evidence.fit), wishes_for(job)
+            stats = (
+                workers.gather_fit(dataset, samples, fit, wishes) if workers else gather(backend, fit, wishes, progress)
+            )
+        return Result(*settle(backend, job, stats or Stats(digest=""), evidence, metric), chosen, source)
 
 
 def calibrate(
@@ -78,13 +85,16 @@ def calibrate(
 ) -> Stats:
     """Gathers the statistics that `quantize` needs under the same recipe and target."""
     source, backend, chosen, settings = _open(model, recipe, target)
-    with (
-        open_cluster(cluster, partial(open_backend, source, chosen)) as gather,
-        open_spool(dataset, backend.signatures, progress=progress) as samples,
-    ):
-        for text in samples.warnings:
-            warnings.warn(text, stacklevel=2)
-        return gather(backend, in_seed_order(samples), wishes_for(_job(backend, chosen, settings)), progress)
+    wishes = wishes_for(_job(backend, chosen, settings))
+    with open_cluster(cluster, partial(open_backend, source, chosen), backend, progress=progress) as workers:
+        if workers and (paths := paths_by_signature(dataset, backend.signatures)):
+            stats, _, noted = workers.gather_files(paths, wishes)
+            _warn(noted)
+            return stats
+        with open_spool(dataset, backend.signatures, progress=progress) as samples:
+            _warn(samples.warnings)
+            fit = in_seed_order(samples)
+            return workers.gather_fit(dataset, fit, fit, wishes) if workers else gather(backend, fit, wishes, progress)
 
 
 def compare(float_model: object, quantized_model: object, dataset: object, *, progress: bool = True) -> Report:
@@ -93,7 +103,7 @@ def compare(float_model: object, quantized_model: object, dataset: object, *, pr
     target = target_for_result(quantized.format)
     _, backend, target, recipe = _open(float_model, None, target.name)
     artifact = open_artifact(quantized)
-    with open_spool(dataset, backend.signatures, progress=progress) as samples:
+    with open_spool(dataset, backend.signatures, progress=progress, judged=True) as samples:
         return verify(
             backend,
             artifact,
@@ -122,6 +132,11 @@ def load(
     """A model that is cut at other `inputs` or `outputs`, or that needs libraries of `custom_ops`."""
     libraries = tuple(Path(library).absolute() for library in _several(custom_ops))
     return replace(identify(path), inputs=_several(inputs), outputs=_several(outputs), custom_ops=libraries)
+
+
+def _warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, stacklevel=3)
 
 
 def _several(given: AnyPath | Iterable[AnyPath] | None) -> tuple[str, ...]:

@@ -6,15 +6,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
+from PIL import Image
 
 import quantkit
+from quantkit import pipeline
 from quantkit.backends.formats import open_backend
-from quantkit.calibration import cluster
+from quantkit.calibration import cluster, scheduler
 from quantkit.calibration.wishes import Detail, Wishes
 from quantkit.cli import main
-from quantkit.model.signature import Sample
+from quantkit.data.spool import open_spool
 from quantkit.targets.catalog import target_for_output
 from tests.cli.small_models import images, save_classifier
 
@@ -37,8 +40,17 @@ def model(tmp_path):
     return save_classifier(tmp_path / "model.onnx")
 
 
-def assert_agree(spread, alone):
-    assert spread.samples == alone.samples == len(SAMPLES)
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for index, sample in enumerate(SAMPLES):
+        Image.fromarray((sample * 255).astype(np.uint8).transpose(1, 2, 0)).save(tmp_path / f"photos/{index:02}.png")
+    (tmp_path / "set.toml").write_text('files = "photos"\nnormalize = "unit"')
+    return tmp_path / "set.toml"
+
+
+def assert_agree(spread, alone, count=None):
+    assert spread.samples == alone.samples == (count or len(SAMPLES))
     assert spread.tensors.keys() == alone.tensors.keys() != set()
     for name, tensor in alone.tensors.items():
         other = spread.tensors[name]
@@ -57,19 +69,71 @@ def test_the_cluster_agrees_with_one_process(client, model):
     assert_agree(quantkit.calibrate(model, iter(SAMPLES), cluster=client), quantkit.calibrate(model, SAMPLES))
 
 
-def test_a_worker_that_dies_with_a_finished_shard_costs_and_doubles_no_sample(client, model, tmp_path):
-    marker = tmp_path / "died"
+def test_workers_open_each_photo_once_and_the_client_opens_none(client, model, photos):
+    log, alone = photos.with_name("opened.log"), quantkit.calibrate(model, photos)
+
+    def watch(who):
+        def note(event, arguments):
+            if event == "open" and str(arguments[0]).startswith(str(log.with_name("photos"))):
+                with log.open("a") as file:
+                    print(who, Path(arguments[0]).name, file=file)
+
+        sys.addaudithook(note)
+
+    watch("client")
+    client.run(watch, "worker")
+    assert_agree(quantkit.calibrate(model, photos, cluster=client), alone)
+    assert sorted(log.read_text().splitlines()) == [f"worker {index:02}.png" for index in range(len(SAMPLES))]
+
+
+def test_a_fixed_batch_a_count_and_warnings_are_as_in_one_process(client, model, photos):
+    fixed = onnx.load(model)
+    fixed.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 3
+    onnx.save(fixed, model)
+    photos.write_text(photos.read_text() + "\ncount = 50")
+    (photos.parent / "photos/Thumbs.db").touch()
+    with pytest.warns(UserWarning, match="Skipped 1 stray file") as caught:
+        spread, alone = (quantkit.calibrate(model, photos, cluster=where) for where in (client, None))
+    assert len(caught) == 2
+    assert_agree(spread, alone, count=17)
+
+
+def test_quantize_keeps_the_same_samples_out(client, model, photos, monkeypatch):
+    gathered, settle = [], pipeline.settle
+    monkeypatch.setattr(pipeline, "settle", lambda *given: gathered.append(given[2]) or settle(*given))
+    for where in (client, None):
+        quantkit.quantize(model, photos, cluster=where)
+    assert_agree(*gathered, count=len(SAMPLES) - 4)
+
+
+def test_workers_that_read_other_samples_than_the_client(client, model, photos, monkeypatch):
+    monkeypatch.setattr("quantkit.data.files.images._decode", lambda path: Image.new("RGB", (8, 8)))
+    with pytest.raises(quantkit.QuantkitError, match="workers read other samples"):
+        quantkit.quantize(model, photos, cluster=client)
+
+
+def test_errors_name_the_file(client, model, photos):
+    (photos.parent / "photos/41.png").write_bytes(b"cut")
+    with pytest.raises(quantkit.QuantkitError, match=r"On a worker: .*41\.png is damaged"):
+        quantkit.calibrate(model, photos, cluster=client)
+    with pytest.raises(quantkit.QuantkitError, match=r"A worker cannot see .*elsewhere.*same path on each machine"):
+        quantkit.calibrate(model, photos.with_name("elsewhere"), cluster=client)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_worker_that_dies_with_a_finished_shard_costs_and_doubles_no_sample(client, model, photos, in_memory):
+    marker, data = photos.with_name("died"), SAMPLES if in_memory else photos
 
     class DieOnce(WorkerPlugin):
         def transition(self, key, start, finish, **_):
-            if (start, finish) == ("executing", "memory") and not marker.exists():
+            if (start, finish) == ("executing", "memory") and "gather" in key and not marker.exists():
                 marker.touch(exist_ok=False)
                 os._exit(1)
 
     client.register_plugin(DieOnce())
-    spread = quantkit.calibrate(model, SAMPLES, cluster=client)
+    spread = quantkit.calibrate(model, data, cluster=client)
     assert marker.exists()
-    assert_agree(spread, quantkit.calibrate(model, SAMPLES))
+    assert_agree(spread, quantkit.calibrate(model, data))
 
 
 def test_the_command_line_takes_an_address_and_relative_paths(client, model, monkeypatch):
@@ -88,21 +152,22 @@ def test_workers_that_have_another_model_or_none(client, model, message):
         theirs.write_bytes(model.read_bytes().replace(b"stem", b"root"))
     backend = open_backend(quantkit.load(model), target)
     reopen = partial(open_backend, replace(quantkit.load(model), model=theirs), target)
-    samples = [Sample(signature="", feeds={"x": SAMPLES[:1]}, seed=0)]
     wishes = Wishes(tensors={"x": Detail.EXTREMES}, channel_axes={"x": 1}, moments={})
-    with cluster.open_cluster(client, reopen) as gather, pytest.raises(quantkit.QuantkitError, match=message):
-        gather(backend, samples, wishes, False)
+    with open_spool(SAMPLES, backend.signatures, progress=False) as samples:
+        workers = cluster.Workers(client, reopen, backend, progress=False)
+        with pytest.raises(quantkit.QuantkitError, match=message):
+            workers.gather_fit(SAMPLES, samples, samples, wishes)
 
 
 def test_a_cluster_without_workers(model, monkeypatch):
-    monkeypatch.setattr(cluster, "NO_WORKER_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "NO_WORKER_SECONDS", 0)
     with local_cluster(n_workers=0) as empty, pytest.raises(quantkit.QuantkitError, match="no worker"):
         quantkit.calibrate(model, SAMPLES, cluster=empty.scheduler_address)
 
 
 @pytest.mark.parametrize("listens", [False, True])
 def test_a_scheduler_that_does_not_answer(model, monkeypatch, listens):
-    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(scheduler, "CONNECT_SECONDS", 0.5)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         if listens:

@@ -297,3 +297,8 @@ def test_data_that_looks_wrong_gets_one_warning(dataset, message):
     with open_spool(dataset, [signature(port())], progress=False) as spool:
         (warning,) = spool.warnings
     assert message in warning
+    with open_spool(dataset, [signature(port())], progress=False, judged=True) as spool:
+        (warning,) = spool.warnings
+    assert message.split()[-1] in warning
+    assert "evaluation data" in warning.lower()
+    assert "100" not in warning

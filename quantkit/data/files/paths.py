@@ -1,6 +1,10 @@
 """Reads a file, a folder or a calibration set, with the reader for its medium."""
 
+import bisect
+import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantkit.data.files.arrays import read_arrays
@@ -24,22 +28,59 @@ KEYS = {
 }
 
 
-def read_path(data: DataPath, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
-    try:
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The samples that were chosen from a path, before any is decoded."""
+
+    path: Path
+    medium: Medium
+    settings: CalibrationSet
+    places: Sequence[tuple[Path, int]]  # a file, and which of its texts
+    lead: Path  # the first file chosen, which gives all recordings their rate
+    rows: slice | None = None  # of a stack
+
+    @property
+    def stacked(self) -> bool:
+        return self.medium == Medium.ARRAYS and self.lead == self.path
+
+    def part(self, span: slice) -> "Selection":
+        return replace(self, rows=span) if self.stacked else replace(self, places=self.places[span])
+
+
+def select(data: DataPath, ports: Sequence[Port], warn: Warn) -> Selection:
+    with _reading(data.path):
         path, pattern, settings = resolve_set(data)
         likely = (Medium.TEXT,) if takes_text(ports) else (Medium.IMAGES, Medium.SOUND)
         medium, files = list_samples(path, pattern, (Medium.ARRAYS, *likely), warn)
         _check_keys(data, medium, settings, warn)
         if special := next((file for file in files if not file.is_file()), None):
             raise DataError(f"{special} is a broken link, or not a plain file. Remove it.")
-        if medium == Medium.ARRAYS:
-            yield from _array_items(files, files == [path], settings)
-        elif medium == Medium.TEXT:
-            yield from _text_items(path, files, ports, settings, warn)
+        counts = (sum(1 for _ in read_texts(file, settings.column)) if medium == Medium.TEXT else 1 for file in files)
+        starts = [0, *itertools.accumulate(counts)]
+    count = settings.count or (None if medium == Medium.ARRAYS else DEFAULT_COUNT)
+    chosen = pick(starts[-1], count)
+    if settings.count is None and len(chosen) < starts[-1]:
+        warn(f"Took {DEFAULT_COUNT} of the {starts[-1]:,} samples in {path}. Give --count for another number.")
+    places = [(files[at := bisect.bisect(starts, index) - 1], index - starts[at]) for index in chosen]
+    return Selection(path=path, medium=medium, settings=settings, places=places, lead=places[0][0] if places else path)
+
+
+def read_selection(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
+    with _reading(chosen.path):
+        if chosen.medium == Medium.ARRAYS:
+            yield from _array_items(chosen)
+        elif chosen.medium == Medium.TEXT:
+            yield from _text_items(chosen, ports, warn)
         else:
-            yield from _signal_items(path, files, medium, ports, settings, warn)
+            yield from _signal_items(chosen, ports, warn)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise DataError(f"Cannot read {error.filename or data.path}: {error.strerror or error}.") from error
+        raise DataError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
 def _check_keys(data: DataPath, medium: Medium, settings: CalibrationSet, warn: Warn) -> None:
@@ -51,45 +92,40 @@ def _check_keys(data: DataPath, medium: Medium, settings: CalibrationSet, warn: 
             raise DataError(f"The calibration set {data.path} has {key!r}, which does not apply to {medium}. Drop it.")
 
 
-def _array_items(files: Sequence[Path], stacked: bool, settings: CalibrationSet) -> Iterator[Item]:
-    for index in pick(len(files), settings.count):
-        yield Item(value=read_arrays(files[index]), origin=str(files[index]), stacked=stacked, count=settings.count)
+def _array_items(chosen: Selection) -> Iterator[Item]:
+    for file, _ in chosen.places:
+        arrays = read_arrays(file)
+        yield Item(
+            value=arrays, origin=str(file), stacked=chosen.stacked, count=chosen.settings.count, part=chosen.rows
+        )
 
 
-def _text_items(
-    path: Path, files: Sequence[Path], ports: Sequence[Port], settings: CalibrationSet, warn: Warn
-) -> Iterator[Item]:
-    encode = text_encoder(path, ports, settings, warn)
-    total = sum(1 for file in files for _ in read_texts(file, settings.column))
-    chosen = set(_choose(path, total, settings, warn))
-    texts = ((file, *numbered) for file in files for numbered in read_texts(file, settings.column))
-    for index, (file, line, text) in enumerate(texts):
-        if index in chosen:
-            yield Item(value=encode(text), origin=f"{file}, line {line}")
+def _text_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
+    encode = text_encoder(chosen.path, ports, chosen.settings, warn)
+    for file, places in itertools.groupby(chosen.places, key=lambda place: place[0]):
+        wanted = {index for _, index in places}
+        texts = itertools.islice(read_texts(file, chosen.settings.column), max(wanted) + 1)
+        for index, (line, text) in enumerate(texts):
+            if index in wanted:
+                yield Item(value=encode(text), origin=f"{file}, line {line}")
 
 
-def _signal_items(
-    path: Path, files: Sequence[Path], medium: Medium, ports: Sequence[Port], settings: CalibrationSet, warn: Warn
-) -> Iterator[Item]:
+def _signal_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
     from quantkit.data.files.images import ImageReader
     from quantkit.data.files.sound import SoundReader
 
-    needed = required(ports)
+    medium, settings, needed = chosen.medium, chosen.settings, required(ports)
     masks = [port for port in needed if medium == Medium.SOUND and "mask" in port.name.casefold()]
     signals = [port for port in needed if port not in masks]
     if len(signals) != 1:
         raise DataError(
-            f"{path} holds {medium}, which fill one input, and the model takes {show_ports(needed)}. "
+            f"{chosen.path} holds {medium}, which fill one input, and the model takes {show_ports(needed)}. "
             "Give .npz files, keyed by input name."
         )
     reader = (
         ImageReader(signals[0], settings) if medium == Medium.IMAGES else SoundReader(signals[0], masks, settings, warn)
     )
-    for index in _choose(path, len(files), settings, warn):
-        yield Item(value=reader.read(files[index]), origin=str(files[index]))
-
-
-def _choose(path: Path, total: int, settings: CalibrationSet, warn: Warn) -> Sequence[int]:
-    if settings.count is None and total > DEFAULT_COUNT:
-        warn(f"Took {DEFAULT_COUNT} of the {total:,} samples in {path}. Give --count for another number.")
-    return pick(total, settings.count or DEFAULT_COUNT)
+    if medium == Medium.SOUND and settings.sample_rate is None:
+        reader.read(chosen.lead)
+    for file, _ in chosen.places:
+        yield Item(value=reader.read(file), origin=str(file))

@@ -53,6 +53,12 @@ class DataPath:
     path: Path
     flags: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
+    def absolute(self) -> "DataPath":
+        """The same data for a process that runs in another folder."""
+        tokenizer = self.flags.get("tokenizer")
+        moved = {"tokenizer": str(Path(tokenizer).absolute())} if isinstance(tokenizer, str) else {}
+        return DataPath(path=self.path.expanduser().absolute(), flags={**self.flags, **moved})
+
 
 def resolve_set(data: DataPath) -> tuple[Path, str, CalibrationSet]:
     """The file or folder to read, a pattern inside it or "", and the settings."""

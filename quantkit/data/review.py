@@ -1,0 +1,63 @@
+"""Judges a dataset as a whole: refuses an empty or endless one, and warns of a poor one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from quantkit.data.item import MAX_SAMPLES
+from quantkit.errors import DataError
+from quantkit.model.signature import Signature
+
+MAX_WARNINGS = 20
+FEW_SAMPLES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """What is kept in memory of a sample in a spool."""
+
+    signature: str
+    seed: int
+    offset: int
+    size: int
+    rows: int  # of its batch
+
+
+class Notes(list[str]):
+    """The readers' warnings, each once."""
+
+    def warn(self, *texts: str) -> None:
+        self[:] = list(dict.fromkeys((*self, *texts)))[:MAX_WARNINGS]
+
+
+def review(
+    records: Sequence[Record], signatures: Sequence[Signature], notes: Sequence[str], *, judged: bool = False
+) -> tuple[str, ...]:
+    """All the warnings about the data."""
+    data = "evaluation data" if judged else "data"
+    if len(records) > MAX_SAMPLES:
+        raise DataError(f"The {data} has over {MAX_SAMPLES:,} samples. Does it repeat for ever? Give a few hundred.")
+    fed = {record.signature for record in records}
+    starved = [signature.name for signature in signatures if signature.inputs and signature.name not in fed]
+    if starved or not records:
+        which = f" for the signature {starved[0]!r}" if records else ""
+        raise DataError(f"The {data}{which} is empty. Give some samples; a generator that was read before is spent.")
+    return *(f"Evaluation data: {text}" if judged else text for text in notes), *_flaws(records, judged)
+
+
+def _flaws(records: Sequence[Record], judged: bool) -> Iterator[str]:
+    for signature in dict.fromkeys(record.signature for record in records):
+        own = [record for record in records if record.signature == signature]
+        which = f" for {signature!r}" if len(own) < len(records) else ""
+        samples = f"samples{' of the evaluation data' * judged}{which}"
+        distinct = len({record.seed for record in own})
+        rows = sum(record.rows for record in own)
+        few = f"has only {rows} sample{'s' * (rows > 1)}"
+        if distinct == 1 < len(own):
+            yield f"All {len(own)} {samples} are alike. Give different ones, like those that the model will see."
+        elif distinct < min(FEW_SAMPLES, len(own) // 2):
+            more = "more" if judged else "100 or more"
+            yield f"Only {distinct} of the {len(own)} {samples} differ. Give {more} different ones."
+        elif rows < FEW_SAMPLES and judged:
+            yield f"The evaluation data{which} {few}, so the figures for fidelity are rough."
+        elif rows < FEW_SAMPLES:
+            yield f"The data{which} {few}, which may not show all that the model will see. Give 100 or more."

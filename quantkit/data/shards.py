@@ -1,0 +1,43 @@
+"""Cuts files into shards which, read apart, give the very samples that one reader of them all would get."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from quantkit.data.batching import Batcher
+from quantkit.data.files.listing import Medium
+from quantkit.data.files.paths import Selection, read_selection
+from quantkit.data.item import Warn
+from quantkit.model.signature import Port
+
+SHARD_SAMPLES = 16  # at least, since each shard opens the model anew
+SHARD_COUNT = 256  # at most
+
+
+def shard_length(samples: int) -> int:
+    """It depends on the data alone, so that the result is the same on any number of workers."""
+    return max(SHARD_SAMPLES, math.ceil(samples / SHARD_COUNT))
+
+
+def cut(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Selection]:
+    may_end = list(_may_end(chosen, ports, warn))
+    length, start = shard_length(len(may_end)), 0
+    for end, allowed in enumerate(may_end, 1):
+        if end == len(may_end) or (allowed and end - start >= length):
+            yield chosen.part(slice(start, end))
+            start = end
+
+
+def _may_end(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[bool]:
+    """For each file, text or row of a stack, whether no fixed batch is left half full after it."""
+    sizes = {port.shape[0] if port.shape and len(port.shape) > 1 else None for port in ports if not port.optional}
+    size = (sizes.pop() if len(sizes) == 1 else None) or 1
+    if not chosen.stacked and (size == 1 or chosen.medium != Medium.ARRAYS):  # each is one row, or none is joined
+        yield from (end % size == 0 for end in range(1, len(chosen.places) + 1))
+        return
+    batcher = Batcher(ports, warn)
+    items = read_selection(chosen, ports, warn)
+    steps = (batcher.fit(*row) for row in batcher.split(next(items))) if chosen.stacked else map(batcher.add, items)
+    for step in steps:
+        if size > 1:
+            list(step)  # an array may hold any number of rows, which only reading it shows
+        yield not batcher.is_midway

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from quantkit.data.files.paths import read_selection, select
+from quantkit.data.files.sets import DataPath
+from quantkit.data.review import Notes
+from quantkit.data.shards import cut
+from quantkit.data.spool import copy_items, open_spool
+from quantkit.errors import DataError
+from tests.data.spooling import port, signature, write_tokenizer
+
+ROWS = np.random.default_rng(0).random((100, 4), np.float32)
+
+
+def stack(folder):
+    np.save(folder / "x.npy", ROWS)
+    return folder / "x.npy", (4,), "float32", {}
+
+
+def stack_of_batches(folder):
+    np.savez(folder / "x.npz", x=np.stack([ROWS, -ROWS], 1))
+    return folder / "x.npz", (4,), "float32", {}
+
+
+def uneven_files(folder):
+    for index in range(100):
+        np.save(folder / f"{index}.npy", ROWS[: 1 + index % 7] + index)
+    return folder, (4,), "float32", {}
+
+
+def photos(folder):
+    for index in range(100):
+        Image.new("RGB", (5, 4), (index, 0, 0)).save(folder / f"{index}.png")
+    return folder, (3, 4, 4), "float32", {"normalize": "unit"}
+
+
+def texts(folder):
+    words = [f"w{index}" for index in range(100)]
+    for name, part in {"a": words[:37], "b": [], "c": words[37:]}.items():
+        (folder / f"{name}.txt").write_text("\n\n".join(part))
+    return folder, (6,), "int64", {"tokenizer": write_tokenizer(folder / "tokenizer.json", words)}
+
+
+def seeds_by_shard(data, model):
+    notes = Notes()
+    for shard in cut(select(data, model.inputs, notes.warn), model.inputs, notes.warn):
+        items = ((model, item) for item in read_selection(shard, model.inputs, notes.warn))
+        with copy_items(items, [model], notes, progress=False) as spool:
+            yield spool.seeds
+
+
+@pytest.mark.parametrize("count", [{}, {"count": 71}])
+@pytest.mark.parametrize("batch", [None, 1, 3])
+@pytest.mark.parametrize("write", [stack, stack_of_batches, uneven_files, photos, texts])
+def test_shards_read_apart_give_the_samples_of_one_reader(tmp_path, write, batch, count):
+    path, shape, dtype, flags = write(tmp_path)
+    data, model = DataPath(path=path, flags=flags | count), signature(port("x", (batch, *shape), dtype))
+    shards = list(seeds_by_shard(data, model))
+    assert len(shards) > 2
+    with open_spool(data, [model], progress=False) as whole:
+        assert sum(shards, ()) == whole.seeds
+
+
+def test_a_rate_that_changes_between_shards_is_noticed(tmp_path):
+    for index in range(32):
+        soundfile.write(tmp_path / f"{index:02}.wav", ROWS[:, 0], 8000 if index < 16 else 16000)
+    with pytest.raises(DataError, match=r"16\.wav has 16000 Hz"):
+        list(seeds_by_shard(DataPath(path=tmp_path, flags={"normalize": "signed"}), signature(port(shape=(1, None)))))
