@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
@@ -5,6 +7,7 @@ from PIL import Image
 
 from quantkit.data.files.paths import read_selection, select
 from quantkit.data.files.sets import DataPath
+from quantkit.data.objects import paths_by_signature
 from quantkit.data.review import Notes
 from quantkit.data.shards import cut
 from quantkit.data.spool import copy_items, open_spool
@@ -68,3 +71,14 @@ def test_a_rate_that_changes_between_shards_is_noticed(tmp_path):
         soundfile.write(tmp_path / f"{index:02}.wav", ROWS[:, 0], 8000 if index < 16 else 16000)
     with pytest.raises(DataError, match=r"16\.wav has 16000 Hz"):
         list(seeds_by_shard(DataPath(path=tmp_path, flags={"normalize": "signed"}), signature(port(shape=(1, None)))))
+
+
+def test_paths_are_found_for_each_signature_and_hold_in_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    signatures = [signature(port(), name=name) for name in ("encode", "decode")]
+    for each in signatures:
+        (tmp_path / each.name).mkdir()
+    found = paths_by_signature(DataPath(path=Path(), flags={"tokenizer": "words"}), signatures)
+    flags = {"tokenizer": str(tmp_path / "words")}
+    assert found == {each.name: DataPath(path=tmp_path / each.name, flags=flags) for each in signatures}
+    assert not paths_by_signature({"encode": "encode", "decode": ROWS}, signatures)
