@@ -175,8 +175,8 @@ class Grids:
     def _tied(self, unit: Unit) -> list[str]:
         """The tensors that share a grid through this unit. An anchored input that is left out gets requantized."""
         free = [name for name in unit.inputs if name not in self._anchors]
-        if self._job.kernel(unit).same_scale:
-            return [*unit.outputs, *free]
+        if self._job.kernel(unit).same_scale:  # a constant is stored once for each grid, and so ties none together
+            return [*unit.outputs, *(name for name in self._job.activations(unit) if name in free)]
         if unit.kind is Kind.CONCAT:  # rounding once, on the joint grid, beats rounding twice
             return [*unit.outputs, *(name for name in free if len(self._job.graph.readers(name)) == 1)]
         return []
