@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Graph, Mode
-from quantkit.model.plan import Plan
+from quantkit.model.plan import Plan, Split
 from quantkit.model.signature import Sample, Signature
 from quantkit.model.target import ModelFormat
 
@@ -113,3 +113,11 @@ class Backend(Protocol):
 
     def emit(self, plan: Plan) -> Artifact:
         """Writes the plan down. It can be called many times, and changes nothing in this object."""
+
+
+@runtime_checkable
+class Splitting(Protocol):
+    """A backend that can split channels."""
+
+    def split(self, splits: Sequence[Split]) -> Backend:
+        """Another backend, whose float model is rewritten so. Units and tensors keep their names."""

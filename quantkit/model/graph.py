@@ -111,6 +111,7 @@ class Unit:
     # Without weights: scaling channel c of all inputs that are not constant by f > 0 scales just channel c of the
     # output by f, clamp aside.
     keeps_channels: bool = False
+    mixes_rows_of: str | None = None  # this input's channels pass as with `keeps_channels`, as attention's values do
     gates_itself: bool = False  # it is x * gate(x), and the emitter writes `UnitPlan.gate_factors`
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why

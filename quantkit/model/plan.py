@@ -1,11 +1,13 @@
 """Every number and choice of a quantized model. The planner makes it, and an emitter writes it down."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 from quantkit.model.arithmetic import Array, QParams, QuantizedWeights
-from quantkit.model.graph import Mode, Window
+from quantkit.model.graph import Mode, Unit, Window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,23 @@ class Relayout:
     # Space to depth along the last spatial axis: so many neighbouring cells form one cell, with all their channels.
     input_cells: int = 1
     output_cells: int = 1
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Split:
+    """An exact rewrite of the float model that repeats and reorders the input channels of a matrix product."""
+
+    sources: Array  # the old channel of each new one
+    tensors: Sequence[str]  # those that get the new channels
+    # With their new float weights and biases. The reader's, which lookups may share, are divided by `copies`.
+    reader: Unit
+    lookups: Sequence[Unit]
+    writers: Sequence[Unit]  # without any, the channels of the one tensor are gathered at run time
+
+    @property
+    def copies(self) -> Array:
+        """For each new channel, how many there are of it."""
+        return np.bincount(self.sources)[self.sources].astype(np.float32)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -12,7 +12,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Artifact, Backend
 from quantkit.model.plan import Plan
 from quantkit.model.signature import Sample
-from quantkit.model.work import multiplies, tensor_sizes
+from quantkit.model.work import tensor_sizes
 from quantkit.quantizer.budget import Metric
 from quantkit.quantizer.door import Answers, sqnr
 from quantkit.recipe.settings import Recipe
@@ -31,11 +31,13 @@ class RuntimeDoor:
         samples: Sequence[Sample],
         judged: Sequence[Sample],
         metric: Metric | None,
+        work: float,
     ) -> None:
+        """`work` is that of one call in float, counted in multiplications."""
         self._backend, self._recipe, self._judged, self._metric = backend, recipe, judged, metric
         graph = backend.graph
         sizes = tensor_sizes(graph, samples[0])
-        work, values = sum(multiplies(unit, sizes) for unit in graph.units), sum(sizes[name] for name in graph.outputs)
+        values = sum(sizes[name] for name in graph.outputs)
         count = min(_MOST_SAMPLES, _MOST_MULTIPLIES / max(work, 1), _MOST_ANSWER_VALUES / max(values, 1))
         step = math.ceil(len(samples) / max(count, _FEWEST_SAMPLES))
         self._samples = samples[::step]

@@ -1,11 +1,11 @@
 """Plans, emits and verifies, and goes round once more if the runtime gets the result wrong."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantkit.calibration.stats import Stats
 from quantkit.errors import DataError, RuntimeRefusal
-from quantkit.model.backend import Artifact, Backend
+from quantkit.model.backend import Artifact, Backend, Splitting
 from quantkit.model.signature import Sample
 from quantkit.model.work import tensor_sizes
 from quantkit.pipeline.door import RuntimeDoor
@@ -15,6 +15,8 @@ from quantkit.quantizer.decide import decide
 from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.planner import Planner
 from quantkit.quantizer.repair import repair
+from quantkit.quantizer.splitting import split_stats, splits_for
+from quantkit.recipe.settings import UnitSettings
 from quantkit.report.report import Report
 from quantkit.report.timing import made_up_samples
 from quantkit.report.verify import verify
@@ -39,9 +41,10 @@ def settle(
     samples = evidence.fit or evidence.judged
     if budget and not samples:
         raise DataError("A budget is checked on samples. Give a dataset or evaluation data.")
+    backend, job, stats = with_splits(backend, job, stats)
     planner = Planner(job, stats)
     costs = Costs(job, stats, tensor_sizes(job.graph, samples[0] if samples else None))
-    door = RuntimeDoor(backend, job.recipe, samples, evidence.judged, metric) if samples else None
+    door = RuntimeDoor(backend, job.recipe, samples, evidence.judged, metric, costs.in_float()) if samples else None
 
     def finish(decided: Choices) -> tuple[Artifact, Report]:
         decision = decide(planner, costs, door, budget, decided)
@@ -63,7 +66,16 @@ def settle(
         artifact, report = finish({})
     except RuntimeRefusal:
         made_up = list(made_up_samples(backend.signatures[0], job.recipe.timing_shapes))[:1]
-        return finish(repair(planner, door or RuntimeDoor(backend, job.recipe, made_up, (), None)))
+        return finish(repair(planner, door or RuntimeDoor(backend, job.recipe, made_up, (), None, costs.in_float())))
     if door and report.sqnr_db is not None and report.sqnr_db < _SUSPECT_DB and (faulty := repair(planner, door)):
         return finish(faulty)
     return artifact, report
+
+
+def with_splits(backend: Backend, job: Job, stats: Stats) -> tuple[Backend, Job, Stats]:
+    """The same for the float model with its outlier channels split."""
+    if not (isinstance(backend, Splitting) and (splits := splits_for(job, stats))):
+        return backend, job, stats
+    wider = backend.split(splits)
+    settings = {unit.name: job.settings.get(unit.name, UnitSettings()) for unit in wider.graph.units}
+    return wider, replace(job, graph=wider.graph, settings=settings), split_stats(stats, splits)

@@ -110,6 +110,8 @@ def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
     inputs = job.activations(unit)
     if unit.weights or not (inputs and unit.outputs) or not may_rescale(job, unit, choices[unit.name].mode):
         return []
+    if unit.mixes_rows_of:
+        return [unit.mixes_rows_of]
     if unit.keeps_channels or unit.gates_itself:  # a constant summand would have to be divided too; a slope need not
         return inputs if unit.kind is Kind.LEAKY_RELU or len(inputs) == len(unit.inputs) else []
     if len({job.graph.tensors[name].channel_axis for name in (*inputs, *unit.outputs)}) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from quantkit.calibration.stats import Stats
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.work import multiplies
-from quantkit.quantizer.job import Choices, Job
+from quantkit.quantizer.job import Choice, Choices, Job
 
 DB_PER_DOUBLED_TIME = 14.0  # what the default pays for fidelity: 5% of the time for 1 dB
 _PASS = 4  # reading or writing one value takes as long as this many multiplications in a matrix product
@@ -26,6 +26,9 @@ class Costs:
 
     def of(self, choices: Choices, units: Iterable[Unit] | None = None) -> float:
         return 1 + sum(self._of_unit(unit, choices) for unit in units or self._job.graph.units)
+
+    def in_float(self) -> float:
+        return self.of({unit.name: Choice(Mode.FLOAT, "") for unit in self._job.graph.units})
 
     def _of_unit(self, unit: Unit, choices: Choices) -> float:
         choice, producers = choices[unit.name], self._job.graph.producers

@@ -26,6 +26,14 @@ def about_results(contest: Contest, target: Target) -> Iterator[str]:
         yield f"The result is slower than float on this machine: {contest.speedup:.2f}x its speed. {advice}"
 
 
+def about_size(shrink: float) -> Iterator[str]:
+    if shrink < 1:
+        yield (
+            f"The result is larger than the float model: {1 / shrink:.2f}x its size. Scales outweigh the savings where "
+            "weights are few, sparse or stored in 16 bits. Keep the float model if size counts."
+        )
+
+
 def about_units(units: Sequence[UnitFacts]) -> Iterator[str]:
     if saturating := [unit.name for unit in units if unit.saturates]:
         yield (

@@ -72,6 +72,7 @@ def verify(
         *(plan.warnings if plan else ()),
         *(inputs.against_stats(backend, judged, stats) if stats else inputs.against_file(backend, probed, probes)),
         *cautions.about_results(contest, target),
+        *cautions.about_size(original.size / quantized.size),
         *cautions.about_units(units),
     ]
     return Report(

@@ -156,7 +156,7 @@ BETWEEN = {
     "m = Gather<axis=2>(c, picks)": "Gather",
     "t = Transpose<perm=[0,1,3,2]>(c) m = Clip(t, less, half)": "Clip",
     "t = Transpose<perm=[0,1,3,2]>(c) m = Clip(t, half)": "Clip",
-    "m = HardSwish(c)": None,
+    "m = HardSwish(c)": "QLinearMul",
     "m = PRelu(c, half)": None,
     "m = InstanceNormalization(c, gain, gain)": None,
 }

@@ -140,6 +140,11 @@ def test_a_chain_of_convolutions_has_no_float_step():
     assert set(outcome.kernels) <= {"QLinearConv", "QuantizeLinear", "DequantizeLinear", "Transpose", "Mul"}
 
 
+def test_the_report_says_when_the_result_is_larger():
+    model = spell("(float[1,2] x) => (float[1,2] y) { y = MatMul(x, W) }", W=weight(2, 2))
+    assert "larger than the float model" in quantized(model, samples(x=(1, 2))).warnings
+
+
 def test_the_report_says_when_the_result_is_slower():
     outcome = quantized(
         spell("(float[4,4] x) => (float[4,4] y) { y = MatMul(x, W) }", W=weight(4, 4)), samples(x=(4, 4))

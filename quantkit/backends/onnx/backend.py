@@ -1,5 +1,6 @@
 """The ONNX backend, as the pipeline sees it."""
 
+import copy
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -18,11 +19,12 @@ from quantkit.backends.onnx.lift_quantized import (
 )
 from quantkit.backends.onnx.load import load_model, open_artifact
 from quantkit.backends.onnx.prepare import prepare
+from quantkit.backends.onnx.split import split_channels
 from quantkit.errors import ModelError, RecipeError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph
-from quantkit.model.plan import Plan
+from quantkit.model.plan import Plan, Split
 from quantkit.model.signature import Signature
 from quantkit.model.target import Target
 
@@ -74,6 +76,12 @@ class _OnnxBackend:
             notes.append("ONNX Runtime judged this file. It runs some i8 patterns in float that other runtimes fuse.")
         model = emit(prepared, self.graph, plan, for_onnxruntime=self._for_onnxruntime)
         return OnnxArtifact(model, custom_ops=self._loaded.custom_ops, notes=notes)
+
+    def split(self, splits: Sequence[Split]) -> Backend:
+        wider, (model, trained_weights) = copy.copy(self), self._prepared
+        wider._prepared = split_channels(model, splits), trained_weights
+        wider.graph = lift(wider._prepared[0], integer_only=self._integer_only)
+        return wider
 
     @cached_property
     def _prepared(self) -> tuple[ir.Model, int]:

@@ -153,6 +153,8 @@ def _unit(
             window=weighted.window,
             refusals=weighted.refusals,
         )
+    if values := _attended_values(node):
+        return dataclasses.replace(unit, mixes_rows_of=_name(values))
     if _is_foldable_norm(node) and len(outputs) == 1:
         return dataclasses.replace(unit, kind=Kind.NORM)
     if obstacle := _obstacle(node, inputs, outputs):
@@ -178,6 +180,18 @@ def _obstacle(node: ir.Node, inputs: list[ir.Value], outputs: list[ir.Value]) ->
     if all(value.const_value is not None for value in inputs):
         return "it only reads constants"
     return op.obstacle(node)
+
+
+def _attended_values(node: ir.Node) -> ir.Value | None:
+    """The values of an attention whose output has their very channels."""
+    if (node.domain, node.op_type) != ("", "Attention") or len(node.outputs) > 1 or any(node.inputs[4:]):
+        return None
+    values, (heads, own_heads) = node.inputs[2], map(node.attributes.get_int, ("q_num_heads", "kv_num_heads"))
+    return (
+        values
+        if values and _is_shown(values) and heads and heads == own_heads and node.inputs.count(values) == 1
+        else None
+    )
 
 
 def _is_foldable_norm(node: ir.Node) -> bool:

@@ -117,6 +117,6 @@ def _naming_custom_ops() -> Iterator[None]:
         if found := re.search(r"unresolved custom op: (\S+?)\.|\((Flex\w+)\)", str(refusal)):
             raise RuntimeRefusal(
                 f"Stock LiteRT lacks the custom operator {found[1] or found[2]}, so the model cannot be run. Export it "
-                "with builtin operators, or cut it before that one: quantkit.load(path, outputs=)."
+                "with builtin operators, or cut it before that one: quantkit.load(path, outputs=), or --outputs."
             ) from refusal
         raise

@@ -74,3 +74,18 @@ def sink_into_loops(program: Program, unique: Namer) -> None:
                         vars(inner.inputs.pop(place)).update(vars(replace(start, name=unique(start.name))))
                     del body.outputs[place], loop.inputs[place]
                     results[loop.outputs.pop(place)] = start
+
+
+def sink_into_branches(program: Program, unique: Namer) -> None:
+    """The same for a constant that an IF hands to its branches."""
+    calls = Counter(callee for node in program.nodes() for callee in node.callees)
+    for index in program.reached():
+        for choice in program.bodies[index].nodes:
+            if choice.op != "IF" or any(calls[callee] > 1 for callee in choice.callees):
+                continue
+            branches = [program.bodies[callee] for callee in choice.callees]
+            for place, given in reversed(list(enumerate(choice.operands[1:]))):
+                if given.floats is not None and all(body.inputs[place] not in body.outputs for body in branches):
+                    for body in branches:
+                        vars(body.inputs.pop(place)).update(vars(replace(given, name=unique(given.name))))
+                    del choice.inputs[place + 1]
