@@ -190,6 +190,12 @@ def test_ports_keep_their_names_order_and_open_sizes(io):
         assert_close(outcome.reference.run(None, data[0])[0], actual)
 
 
+def test_equal_float_operands_are_stored_once():
+    text = "(float[64,32] x) => (float[64,32] y) { p = MatMul(x, W) s = Sub(A, p) t = Tanh(s) y = Mul(t, B) }"
+    outcome = quantized(spell(text, W=weight(32, 32), A=normal(64, 32), B=normal(64, 32)), samples(x=(64, 32)))
+    assert [values.shape for values in outcome.constants.values()].count((64, 32)) == 1
+
+
 def test_metadata_stays():
     model, data = two_layers()
     model.doc_string, model.graph.doc_string, model.model_version, model.domain = "About ünï", "Graph", 7, "org.example"

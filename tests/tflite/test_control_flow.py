@@ -84,6 +84,20 @@ def test_branches_are_quantized_and_an_unseen_one_stays_right(both_seen):
     assert_close(model, result.model, samples)
 
 
+def test_weights_that_an_if_hands_to_its_branches_are_quantized():
+    main, branches = Net(), [Net(1), Net(2)]
+    for net in branches:
+        net.returning(net.dense(net.input((1, 8)), weights=net.input((8, 8))))
+    hidden, flag = main.dense(main.input((1, 8))), main.input((1,), type="BOOL")
+    result, weights = like(hidden), constant(main.normal(8, 8, fan_in=8))
+    main.add("IF", [flag, hidden, weights], [result], options("If", thenSubgraphIndex=1, elseSubgraphIndex=2))
+    model = main.build(result, bodies=[net.body for net in branches])
+    samples = [(x, np.array([flag])) for x, _ in main.samples() for flag in (True, False)]
+    quantized = quantize(model, samples).model
+    assert [node.inputs[1].type for node in nodes_of(quantized, "FULLY_CONNECTED")] == ["INT8"] * 3
+    assert_close(model, quantized, samples)
+
+
 def handle(net):
     value = Value(name="handle", type="RESOURCE", dims=(), shape=())
     net.add("VAR_HANDLE", [], [value], options("VarHandle", container=b"", sharedName=b"history"))

@@ -1,5 +1,6 @@
 """Writes a plan into a copy of the prepared model."""
 
+import hashlib
 from collections import Counter
 
 import numpy as np
@@ -53,6 +54,7 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
     for name in graph.outputs:
         if name in plan.ports and name not in graph.inputs:
             _give_integers(builder, name, plan.ports[name])
+    _share_equal_operands(builder, graph)
     remove_dead_code(model)
     if for_onnxruntime:
         fence_float_units(builder, graph, plan)
@@ -85,6 +87,16 @@ def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], grid: QParams
         return list(builder.like_original(*codes, low, high, op="Clip"))
     padding: list[Operand] = [builder.node.inputs[1], builder.grid(grid)[1]] if unit.kind is Kind.PAD else []
     return list(builder.like_original(*codes, *padding))
+
+
+def _share_equal_operands(builder: Builder, graph: Graph) -> None:
+    """Exporters store a constant, such as a detector's anchors, once for each use. Beside int8 weights that shows."""
+    first: dict[tuple[object, ...], ir.Value] = {}
+    for name, tensor in graph.tensors.items():
+        if tensor.constant is not None and not (value := builder.values[name]).is_graph_output():
+            kept = first.setdefault((tensor.constant.shape, hashlib.sha256(tensor.constant.tobytes()).digest()), value)
+            if kept is not value:
+                value.replace_all_uses_with(kept)
 
 
 def _scale_norm(builder: Builder, factors: Array) -> None:

@@ -1,6 +1,7 @@
 """Turns a TensorFlow model into a float flatbuffer. The converter runs in a child process, since it can abort."""
 
 import dataclasses
+import gc
 import re
 import tempfile
 from collections.abc import Sequence
@@ -43,15 +44,17 @@ def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signatu
     if any(port.shape is None for signature in loaded.signatures for port in signature.inputs):
         functions = {name: _with_ranks(function) for name, function in loaded.functions.items()}
         loaded = dataclasses.replace(loaded, functions=functions, folder=None)
-    folder = loaded.as_saved_model(scratch)
-    converter = require().lite.TFLiteConverter.from_saved_model(str(folder), list(loaded.functions))
+    folder, names, signatures = loaded.as_saved_model(scratch), list(loaded.functions), loaded.signatures
+    del loaded  # the converter loads a copy of its own
+    gc.collect()
+    converter = require().lite.TFLiteConverter.from_saved_model(str(folder), names)
     try:
         path.write_bytes(converter.convert())
     except OSError:
         raise
     except Exception as error:
         raise ModelError(f"TensorFlow cannot convert the model to TFLite: {_cause(str(error))}") from None
-    return loaded.signatures
+    return signatures
 
 
 def _with_ranks(function: SignatureFunction) -> SignatureFunction:
