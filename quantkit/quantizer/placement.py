@@ -6,6 +6,7 @@ from quantkit.calibration.stats import Stats
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.model.work import multiplies, tensor_sizes
 from quantkit.quantizer.job import Choice, Choices, Job
 
 # Their output holds only values of their inputs, so rounding and clipping commute with them.
@@ -13,6 +14,7 @@ SELECTING = frozenset({Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.CONCAT, Kind.MAX
 # What these write has outliers that move from sample to sample, which fixed ranges cannot follow.
 _UNSTEADY = frozenset({Kind.POINTWISE, Kind.PRODUCT, Kind.SOFTMAX, Kind.NORM})
 _MASKED_SCORE = -1e3  # no attention score is this low unless a mask put it there
+_MINOR_SHARE = 0.02  # of the dynamic units' multiplications; in float that takes about 3% more time
 _UNSEEN = "calibration saw no values for it"
 
 _WHY = {
@@ -47,6 +49,7 @@ def place(job: Job, stats: Stats | None = None, decided: Choices | None = None) 
         passes_on = unit.name in open_units and is_steady and unit.kind not in _UNSTEADY
         if not (passes_on or (unit.weights and choices[unit.name].mode is Mode.STATIC)):
             steady.difference_update(unit.outputs)
+    choices |= _minor_convolutions(job, choices, decided or {})
     choices |= _chain_choices(job, open_units, choices)
     if unseen := [name for name, choice in choices.items() if choice.reason == _UNSEEN]:
         # Calibration does not look at units that would stay float anyway. They keep that first reason.
@@ -120,6 +123,26 @@ def _weighted_choice(job: Job, unit: Unit, obstacles: Mapping[Mode, str | None],
     if obstacle := obstacles[order[0]]:
         return Choice(mode, obstacle)
     return Choice(mode, _WHY[mode] if asked == "auto" else "the recipe asks for it")
+
+
+def _minor_convolutions(job: Job, choices: Choices, decided: Collection[str]) -> dict[str, Choice]:
+    """A transformer's patch embedding would round the start of the whole residual stream, to save very little."""
+    if job.target.keeps_slow_kernels or job.recipe.io != "float":
+        return {}
+    sizes, work = tensor_sizes(job.graph, None), dict.fromkeys(Mode, 0)
+    for unit in job.graph.units:
+        if unit.weights:
+            work[choices[unit.name].mode] += multiplies(unit, sizes)
+    if work[Mode.STATIC] >= _MINOR_SHARE * work[Mode.DYNAMIC]:
+        return {}
+    reason = "it is a very small part of the work, and its integer kernel would have to round its output"
+    return {
+        unit.name: Choice(Mode.WEIGHT_ONLY, reason)
+        for unit in job.graph.units
+        if unit.kind is Kind.CONV and unit.name not in decided and job.settings[unit.name].mode == "auto"
+        if choices[unit.name].mode is Mode.STATIC and not _obstacle(job, unit, Mode.WEIGHT_ONLY, None, ())
+        if not any(job.graph.tensors[name].pinned for name in (*unit.inputs, *unit.outputs))
+    }
 
 
 def _chain_choices(job: Job, open_units: Mapping[str, Unit], choices: Choices) -> dict[str, Choice]:
