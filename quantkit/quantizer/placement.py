@@ -14,7 +14,7 @@ SELECTING = frozenset({Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.CONCAT, Kind.MAX
 # What these write has outliers that move from sample to sample, which fixed ranges cannot follow.
 _UNSTEADY = frozenset({Kind.POINTWISE, Kind.PRODUCT, Kind.SOFTMAX, Kind.NORM})
 _MASKED_SCORE = -1e3  # no attention score is this low unless a mask put it there
-_MINOR_SHARE = 0.02  # of the dynamic units' multiplications; in float that takes about 3% more time
+_MINOR_SHARE = 0.02  # of the other products' multiplications; in float that takes about 3% more time
 _UNSEEN = "calibration saw no values for it"
 
 _WHY = {
@@ -54,7 +54,7 @@ def place(job: Job, stats: Stats | None = None, decided: Choices | None = None) 
     if unseen := [name for name, choice in choices.items() if choice.reason == _UNSEEN]:
         # Calibration does not look at units that would stay float anyway. They keep that first reason.
         blind = place(job, None, decided)
-        choices |= {name: blind[name] for name in unseen if blind[name].mode is Mode.FLOAT}
+        choices |= {name: blind[name] for name in unseen if blind[name].mode is choices[name].mode}
     if job.recipe.integer_only:
         _require_integers(job, choices)
     return {unit.name: choices[unit.name] for unit in job.graph.units}
@@ -129,11 +129,13 @@ def _minor_convolutions(job: Job, choices: Choices, decided: Collection[str]) ->
     """A transformer's patch embedding would round the start of the whole residual stream, to save very little."""
     if job.target.keeps_slow_kernels or job.recipe.io != "float":
         return {}
-    sizes, work = tensor_sizes(job.graph, None), dict.fromkeys(Mode, 0)
+    sizes, static, products = tensor_sizes(job.graph, None), 0, 0
     for unit in job.graph.units:
-        if unit.weights:
-            work[choices[unit.name].mode] += multiplies(unit, sizes)
-    if work[Mode.STATIC] >= _MINOR_SHARE * work[Mode.DYNAMIC]:
+        if unit.weights and choices[unit.name].mode is Mode.STATIC:
+            static += multiplies(unit, sizes)
+        elif unit.kind is Kind.MATMUL:
+            products += multiplies(unit, sizes)
+    if static >= _MINOR_SHARE * products:
         return {}
     reason = "it is a very small part of the work, and its integer kernel would have to round its output"
     return {

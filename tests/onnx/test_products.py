@@ -180,7 +180,8 @@ def test_a_patch_embedding_that_is_little_of_the_work_does_not_round(width, mode
     text = f"""(float[1,1,8,8] x) => (float[1,16,{width}] y) {{ [patches] c = Conv<strides=[2,2]>(x, P)
         r = Reshape(c, flat) t = Transpose<perm=[0,2,1]>(r) n = LayerNormalization(t, gain) y = MatMul(n, W) }}"""
     constants = {"P": weight(32, 1, 2, 2), "flat": [1, 32, 16], "gain": np.ones(32, "f"), "W": weight(32, width)}
-    assert quantized(spell(text, **constants), samples(x=(1, 1, 8, 8)), placement="table").modes["patches"] == mode
+    unit = quantized(spell(text, **constants), samples(x=(1, 1, 8, 8)), placement="table").units["patches"]
+    assert unit.mode == mode and "calibration" not in unit.reason
 
 
 def after_float_work():
