@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import get_args
+from typing import Any, get_args
 
 from benchmarks.cost import Cost, cost_of
 from benchmarks.workspace import load_samples
@@ -25,10 +25,19 @@ def _quantkit(recipe: str | Recipe, model: Path, data: Path, out: Path) -> None:
     quantkit.quantize(model, None if data == NO_DATA else data, recipe=recipe, progress=False).save(out)
 
 
+def _with_scales_per_channel(model: Path) -> Any:
+    """The model at an opset that has them."""
+    import onnx
+
+    loaded = onnx.load(model)
+    return onnx.version_converter.convert_version(loaded, 13) if loaded.opset_import[0].version < 13 else loaded
+
+
 def _ort_static(operators: list[str] | None, model: Path, data: Path, out: Path) -> None:
     from onnxruntime import quantization
 
-    quantization.quant_pre_process(model, out, skip_symbolic_shape=True)
+    out.write_bytes(_with_scales_per_channel(model).SerializeToString())
+    quantization.quant_pre_process(out, out, skip_symbolic_shape=True)
     reader = SimpleNamespace(get_next=partial(next, iter(load_samples(data)), None))
     unsigned = quantization.QuantType.QUInt8
     quantization.quantize_static(
@@ -61,7 +70,8 @@ def _nncf(transformer: bool, model: Path, data: Path, out: Path) -> None:
 
     samples = load_samples(data)
     kind = nncf.ModelType.TRANSFORMER if transformer else None
-    onnx.save(nncf.quantize(onnx.load(model), nncf.Dataset(samples), subset_size=len(samples), model_type=kind), out)
+    loaded = _with_scales_per_channel(model)
+    onnx.save(nncf.quantize(loaded, nncf.Dataset(samples), subset_size=len(samples), model_type=kind), out)
 
 
 def _tflite_converter(model: Path, data: Path, out: Path) -> None:
