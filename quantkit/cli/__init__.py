@@ -16,6 +16,7 @@ FELL_SHORT, USER_ERROR, INTERRUPTED = 1, 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # else ONNX Runtime uploads events, and leaves files behind
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")  # else NumPy's idle threads spin, and slow the runtime
     try:
         with interruptible(), nullcontext() if options.verbose else hushed():
             from quantkit.cli.commands import run  # only now, so that --help answers at once
