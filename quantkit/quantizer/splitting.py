@@ -29,7 +29,8 @@ _ELEMENTWISE = (Kind.POINTWISE, Kind.SIGMOID, Kind.TANH, Kind.CLAMP, Kind.MUL)
 
 
 def splits_for(job: Job, stats: Stats) -> list[Split]:
-    splits = []
+    """A unit between two splits has both changes in the later one."""
+    splits, latest = [], {unit.name: unit for unit in job.graph.units}
     for writers, tensors, reader in _candidates(job, stats):
         histogram = stats.tensors[reader.inputs[0]].histogram
         assert reader.weights and histogram
@@ -40,13 +41,15 @@ def splits_for(job: Job, stats: Stats) -> list[Split]:
         moments = stats.moments.get(Patching.of(reader).key)
         widths = [block.shape[-1] for block in moments.scatter] if moments else []
         sources = _in_pairs(sizes / copies, copies, widths or [len(sizes)])
-        sharers = {unit: _with_columns(unit, sources, copies) for unit in job.sharers[reader.weights.key]}
+        sharers = job.sharers[reader.weights.key]
+        latest |= {unit.name: _with_columns(latest[unit.name], sources, copies) for unit in sharers}
+        latest |= {unit.name: _with_rows(latest[unit.name], sources) for unit in writers}
         split = Split(
             sources=sources,
             tensors=tensors,
-            reader=sharers.pop(reader),
-            lookups=list(sharers.values()),
-            writers=[_with_rows(unit, sources) for unit in writers],
+            reader=latest[reader.name],
+            lookups=[latest[unit.name] for unit in sharers if unit is not reader],
+            writers=[latest[unit.name] for unit in writers],
         )
         splits.append(split)
     return splits

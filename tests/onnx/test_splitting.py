@@ -63,6 +63,16 @@ def test_a_recipe_can_rule_it_out(settings):
     assert widths(quantized(*feed_forward("gelu"), close=None, placement="table", **settings)) == {512}
 
 
+def test_a_layer_between_two_splits_takes_both():
+    text = """(float[N,32] x) => (float[N,32] y) {
+        n = Elu(x) a = Gemm(n, U, B) h = Gelu(a) b = Gemm(h, M, B) g = Gelu(b) y = MatMul(g, D) }"""
+    up, middle, down = weight(32, 512), weight(512, 512), weight(512, 32)
+    up[0, 0], middle[0, 1] = 30, 2
+    model = spell(text, opset=20, ir_version=9, U=up, M=middle, D=down, B=normal(512) / 4)
+    outcome = quantized(model, [rare_outliers(seed) for seed in range(16)], placement="table")
+    assert (528, 528) in [values.shape for values in outcome.constants.values()] and not outcome.float_products
+
+
 def test_a_tied_head_gathers_its_copies_and_keeps_one_table():
     text = """(int64[1,T] ids) => (float[1,T,8192] y, float[1,T,512] e) {
         e = Gather(E, ids) n = LayerNormalization(e, gain) t = Transpose(E) [head] y = MatMul(n, t) }"""
