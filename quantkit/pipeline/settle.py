@@ -41,7 +41,7 @@ def settle(
     samples = evidence.fit or evidence.judged
     if budget and not samples:
         raise DataError("A budget is checked on samples. Give a dataset or evaluation data.")
-    backend, job, stats = with_splits(backend, job, stats)
+    backend, job, stats = _with_splits(backend, job, stats)
     planner = Planner(job, stats)
     costs = Costs(job, stats, tensor_sizes(job.graph, samples[0] if samples else None))
     door = RuntimeDoor(backend, job.recipe, samples, evidence.judged, metric, costs.in_float()) if samples else None
@@ -72,7 +72,7 @@ def settle(
     return artifact, report
 
 
-def with_splits(backend: Backend, job: Job, stats: Stats) -> tuple[Backend, Job, Stats]:
+def _with_splits(backend: Backend, job: Job, stats: Stats) -> tuple[Backend, Job, Stats]:
     """The same for the float model with its outlier channels split."""
     if not (isinstance(backend, Splitting) and (splits := splits_for(job, stats))):
         return backend, job, stats

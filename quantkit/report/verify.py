@@ -66,19 +66,19 @@ def verify(
         notes.append(f"The error of each unit could not be measured: {refusal}")
     units = describe_units(graph, plan, inspection.units, before.units, probes, sizes)
     diagnosis = Diagnosis(graph, units, probes, plan, recipe, target)
-    sqnr = min(contest.outputs.values(), default=None)
+    sqnr, shrink = min(contest.outputs.values(), default=None), original.size / quantized.size
     found = [
         *warnings,
         *(plan.warnings if plan else ()),
         *(inputs.against_stats(backend, judged, stats) if stats else inputs.against_file(backend, probed, probes)),
         *cautions.about_results(contest, target),
-        *cautions.about_size(original.size / quantized.size),
+        *cautions.about_size(shrink),
         *cautions.about_units(units),
     ]
     return Report(
         sqnr_db=sqnr,
         speedup=contest.speedup,
-        shrink=original.size / quantized.size,
+        shrink=shrink,
         integer_share=_integer_share(units),
         warnings=list(dict.fromkeys(map(printable, found))),
         notes=list(map(printable, notes)),

@@ -29,9 +29,7 @@ def feed_forward(hidden):
     down[:2] *= 30
     text = f"(float[N,32] x) => (float[N,32] y) {{ n = Elu(x) {HIDDEN[hidden]} [down] p = MatMul(h, D) y = Tanh(p) }}"
     constants = {"U": up, "T": up.T.copy(), "G": weight(32, 512, seed=1), "B": normal(512) / 4, "D": down}
-    used = {
-        name: values for name, values in constants.items() if name in "D" or f" {name}" in text or f"({name}" in text
-    }
+    used = {name: values for name, values in constants.items() if f" {name}" in text or f"({name}" in text}
     return spell(text, opset=20, ir_version=9, **used), [rare_outliers(seed) for seed in range(16)]
 
 

@@ -9,13 +9,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit_builder import Builder
-from quantkit.backends.onnx.inspection_kernels import MOVERS
+from quantkit.backends.onnx.inspection_kernels import FUSABLE, MOVERS
 from quantkit.model.graph import Graph, Kind, Mode
 from quantkit.model.plan import Plan
 
-_FUSED_KINDS = frozenset(
-    {Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN, Kind.SIGMOID, Kind.LEAKY_RELU, Kind.SOFTMAX}
-)
 _CROSSED = MOVERS - {"Concat"}  # the runtime moves quantizers across some of these
 
 
@@ -30,7 +27,7 @@ def fence_float_units(builder: Builder, graph: Graph, plan: Plan) -> None:
             tempts = unit.kind is not Kind.RECURRENT and _dequantizer(node.inputs[0]) is not None
         else:  # a pattern of the model's own quantizers is meant to be fused
             sources = map(_dequantizer, node.inputs)
-            ours = unit.kind in _FUSED_KINDS and all(source and source.name not in builder.nodes for source in sources)
+            ours = node.op_type in FUSABLE and all(source and source.name not in builder.nodes for source in sources)
             tempts = ours and "QuantizeLinear" in _reading_operators(node)
         if tempts:
             builder.node = node

@@ -24,7 +24,7 @@ MOVERS = frozenset(
 )
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # Other float operators that the runtime turns into an integer kernel between DequantizeLinear and QuantizeLinear.
-_FUSABLE = frozenset({"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"})
+FUSABLE = frozenset({"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"})
 _WEIGHT_POSITIONS = {"QLinearConv": (3,), "QLinearMatMul": (3,), "QGemm": (3,), "DynamicQuantizeLSTM": (1, 2)}
 
 
@@ -61,7 +61,7 @@ def asks_for_integer(node: ir.Node) -> bool:
     """Whether the file wraps a float operator in the Q/DQ pattern of an integer kernel."""
     if node.op_type in _PRODUCTS:
         return all(_producer_type(value) == "DequantizeLinear" for value in node.inputs[:2])
-    if node.op_type not in _FUSABLE:
+    if node.op_type not in FUSABLE:
         return False
     readers = node.outputs[0].consumers()
     quantized_after = bool(readers) and all(reader.op_type == "QuantizeLinear" for reader in readers)

@@ -56,36 +56,43 @@ def _symmetric_scales(codes: Value) -> Scales | None:
     return codes.scales if codes.scales and np.all(codes.scales.zero_point == middle) else None
 
 
-def sink_into_loops(program: Program, unique: Namer) -> None:
-    """A constant that a loop carries unchanged becomes a constant of its bodies, where it can be a weight."""
+def sink_into_bodies(program: Program, unique: Namer) -> None:
+    """A constant that a loop carries unchanged, or an IF hands on, moves into its bodies, where it can be a weight."""
     calls = Counter(callee for node in program.nodes() for callee in node.callees)
     for index in program.reached():
         outer = program.bodies[index]
         ports, results = set(outer.outputs), dict[Value, Value]()
-        for loop in outer.nodes:
-            loop.inputs = [value and results.get(value, value) for value in loop.inputs]
-            if loop.op != "WHILE" or any(calls[callee] > 1 for callee in loop.callees):
+        for node in outer.nodes:
+            node.inputs = [value and results.get(value, value) for value in node.inputs]
+            if any(calls[callee] > 1 for callee in node.callees):
                 continue
-            condition, body = (program.bodies[callee] for callee in loop.callees)
-            for place, start in reversed(list(enumerate(loop.operands))):
-                unchanged = body.inputs[place] is body.outputs[place] and len(loop.inputs) > 1
-                if unchanged and start.floats is not None and loop.outputs[place] not in ports:
-                    for inner in (condition, body):
-                        vars(inner.inputs.pop(place)).update(vars(replace(start, name=unique(start.name))))
-                    del body.outputs[place], loop.inputs[place]
-                    results[loop.outputs.pop(place)] = start
+            bodies = [program.bodies[callee] for callee in node.callees]
+            if node.op == "WHILE":
+                results |= _sink_into_loop(node, bodies, ports, unique)
+            elif node.op == "IF":
+                _sink_into_branches(node, bodies, unique)
 
 
-def sink_into_branches(program: Program, unique: Namer) -> None:
-    """The same for a constant that an IF hands to its branches."""
-    calls = Counter(callee for node in program.nodes() for callee in node.callees)
-    for index in program.reached():
-        for choice in program.bodies[index].nodes:
-            if choice.op != "IF" or any(calls[callee] > 1 for callee in choice.callees):
-                continue
-            branches = [program.bodies[callee] for callee in choice.callees]
-            for place, given in reversed(list(enumerate(choice.operands[1:]))):
-                if given.floats is not None and all(body.inputs[place] not in body.outputs for body in branches):
-                    for body in branches:
-                        vars(body.inputs.pop(place)).update(vars(replace(given, name=unique(given.name))))
-                    del choice.inputs[place + 1]
+def _sink_into_loop(loop: Node, bodies: list[Body], ports: set[Value], unique: Namer) -> dict[Value, Value]:
+    """Returns the constant that stands for each result that is gone."""
+    (_, body), results = bodies, {}
+    for place, start in reversed(list(enumerate(loop.operands))):
+        unchanged = body.inputs[place] is body.outputs[place] and len(loop.inputs) > 1
+        if unchanged and start.floats is not None and loop.outputs[place] not in ports:
+            _make_constant(bodies, place, start, unique)
+            del body.outputs[place], loop.inputs[place]
+            results[loop.outputs.pop(place)] = start
+    return results
+
+
+def _sink_into_branches(choice: Node, branches: list[Body], unique: Namer) -> None:
+    for place, given in reversed(list(enumerate(choice.operands[1:]))):
+        if given.floats is not None and all(body.inputs[place] not in body.outputs for body in branches):
+            _make_constant(branches, place, given, unique)
+            del choice.inputs[place + 1]
+
+
+def _make_constant(bodies: list[Body], place: int, constant: Value, unique: Namer) -> None:
+    """Each body's input changes in place, so that its readers need no rewiring."""
+    for body in bodies:
+        vars(body.inputs.pop(place)).update(vars(replace(constant, name=unique(constant.name))))

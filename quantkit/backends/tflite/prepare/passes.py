@@ -15,8 +15,7 @@ def prepare(program: Program, *, for_micro: bool) -> None:
     merge_twins(program)
     program.metadata = [(name, data) for name, data in program.metadata if name not in _STALE_METADATA]
     unique = Namer.beside(program)
-    constants.sink_into_loops(program, unique)
-    constants.sink_into_branches(program, unique)
+    constants.sink_into_bodies(program, unique)
     for body in (program.bodies[index] for index in program.reached()):
         Editor(body, unique).apply(pins.RULES)
     constants.fold(program)
