@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 
-from quantkit.report.timing import cpu_name
+from quantkit.report.measure.timing import cpu_name
 
 
 def print_machine(*packages: str) -> None:

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from quantkit.calibration.stats import Stats
     from quantkit.errors import QuantkitError
     from quantkit.pipeline import Result, calibrate, compare, load, quantize
-    from quantkit.quantizer.budget import Metric
+    from quantkit.quantizer.search.budget import Metric
     from quantkit.recipe.settings import Recipe, Rule
     from quantkit.report.report import Report
 
@@ -27,7 +27,7 @@ __all__ = [
 
 # Names are imported on first use, so that `quantkit --help` waits for no library.
 _HOMES = {
-    "Metric": "quantizer.budget",
+    "Metric": "quantizer.search.budget",
     "QuantkitError": "errors",
     "Recipe": "recipe.settings",
     "Report": "report.report",

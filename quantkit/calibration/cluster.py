@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from quantkit.calibration.request import StatsRequest
 from quantkit.calibration.runner import gather
 from quantkit.calibration.scheduler import connect, run_in_order
 from quantkit.calibration.stats import Stats
-from quantkit.calibration.wishes import Wishes
 from quantkit.data.files.paths import Selection, read_selection, select
 from quantkit.data.files.sets import DataPath
 from quantkit.data.objects import paths_by_signature
@@ -45,26 +45,28 @@ class Workers:
     backend: Backend
     progress: bool
 
-    def gather_fit(self, dataset: object, samples: Spool, fit: Spool, wishes: Wishes) -> Stats:
+    def gather_fit(self, dataset: object, samples: Spool, fit: Spool, request: StatsRequest) -> Stats:
         """The statistics of `fit`, a part of the `samples` that this machine has read from the dataset."""
-        if not (wishes.tensors or wishes.moments):
-            return gather(self.backend, fit, wishes, False)
+        if not (request.tensors or request.moments):
+            return gather(self.backend, fit, request, False)
         if not (paths := paths_by_signature(dataset, self.backend.signatures)):
             shards = list(_slices(fit))
-            tasks = (partial(_gather_samples, self._open, list(shard), wishes) for shard in shards)
+            tasks = (partial(_gather_samples, self._open, list(shard), request) for shard in shards)
             return self._merge(tasks, len(shards)).stats
-        found = self.gather_files(paths, wishes, held=set(samples.seeds) - set(fit.seeds))
+        found = self.gather_files(paths, request, held=set(samples.seeds) - set(fit.seeds))
         if sorted(record.seed for record in found.records) != sorted(samples.seeds):
             raise DataError(
                 f"The workers read other samples than this machine. {SAME_DATA} Use the same libraries to decode them."
             )
         return found.stats
 
-    def gather_files(self, paths: Mapping[str, DataPath], wishes: Wishes, held: Collection[int] = ()) -> Gathered:
+    def gather_files(
+        self, paths: Mapping[str, DataPath], request: StatsRequest, held: Collection[int] = ()
+    ) -> Gathered:
         """Sends only the names of files. The statistics leave out the samples whose seeds are `held`."""
         signatures = self.backend.signatures
         ((shards, notes),) = run_in_order(self.client, [partial(_cut_files, paths, signatures)])
-        tasks = (partial(_gather_files, self._open, *shard, wishes, held) for shard in shards)
+        tasks = (partial(_gather_files, self._open, *shard, request, held) for shard in shards)
         found = self._merge(tasks, len(shards))
         notes.warn(*found.warnings)
         return found._replace(warnings=review(found.records, signatures, notes))
@@ -119,17 +121,21 @@ def _cut_files(
 
 
 def _gather_files(
-    open_model: Callable[[], Backend], signature: Signature, shard: Selection, wishes: Wishes, held: Collection[int]
+    open_model: Callable[[], Backend],
+    signature: Signature,
+    shard: Selection,
+    request: StatsRequest,
+    held: Collection[int],
 ) -> Gathered:
     notes = Notes()
     items = ((signature, item) for item in read_selection(shard, signature.inputs, notes.warn))
     with _reading(file for file, _ in shard.places), copy_items(items, [signature], notes, progress=False) as samples:
         fit = samples.subset(index for index, seed in enumerate(samples.seeds) if seed not in held)
-        return Gathered(gather(open_model(), fit, wishes, False), samples.records, notes)
+        return Gathered(gather(open_model(), fit, request, False), samples.records, notes)
 
 
-def _gather_samples(open_model: Callable[[], Backend], shard: Sequence[Sample], wishes: Wishes) -> Gathered:
-    return Gathered(gather(open_model(), shard, wishes, False))
+def _gather_samples(open_model: Callable[[], Backend], shard: Sequence[Sample], request: StatsRequest) -> Gathered:
+    return Gathered(gather(open_model(), shard, request, False))
 
 
 @contextmanager

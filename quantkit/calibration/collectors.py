@@ -7,8 +7,8 @@ import numpy as np
 from quantkit.calibration.histogram import Histogram
 from quantkit.calibration.moments import Moments
 from quantkit.calibration.patches import Patching, by_channel, draw_rows
+from quantkit.calibration.request import Detail
 from quantkit.calibration.summary import Reservoir, TensorStats
-from quantkit.calibration.wishes import Detail
 from quantkit.model.arithmetic import Array
 
 _COUNTED_PER_SAMPLE = 1 << 15  # values; over a hundred samples that shows tails of one in a million

@@ -14,7 +14,7 @@ class Moments:
 
     count: int
     mean: Array  # [groups, k] float64
-    scatter: tuple[Array, ...]  # blocks [groups, b, b] along the diagonal, which together span k; or none
+    hessian: tuple[Array, ...]  # blocks [groups, b, b] along the diagonal, which together span k; or none
     # Only a block's lower triangle counts. The rest may hold anything.
 
     @classmethod
@@ -28,22 +28,22 @@ class Moments:
         # One more row accounts for the distance between the two means.
         gap, joint_mean, joint_count = _pooled(earlier, mean, count) if earlier else (np.zeros_like(mean), mean, count)
         spans = [slice(start, min(start + block, k)) for start in range(0, k, block)] if block else []
-        scatter = earlier.scatter if earlier else tuple(np.zeros((groups, *[s.stop - s.start] * 2), "f") for s in spans)
-        for span, total in zip(spans, scatter, strict=True):
+        hessian = earlier.hessian if earlier else tuple(np.zeros((groups, *[s.stop - s.start] * 2), "f") for s in spans)
+        for span, total in zip(spans, hessian, strict=True):
             centred = np.empty((groups, count + 1, total.shape[-1]), np.float32)
             np.subtract(patches[..., span], mean[:, None, span].astype(np.float32), out=centred[:, :count])
             centred[:, count] = gap[:, span]
             _add_products(total, centred)
-        return cls(count=joint_count, mean=joint_mean, scatter=scatter)
+        return cls(count=joint_count, mean=joint_mean, hessian=hessian)
 
     def merge(self, other: "Moments") -> "Moments":
         gap, mean, count = _pooled(self, other.mean, other.count)
-        scatter, start = [], 0
-        for mine, theirs in zip(self.scatter, other.scatter, strict=True):
+        hessian, start = [], 0
+        for mine, theirs in zip(self.hessian, other.hessian, strict=True):
             part = gap[:, start : start + mine.shape[-1]]
-            scatter.append(mine + theirs + part[:, :, None] * part[:, None, :])
+            hessian.append(mine + theirs + part[:, :, None] * part[:, None, :])
             start += mine.shape[-1]
-        return Moments(count=count, mean=mean, scatter=tuple(scatter))
+        return Moments(count=count, mean=mean, hessian=tuple(hessian))
 
 
 def _pooled(first: Moments, mean: Array, count: int) -> tuple[Array, Array, int]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.calibration.request import Detail
 from quantkit.calibration.summary import TensorStats
-from quantkit.calibration.wishes import Detail
 from quantkit.model.arithmetic import Array
 
 Range = tuple[float, float]
@@ -21,21 +21,21 @@ class RangeQuery:
     levels: int  # of the grid
     symmetric: bool
     percentile: float
-    divisors: Array | None = None  # [channels]: the range is that of the tensor divided by these
+    channel_scales: Array | None = None  # [channels]: the range is that of the tensor divided by these
     importance: Array | None = None  # [channels]: what a squared error in a divided channel costs
 
     def extremes(self) -> Range:
         histogram = self.stats.histogram
-        if self.divisors is None or histogram is None:
+        if self.channel_scales is None or histogram is None:
             return self.stats.low, self.stats.high
-        return float((histogram.low / self.divisors).min()), float((histogram.high / self.divisors).max())
+        return float((histogram.low / self.channel_scales).min()), float((histogram.high / self.channel_scales).max())
 
     def distribution(self) -> tuple[Array, Array]:
         """Flat arrays of the values that occur, and their weights."""
         assert self.stats.histogram
         centres, counts = self.stats.histogram.bins()
-        if self.divisors is not None:
-            centres = centres / self.divisors[:, None]
+        if self.channel_scales is not None:
+            centres = centres / self.channel_scales[:, None]
         weights = counts if self.importance is None else counts * self.importance[:, None]
         return centres[counts > 0].astype(np.float64), weights[counts > 0].astype(np.float64)
 
@@ -111,15 +111,15 @@ def _divergence(density: Array, kept: int, levels: int) -> float:
 class RangeMethod:
     choose: Callable[[RangeQuery], Range]
     needs: Detail
-    follows_divisors: bool  # it can give the range of a tensor whose channels were rescaled
+    follows_channel_scales: bool  # it can give the range of a tensor whose channels were rescaled
 
 
 RANGE_METHODS: Mapping[str, RangeMethod] = {
-    "minmax": RangeMethod(RangeQuery.extremes, Detail.EXTREMES, follows_divisors=True),
-    "average": RangeMethod(_average, Detail.EXTREMES, follows_divisors=False),
-    "percentile": RangeMethod(_percentile, Detail.FINE, follows_divisors=False),
-    "entropy": RangeMethod(_entropy, Detail.FINE, follows_divisors=False),
-    "mse": RangeMethod(_least_squared_error, Detail.CHANNELS, follows_divisors=True),
+    "minmax": RangeMethod(RangeQuery.extremes, Detail.EXTREMES, follows_channel_scales=True),
+    "average": RangeMethod(_average, Detail.EXTREMES, follows_channel_scales=False),
+    "percentile": RangeMethod(_percentile, Detail.FINE, follows_channel_scales=False),
+    "entropy": RangeMethod(_entropy, Detail.FINE, follows_channel_scales=False),
+    "mse": RangeMethod(_least_squared_error, Detail.CHANNELS, follows_channel_scales=True),
 }
 
 

@@ -7,23 +7,23 @@ import numpy as np
 from tqdm import tqdm
 
 from quantkit.calibration.collectors import MomentsCollector, TensorCollector
+from quantkit.calibration.request import StatsRequest
 from quantkit.calibration.stats import Stats
-from quantkit.calibration.wishes import Wishes
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Backend
 from quantkit.model.signature import Sample
 
 
-def gather(backend: Backend, samples: Sequence[Sample], wishes: Wishes, progress: bool) -> Stats:
-    if not (wishes.tensors or wishes.moments):
+def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, progress: bool) -> Stats:
+    if not (request.tensors or request.moments):
         return Stats(digest=backend.digest, samples=len(samples))
-    whole = set(wishes.whole)
+    whole = set(request.whole)
     tensors = {
-        name: TensorCollector(detail, wishes.channel_axes[name], whole=name in whole)
-        for name, detail in wishes.tensors.items()
+        name: TensorCollector(detail, request.channel_axes[name], whole=name in whole)
+        for name, detail in request.tensors.items()
     }
-    moments = {patching: MomentsCollector(patching, block) for patching, block in wishes.moments.items()}
-    with backend.observe(wishes.whole, wishes.extremes) as observe:
+    moments = {patching: MomentsCollector(patching, block) for patching, block in request.moments.items()}
+    with backend.observe(request.whole, request.extremes) as observe:
         for sample in tqdm(samples, "Calibrating", unit="sample", leave=False, disable=None if progress else True):
             seen = {name: values for name, values in observe(sample).items() if values.size}
             mask = _real_tokens(sample)

@@ -54,8 +54,8 @@ class Stats:
             if mine.histogram and theirs.histogram and mine.histogram.precision != theirs.histogram.precision:
                 return False
         return all(
-            [block.shape for block in self.moments[key].scatter]
-            == [block.shape for block in other.moments[key].scatter]
+            [block.shape for block in self.moments[key].hessian]
+            == [block.shape for block in other.moments[key].hessian]
             for key in self.moments.keys() & other.moments.keys()
         )
 

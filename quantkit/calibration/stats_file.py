@@ -76,9 +76,9 @@ def write_stats(path: Path, content: Content) -> None:
             fields = vars(part) if part else {}
             arrays |= {f"{prefix}/{index}/{key}": value for key, value in fields.items() if key not in _DERIVED}
     for index, (key, moments) in enumerate(sorted(content.moments.items())):
-        header.moments.append(_MomentsEntry(key=key, count=moments.count, blocks=len(moments.scatter)))
+        header.moments.append(_MomentsEntry(key=key, count=moments.count, blocks=len(moments.hessian)))
         arrays[f"moments/{index}/mean"] = moments.mean
-        arrays |= {f"moments/{index}/{block}": scatter for block, scatter in enumerate(moments.scatter)}
+        arrays |= {f"moments/{index}/{block}": hessian for block, hessian in enumerate(moments.hessian)}
     contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     path.touch()
     usual_mode = path.stat().st_mode  # safetensors makes the file anew, readable by its owner alone
@@ -139,12 +139,12 @@ def _read_moments(entry: _MomentsEntry, index: int, arrays: Mapping[str, Array])
     mean = arrays[f"moments/{index}/mean"]
     groups, k = mean.shape
     blocks = [arrays[f"moments/{index}/{block}"] for block in range(entry.blocks)]
-    scatter = tuple(_checked(block, np.float32, (groups, *block.shape[-1:] * 2)) for block in blocks)
-    if any((np.einsum("gii->gi", block) < 0).any() for block in scatter):
+    hessian = tuple(_checked(block, np.float32, (groups, *block.shape[-1:] * 2)) for block in blocks)
+    if any((np.einsum("gii->gi", block) < 0).any() for block in hessian):
         raise ValueError("a variance is negative")
-    if scatter and sum(block.shape[-1] for block in scatter) != k:
+    if hessian and sum(block.shape[-1] for block in hessian) != k:
         raise ValueError("a covariance has the wrong size")
-    return Moments(count=entry.count, mean=_checked(mean, np.float64, (groups, k)), scatter=scatter)
+    return Moments(count=entry.count, mean=_checked(mean, np.float64, (groups, k)), hessian=hessian)
 
 
 def _checked(array: Array, dtype: type, shape: tuple[int, ...]) -> Array:

@@ -1,0 +1,1 @@
+"""Reads users' samples and checks them against the model."""

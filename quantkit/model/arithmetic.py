@@ -36,7 +36,7 @@ class IntType(Enum):
         return (self.low + self.high + 1) // 2
 
 
-def grid_for(low: Array, high: Array, type: IntType, *, symmetric: bool) -> tuple[Array, Array]:
+def qparams_for(low: Array, high: Array, type: IntType, *, symmetric: bool) -> tuple[Array, Array]:
     """The float32 scales and int32 zero points of grids that span [low, high] and hold zero exactly."""
     low, high = np.minimum(low, 0, dtype=np.float64), np.maximum(high, 0, dtype=np.float64)
     if symmetric:
@@ -56,7 +56,7 @@ class QParams:
 
     @classmethod
     def spanning(cls, low: float, high: float, type: IntType, *, symmetric: bool = False) -> Self:
-        scale, zero_point = grid_for(np.array(low), np.array(high), type, symmetric=symmetric)
+        scale, zero_point = qparams_for(np.array(low), np.array(high), type, symmetric=symmetric)
         return cls(type=type, scale=float(scale), zero_point=int(zero_point))
 
     @property

@@ -63,7 +63,7 @@ class Tensor:
     shape: Shape | None = None
     channel_axis: int = -1
     constant: Array | None = None  # the values of a constant operand, such as an Add's
-    pinned: QParams | None = None  # the grid that training or an earlier tool left on it
+    qat_qparams: QParams | None = None  # the grid that training or an earlier tool left on it
     nested: bool = False  # inside a loop or a branch, where only its extremes can be observed
     measured: bool = False  # an operator that is not shown reads its shape
 
@@ -79,7 +79,7 @@ class Weights:
     key: str  # equal for units whose views show the same stored numbers in the same order
     shape: tuple[int, int, int]
     read: Callable[[], Array]  # float32; the caller does not write to it
-    pinned_scale: Array | None = None  # [groups, out, 1]: the symmetric grid that training left on them
+    qat_scale: Array | None = None  # [groups, out, 1]: the symmetric grid that training left on them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +112,7 @@ class Unit:
     # output by f, clamp aside.
     keeps_channels: bool = False
     mixes_rows_of: str | None = None  # this input's channels pass as with `keeps_channels`, as attention's values do
-    gates_itself: bool = False  # it is x * gate(x), and the emitter writes `UnitPlan.gate_factors`
+    gates_itself: bool = False  # it is x * gate(x), and the emitter writes `UnitPlan.gate_channel_scales`
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
 

@@ -58,15 +58,15 @@ class UnitPlan:
     bias: Array | None = None  # float32 [groups * out]. With weights, it replaces the unit's own.
     bias_codes: Array | None = None  # static: the bias at input scale x weight scale; int32, or int64 with 16 bits
     # Per channel. The unit reads its input as float and multiplies it by these before it quantizes it.
-    input_factors: Array | None = None
+    input_channel_scales: Array | None = None
     input_offsets: Array | None = None  # per channel, added after those factors; the bias makes up for them
     # Per channel. The unit's result is dequantized and multiplied by these, so its output is a float tensor.
     # A norm folds them into its gain and bias.
-    output_factors: Array | None = None
-    # Dynamic, where the kernel has `row_scaling`: each row of the input is divided by its largest magnitude, or by
+    output_channel_scales: Array | None = None
+    # Dynamic, where the kernel has `per_token_scales`: each row of the input is divided by its largest magnitude, or by
     # this if that is more, and the row of the product is multiplied by the same before the bias is added.
-    row_floor: float | None = None
-    gate_factors: Array | None = None  # per channel: a unit that gates itself computes x * gate(x * these)
+    token_floor: float | None = None
+    gate_channel_scales: Array | None = None  # per channel: a unit that gates itself computes x * gate(x * these)
     relayout: Relayout | None = None
 
 
@@ -75,7 +75,7 @@ class Plan:
     units: Mapping[str, UnitPlan]  # one for each unit of the graph
     ports: Mapping[str, QParams] = field(default_factory=dict)  # the model's inputs and outputs that turn integer
     # Tensors that hold the float model's values divided per channel by these. The weights already account for it.
-    divisors: Mapping[str, Array] = field(default_factory=dict)
+    channel_scales: Mapping[str, Array] = field(default_factory=dict)
     # Tensors that may clip at these undivided values, scalars or one for each channel, since no reader can tell.
     limits: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
     form: Literal["qdq", "operators"] = "qdq"  # how ONNX spells a static unit

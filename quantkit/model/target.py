@@ -31,7 +31,9 @@ class Kernel:
     symmetric_inputs: tuple[int, ...] = ()  # positions of inputs that need zero point 0
     int4: bool = False  # weight-only mode takes 4-bit weights in blocks
     centring: bool = False  # the emitter writes `input_offsets` for the dynamic kernel
-    row_scaling: bool = False  # the dynamic kernel has one scale per tensor, and the emitter can scale rows around it
+    per_token_scales: bool = (
+        False  # the dynamic kernel has one scale per tensor, and the emitter can scale rows around it
+    )
     # The fast path wants channel counts that these divide, and a least number of output channels. The emitter of a
     # target that sets them takes weights with more channels than the unit has, and `UnitPlan.relayout`.
     input_multiple: int = 1
@@ -57,7 +59,7 @@ class Target:
     unsigned_if_positive: bool = False  # with symmetric activations: a tensor that is never negative takes u8
     keeps_slow_kernels: bool = False  # integer kernels are the point, even where float would be faster
     integer_only: bool = False  # copied from the recipe: the backend fuses nothing into a kernel that is float only
-    channel_factors: bool = True  # its emitter writes `input_factors` and `output_factors`
+    writes_channel_scales: bool = True  # its emitter writes `input_channel_scales` and `output_channel_scales`
     max_add_ratio: float | None = None  # of an Add's or Sub's input scale to its output scale, with 8 bits
     max_add_ratio_16: float | None = None
     max_requantize_ratio: float | None = None  # of input scale x weight scale (or both inputs') to the output scale

@@ -19,18 +19,18 @@ from quantkit.data.spool import Spool, open_spool
 from quantkit.errors import DataError, RecipeError
 from quantkit.model.backend import Backend, ModelSource
 from quantkit.model.target import Target
+from quantkit.pipeline.planning import Evidence, plan_and_verify
 from quantkit.pipeline.result import Result
-from quantkit.pipeline.settle import Evidence, settle
-from quantkit.quantizer.budget import Metric
 from quantkit.quantizer.job import Job
-from quantkit.quantizer.needs import needs_data, wishes_for
-from quantkit.quantizer.placement import place
+from quantkit.quantizer.needs import needs_data, stats_request
+from quantkit.quantizer.placement.modes import place
+from quantkit.quantizer.search.budget import Metric
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
 from quantkit.recipe.settings import Recipe
+from quantkit.report.measure.timing import check_timing_shapes
 from quantkit.report.overview import Overview, overview
 from quantkit.report.report import Report
-from quantkit.report.timing import check_timing_shapes
 from quantkit.report.verify import verify
 from quantkit.targets.catalog import target_for_model, target_for_result
 
@@ -67,11 +67,13 @@ def quantize(
         if not (stats or samples) and needs_data(job):
             raise DataError("This recipe needs samples. Give some, or use the recipe dynamic, weight_only or int4.")
         if samples and not stats:
-            fit, wishes = cast(Spool, evidence.fit), wishes_for(job)
+            fit, request = cast(Spool, evidence.fit), stats_request(job)
             stats = (
-                workers.gather_fit(dataset, samples, fit, wishes) if workers else gather(backend, fit, wishes, progress)
+                workers.gather_fit(dataset, samples, fit, request)
+                if workers
+                else gather(backend, fit, request, progress)
             )
-        return Result(*settle(backend, job, stats or Stats(digest=""), evidence, metric), chosen, source)
+        return Result(*plan_and_verify(backend, job, stats or Stats(digest=""), evidence, metric), chosen, source)
 
 
 def calibrate(
@@ -85,16 +87,18 @@ def calibrate(
 ) -> Stats:
     """Gathers the statistics that `quantize` needs under the same recipe and target."""
     source, backend, chosen, settings = _open(model, recipe, target)
-    wishes = wishes_for(_job(backend, chosen, settings))
+    request = stats_request(_job(backend, chosen, settings))
     with open_cluster(cluster, partial(open_backend, source, chosen), backend, progress=progress) as workers:
         if workers and (paths := paths_by_signature(dataset, backend.signatures)):
-            stats, _, noted = workers.gather_files(paths, wishes)
+            stats, _, noted = workers.gather_files(paths, request)
             _warn(noted)
             return stats
         with open_spool(dataset, backend.signatures, progress=progress) as samples:
             _warn(samples.warnings)
             fit = in_seed_order(samples)
-            return workers.gather_fit(dataset, fit, fit, wishes) if workers else gather(backend, fit, wishes, progress)
+            return (
+                workers.gather_fit(dataset, fit, fit, request) if workers else gather(backend, fit, request, progress)
+            )
 
 
 def compare(float_model: object, quantized_model: object, dataset: object, *, progress: bool = True) -> Report:

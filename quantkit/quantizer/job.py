@@ -19,7 +19,7 @@ _NO_KERNEL = Kernel(modes=())
 class Choice:
     mode: Mode
     reason: str
-    per_row: bool = False  # dynamic: each row of the input gets its own scale
+    per_token: bool = False  # dynamic: each row of the input gets its own scale
 
 
 Choices = Mapping[str, Choice]  # by unit name

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.ranges import RANGE_METHODS
-from quantkit.calibration.wishes import Detail, Wishes
+from quantkit.calibration.request import Detail, StatsRequest
 from quantkit.model.graph import Kind, Mode, Unit
-from quantkit.quantizer.channels import may_rescale
+from quantkit.quantizer.equalize.groups import may_rescale
 from quantkit.quantizer.job import Job
-from quantkit.quantizer.placement import place
+from quantkit.quantizer.placement.modes import place
 
 _WIDEST_BLOCK = 3072
 _COVARIANCE_BYTES = 1 << 30  # for all units together; past it, covariances keep narrower diagonal blocks
@@ -25,13 +25,13 @@ def needs_data(job: Job) -> bool:
         if choices[unit.name].mode is Mode.STATIC
         for name in (*job.activations(unit), *unit.outputs)
     ]
-    return job.recipe.io != "float" or not all(job.graph.tensors[name].pinned for name in ranged)
+    return job.recipe.io != "float" or not all(job.graph.tensors[name].qat_qparams for name in ranged)
 
 
-def wishes_for(job: Job) -> Wishes:
+def stats_request(job: Job) -> StatsRequest:
     graph, choices = job.graph, place(job)
     tensors: dict[str, Detail] = defaultdict(lambda: Detail.EXTREMES)
-    covariances: dict[Patching, bool] = defaultdict(bool)
+    hessians: dict[Patching, bool] = defaultdict(bool)
     for name in graph.inputs:
         tensors[name] |= Detail.EXTREMES  # so that the report can tell when other data clips
     for name in graph.outputs if job.recipe.io != "float" else ():
@@ -53,12 +53,12 @@ def wishes_for(job: Job) -> Wishes:
         if mode is Mode.DYNAMIC and (rescales or job.recipe.placement != "table"):
             tensors[unit.inputs[0]] |= Detail.CHANNELS | Detail.RESERVOIR
         if settings.rounding == "compensated" or settings.bias_correction:
-            covariances[Patching.of(unit)] |= settings.rounding == "compensated"
-    block = _block_width(covariances)
-    return Wishes(
+            hessians[Patching.of(unit)] |= settings.rounding == "compensated"
+    block = _block_width(hessians)
+    return StatsRequest(
         tensors={name: Detail.EXTREMES if graph.tensors[name].nested else kept for name, kept in tensors.items()},
         channel_axes={name: graph.tensors[name].channel_axis for name in tensors},
-        moments={patching: _evenly(patching.k, block) if wanted else 0 for patching, wanted in covariances.items()},
+        moments={patching: _evenly(patching.k, block) if wanted else 0 for patching, wanted in hessians.items()},
     )
 
 
@@ -73,8 +73,8 @@ def _evenly(k: int, widest: int) -> int:
     return math.ceil(k / math.ceil(k / widest))
 
 
-def _block_width(covariances: Mapping[Patching, bool]) -> int:
-    wanted = [patching for patching, needed in covariances.items() if needed]
+def _block_width(hessians: Mapping[Patching, bool]) -> int:
+    wanted = [patching for patching, needed in hessians.items() if needed]
     block = _WIDEST_BLOCK
     while block > 96 and sum(4 * p.groups * p.k * min(p.k, block) for p in wanted) > _COVARIANCE_BYTES:
         block //= 2

@@ -9,15 +9,15 @@ from quantkit.calibration.histogram import Histogram
 from quantkit.calibration.summary import Reservoir
 from quantkit.model.arithmetic import Array, IntType
 from quantkit.model.graph import Unit
-from quantkit.quantizer.channels import input_channels
+from quantkit.quantizer.equalize.groups import input_channels
 from quantkit.quantizer.job import Job
 
 _SAMPLED_WEIGHTS = 1 << 18
-COMPENSATED_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
+GPTQ_NOISE_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
 _LOOKUP_SHARE = 0.1  # how much an error in a tied table counts in its lookups, against the same in the output layer
 _PAIRED_STEP = 1.25  # how much bounded pairs widen a step
 # A row is never scaled up by more than this against the typical one, so that a flat row cannot set the shared range.
-ROW_FLOOR = 0.25
+TOKEN_FLOOR = 0.25
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -43,8 +43,8 @@ class ChannelProfile:
             active=(shares * (centres != 0)).sum(1),
         )
 
-    def static_step(self, divisors: Array) -> float:
-        return float((self.high / divisors).max(initial=0) - (self.low / divisors).min(initial=0)) / 255
+    def static_step(self, channel_scales: Array) -> float:
+        return float((self.high / channel_scales).max(initial=0) - (self.low / channel_scales).min(initial=0)) / 255
 
 
 def reach(histogram: Histogram) -> Array:
@@ -57,21 +57,23 @@ def reach(histogram: Histogram) -> Array:
     return np.asarray(np.maximum.accumulate(peaks[order])[np.searchsorted(seemed[order], peaks, "right") - 1])
 
 
-def dynamic_step(reservoir: Reservoir, divisors: Array) -> float:
+def dynamic_step(reservoir: Reservoir, channel_scales: Array) -> float:
     """The root mean square of the step that a quantizer picks for each sample."""
-    spans = np.maximum((reservoir.high / divisors).max(1), 0) - np.minimum((reservoir.low / divisors).min(1), 0)
+    spans = np.maximum((reservoir.high / channel_scales).max(1), 0) - np.minimum(
+        (reservoir.low / channel_scales).min(1), 0
+    )
     return float(np.sqrt(np.mean(spans**2))) / 255
 
 
-def row_floor(reservoir: Reservoir, divisors: Array) -> float:
+def token_floor(reservoir: Reservoir, channel_scales: Array) -> float:
     """The least magnitude that a row is divided by."""
-    return max(ROW_FLOOR * float(np.median(np.abs(reservoir.rows / divisors).max(-1))), 1e-12)
+    return max(TOKEN_FLOOR * float(np.median(np.abs(reservoir.rows / channel_scales).max(-1))), 1e-12)
 
 
-def per_row_step(reservoir: Reservoir, divisors: Array) -> float:
+def per_token_step(reservoir: Reservoir, channel_scales: Array) -> float:
     """The same where each row is first divided by its own peak."""
-    rows = reservoir.rows / divisors
-    peaks = np.maximum(np.abs(rows).max(-1, keepdims=True), row_floor(reservoir, divisors))
+    rows = reservoir.rows / channel_scales
+    peaks = np.maximum(np.abs(rows).max(-1, keepdims=True), token_floor(reservoir, channel_scales))
     span = np.maximum((rows / peaks).max(), 0) - np.minimum((rows / peaks).min(), 0)
     return float(span * np.sqrt(np.mean(peaks**2))) / 255
 
@@ -95,7 +97,7 @@ class ReaderProfile:
         power = np.einsum("gotc,gotc->gc", weights, weights, dtype=np.float64).ravel()
         signal = float(power @ variance) or 1.0
         exposure = variance * (weights.shape[2] / signal)
-        exposure *= COMPENSATED_SHARE if settings.rounding == "compensated" else 1
+        exposure *= GPTQ_NOISE_SHARE if settings.rounding == "compensated" else 1
         if len(job.sharers[unit.weights.key]) > 1:  # a tied table hands the same errors to its lookups
             exposure += _LOOKUP_SHARE / (power.sum() or 1.0)
         type = job.weight_type(unit)
@@ -112,9 +114,9 @@ class ReaderProfile:
     def channel_sizes(self) -> Array:
         return np.asarray(np.sqrt(np.square(self.peaks).mean(1)).ravel())
 
-    def weight_noise(self, divisors: Array) -> float:
-        divisors, channels = divisors.reshape(self.exposure.shape), self.exposure.shape[-1]
+    def weight_noise(self, channel_scales: Array) -> float:
+        channel_scales, channels = channel_scales.reshape(self.exposure.shape), self.exposure.shape[-1]
         starts = np.arange(0, channels, self.block_size or channels)
-        steps = np.maximum.reduceat(self.peaks * divisors[:, None].astype(np.float32), starts, -1) / self.levels
-        exposure = np.add.reduceat(self.exposure / divisors**2, starts, -1)
+        steps = np.maximum.reduceat(self.peaks * channel_scales[:, None].astype(np.float32), starts, -1) / self.levels
+        exposure = np.add.reduceat(self.exposure / channel_scales**2, starts, -1)
         return float(np.einsum("gob,gob,gb->", steps, steps, exposure)) / 12

@@ -10,16 +10,16 @@ from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
-from quantkit.quantizer.cautions import about_ports, about_values
-from quantkit.quantizer.divisors import DivisorSearch
-from quantkit.quantizer.fitting import Fit, Use, fit_weights
-from quantkit.quantizer.grids import Grids
+from quantkit.quantizer.activations.narrowing import narrowed, useful_limits
+from quantkit.quantizer.activations.qparams import ActivationQParams
+from quantkit.quantizer.equalize.channel_scales import ChannelScaleSearch
+from quantkit.quantizer.equalize.rescaling import Rescaling, rescale
 from quantkit.quantizer.job import ACTIVATION_TYPES, Choices, Job
-from quantkit.quantizer.layout import for_fast_kernels
-from quantkit.quantizer.narrowing import narrowed, useful_limits
-from quantkit.quantizer.noise import row_floor
-from quantkit.quantizer.placement import ends_in_float
-from quantkit.quantizer.rescaling import Rescaling, rescale
+from quantkit.quantizer.noise import token_floor
+from quantkit.quantizer.placement.modes import ends_in_float
+from quantkit.quantizer.warnings import about_ports, about_values
+from quantkit.quantizer.weights.fitting import Fit, Use, fit_weights
+from quantkit.quantizer.weights.layout import for_fast_kernels
 
 
 class Planner:
@@ -28,19 +28,21 @@ class Planner:
     def __init__(self, job: Job, stats: Stats) -> None:
         self._limits = useful_limits(job, stats)
         self.job, self.stats = job, narrowed(stats, self._limits)
-        self.divisors = DivisorSearch(job, self.stats)
+        self.channel_scales = ChannelScaleSearch(job, self.stats)
         self._ranges: dict[Hashable, Range] = {}
         self._fits: dict[str, Fit] = {}  # the latest of each stored weight
 
     def rescale(self, choices: Choices) -> Rescaling:
-        return rescale(self.job, self.stats, choices, self.divisors)
+        return rescale(self.job, self.stats, choices, self.channel_scales)
 
     def plan(self, choices: Choices, rescaling: Rescaling | None = None) -> Plan:
         """`rescaling` may come from choices that differ only in how quantized units compute, which saves refitting."""
         job, graph = self.job, self.job.graph
         rescaling = rescaling or self.rescale(choices)
-        grids = Grids(job, choices, self.stats, rescaling, self.divisors.importance, self._ranges)
-        reads = {unit.name: grids.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
+        all_qparams = ActivationQParams(
+            job, choices, self.stats, rescaling, self.channel_scales.importance, self._ranges
+        )
+        reads = {unit.name: all_qparams.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
         fits = {key: fit for key in job.sharers if (fit := self._fit(key, choices, reads, rescaling))}
         units = {}
         for unit in graph.units:
@@ -52,22 +54,24 @@ class Planner:
                 mode=choice.mode,
                 reason=choice.reason,
                 inputs=inputs,
-                outputs=grids.written(unit) if rounds_output else (),
+                outputs=all_qparams.written(unit) if rounds_output else (),
                 weights=fit.weights if fit else None,
                 bias=fit.biases[unit.name] if fit else None,
                 bias_codes=self._bias_codes(unit, fit, inputs[0]) if fit and inputs else None,
-                input_factors=None if entry is None else np.asarray(1 / entry, np.float32),
+                input_channel_scales=None if entry is None else np.asarray(1 / entry, np.float32),
                 input_offsets=None if centre is None else np.asarray(-centre / rescaling.of_input(unit), np.float32),
-                output_factors=_output_factors(unit, fit, rescaling),
-                gate_factors=rescaling.of_input(unit) if unit.gates_itself else None,
-                row_floor=self._row_floor(unit, rescaling) if choice.per_row else None,
+                output_channel_scales=_output_channel_scales(unit, fit, rescaling),
+                gate_channel_scales=rescaling.of_input(unit) if unit.gates_itself else None,
+                token_floor=self._row_floor(unit, rescaling) if choice.per_token else None,
             )
         io = ACTIVATION_TYPES.get(job.recipe.io)
-        ports = {name: grids.of_port(name, io) for name in (*graph.inputs, *graph.outputs)} if io else {}
+        ports = {name: all_qparams.of_port(name, io) for name in (*graph.inputs, *graph.outputs)} if io else {}
         plan = Plan(
             units=units,
             ports=ports,
-            divisors={name: divisors.astype(np.float32) for name, divisors in rescaling.tensors.items()},
+            channel_scales={
+                name: channel_scales.astype(np.float32) for name, channel_scales in rescaling.tensors.items()
+            },
             limits=self._limits,
             form=job.recipe.form,
             warnings=(*about_values(graph, self.stats, choices), *about_ports(graph, self.stats, ports)),
@@ -103,19 +107,19 @@ class Planner:
         return np.asarray(np.clip(codes, np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2), dtype)
 
     def _row_floor(self, unit: Unit, rescaling: Rescaling) -> float:
-        reservoir = self.divisors.reservoir(unit.inputs[0], centred=unit.name in rescaling.centres)
+        reservoir = self.channel_scales.reservoir(unit.inputs[0], centred=unit.name in rescaling.centres)
         assert reservoir
-        divisors = rescaling.of_input(unit)
-        return row_floor(reservoir, np.ones(1) if divisors is None else divisors)
+        channel_scales = rescaling.of_input(unit)
+        return token_floor(reservoir, np.ones(1) if channel_scales is None else channel_scales)
 
 
-def _output_factors(unit: Unit, fit: Fit | None, rescaling: Rescaling) -> Array | None:
+def _output_channel_scales(unit: Unit, fit: Fit | None, rescaling: Rescaling) -> Array | None:
     if unit.kind is Kind.NORM and unit.outputs[0] in rescaling.tensors:
-        factors = 1 / rescaling.tensors[unit.outputs[0]]
-    elif unit.kind is Kind.EMBEDDING and fit and fit.input_divisors is not None:
-        factors = 1 / fit.input_divisors  # a tied table undoes what the output layer put on its columns
+        channel_scales = 1 / rescaling.tensors[unit.outputs[0]]
+    elif unit.kind is Kind.EMBEDDING and fit and fit.input_channel_scales is not None:
+        channel_scales = 1 / fit.input_channel_scales  # a tied table undoes what the output layer put on its columns
     elif unit.name in rescaling.exits:
-        factors = rescaling.exits[unit.name]
+        channel_scales = rescaling.exits[unit.name]
     else:
         return None
-    return np.asarray(factors, np.float32)
+    return np.asarray(channel_scales, np.float32)

@@ -9,9 +9,9 @@ from quantkit.model.graph import Mode, Unit
 from quantkit.model.signature import Port, Signature
 from quantkit.model.target import Target
 from quantkit.report.facts import UnitFacts
-from quantkit.report.terminal import joined, section, table
-from quantkit.report.text import mode_counts, reasons
-from quantkit.report.wording import counted
+from quantkit.report.render.terminal import joined, section, table
+from quantkit.report.render.text import mode_counts, reasons
+from quantkit.report.render.wording import counted
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -9,8 +9,8 @@ import msgspec
 from quantkit.errors import DataError, OutputError
 from quantkit.files import check_writable, replacing
 from quantkit.report.facts import Facts
-from quantkit.report.page.render import as_frame, as_page
-from quantkit.report.text import as_text
+from quantkit.report.render.page import as_frame, as_page
+from quantkit.report.render.text import as_text
 
 
 class Report(Facts):

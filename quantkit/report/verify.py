@@ -14,15 +14,16 @@ from quantkit.model.signature import Sample
 from quantkit.model.target import Target
 from quantkit.model.work import multiplies, tensor_sizes
 from quantkit.recipe.settings import Recipe
-from quantkit.report import cautions, inputs
-from quantkit.report.contest import LARGE_MODEL, hold_contest
-from quantkit.report.diagnosis import Diagnosis
+from quantkit.report.diagnose.diagnosis import Diagnosis
+from quantkit.report.diagnose.warnings import about_results, about_size, about_units
 from quantkit.report.facts import OperatorTime, UnitFacts
-from quantkit.report.probes import probe
+from quantkit.report.measure import inputs
+from quantkit.report.measure.comparison import LARGE_MODEL, compare_models
+from quantkit.report.measure.probes import probe
+from quantkit.report.measure.timing import check_timing_shapes, cpu_name
+from quantkit.report.measure.units import describe_units
+from quantkit.report.render.terminal import printable
 from quantkit.report.report import Report
-from quantkit.report.terminal import printable
-from quantkit.report.timing import check_timing_shapes, cpu_name
-from quantkit.report.units import describe_units
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 256, 4
 _MOST_MULTIPLIES = 250e9  # over all judged samples: a few seconds in float on one core
@@ -48,11 +49,11 @@ def verify(
     graph, original = backend.graph, backend.original
     sizes = tensor_sizes(graph, samples[0] if samples else None)
     judged = _affordable(samples, graph, sizes)
-    contest = hold_contest(backend, quantized, judged, recipe)
-    inspection = quantized.inspect(graph, contest.timed_sample)
+    comparison = compare_models(backend, quantized, judged, recipe)
+    inspection = quantized.inspect(graph, comparison.timed_sample)
     before = Inspection(units={}, seconds_by_operator={})
     if inspection.seconds_by_operator and original.size <= LARGE_MODEL:
-        before = original.inspect(graph, contest.timed_sample)
+        before = original.inspect(graph, comparison.timed_sample)
     notes = list(quantized.notes)
     if len(judged) < len(samples):
         notes.append(f"To stay quick, verification took {len(judged)} of the {len(samples)} samples, evenly spread.")
@@ -66,18 +67,18 @@ def verify(
         notes.append(f"The error of each unit could not be measured: {refusal}")
     units = describe_units(graph, plan, inspection.units, before.units, probes, sizes)
     diagnosis = Diagnosis(graph, units, probes, plan, recipe, target)
-    sqnr, shrink = min(contest.outputs.values(), default=None), original.size / quantized.size
+    sqnr, shrink = min(comparison.outputs.values(), default=None), original.size / quantized.size
     found = [
         *warnings,
         *(plan.warnings if plan else ()),
         *(inputs.against_stats(backend, judged, stats) if stats else inputs.against_file(backend, probed, probes)),
-        *cautions.about_results(contest, target),
-        *cautions.about_size(shrink),
-        *cautions.about_units(units),
+        *about_results(comparison, target),
+        *about_size(shrink),
+        *about_units(units),
     ]
     return Report(
         sqnr_db=sqnr,
-        speedup=contest.speedup,
+        speedup=comparison.speedup,
         shrink=shrink,
         integer_share=_integer_share(units),
         warnings=list(dict.fromkeys(map(printable, found))),
@@ -89,8 +90,8 @@ def verify(
         quantized_bytes=quantized.size,
         samples_judged=len(judged),
         judged_on=judged_on,
-        outputs=contest.outputs,
-        timing=contest.timing,
+        outputs=comparison.outputs,
+        timing=comparison.timing,
         diagnosis=[*diagnosis.of_fidelity(sqnr), *diagnosis.of_time()],
         trials=list(trials),
         operators=_operator_times(before.seconds_by_operator, inspection.seconds_by_operator),

@@ -39,7 +39,7 @@ ONNXRUNTIME = Target(
             saturates=True,
             int4=True,
             centring=True,
-            row_scaling=True,
+            per_token_scales=True,
             speedup=3.2,
         ),
         Kind.EMBEDDING: Kernel(modes=(Mode.WEIGHT_ONLY,), int4=True),

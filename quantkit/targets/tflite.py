@@ -71,7 +71,7 @@ MICRO = replace(
     name="tflite-micro",
     kernels=_MICRO_KERNELS,
     keeps_slow_kernels=True,
-    channel_factors=False,
+    writes_channel_scales=False,
     advice_if_slow="The time is LiteRT's on this CPU, and says little about a microcontroller.",
 )
 

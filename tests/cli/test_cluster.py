@@ -15,7 +15,7 @@ import quantkit
 from quantkit import pipeline
 from quantkit.backends.formats import open_backend
 from quantkit.calibration import cluster, scheduler
-from quantkit.calibration.wishes import Detail, Wishes
+from quantkit.calibration.request import Detail, StatsRequest
 from quantkit.cli import main
 from quantkit.data.spool import open_spool
 from quantkit.targets.catalog import target_for_output
@@ -61,7 +61,7 @@ def assert_agree(spread, alone, count=None):
     assert spread.moments.keys() == alone.moments.keys() != set()
     for key, moments in alone.moments.items():
         assert spread.moments[key].count == moments.count
-        for found, expected in zip(spread.moments[key].scatter, moments.scatter, strict=True):
+        for found, expected in zip(spread.moments[key].hessian, moments.hessian, strict=True):
             np.testing.assert_allclose(np.tril(found), np.tril(expected), atol=1e-4 * np.abs(expected).max())
 
 
@@ -99,8 +99,10 @@ def test_a_fixed_batch_a_count_and_warnings_are_as_in_one_process(client, model,
 
 
 def test_quantize_keeps_the_same_samples_out(client, model, photos, monkeypatch):
-    gathered, settle = [], pipeline.settle
-    monkeypatch.setattr(pipeline, "settle", lambda *given: gathered.append(given[2]) or settle(*given))
+    gathered, plan_and_verify = [], pipeline.plan_and_verify
+    monkeypatch.setattr(
+        pipeline, "plan_and_verify", lambda *given: gathered.append(given[2]) or plan_and_verify(*given)
+    )
     for where in (client, None):
         quantkit.quantize(model, photos, cluster=where)
     assert_agree(*gathered, count=len(SAMPLES) - 4)
@@ -152,11 +154,11 @@ def test_workers_that_have_another_model_or_none(client, model, message):
         theirs.write_bytes(model.read_bytes().replace(b"stem", b"root"))
     backend = open_backend(quantkit.load(model), target)
     reopen = partial(open_backend, replace(quantkit.load(model), model=theirs), target)
-    wishes = Wishes(tensors={"x": Detail.EXTREMES}, channel_axes={"x": 1}, moments={})
+    request = StatsRequest(tensors={"x": Detail.EXTREMES}, channel_axes={"x": 1}, moments={})
     with open_spool(SAMPLES, backend.signatures, progress=False) as samples:
         workers = cluster.Workers(client, reopen, backend, progress=False)
         with pytest.raises(quantkit.QuantkitError, match=message):
-            workers.gather_fit(SAMPLES, samples, samples, wishes)
+            workers.gather_fit(SAMPLES, samples, samples, request)
 
 
 def test_a_cluster_without_workers(model, monkeypatch):

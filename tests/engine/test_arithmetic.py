@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantkit.model.arithmetic import IntType, QParams, QuantizedWeights
-from quantkit.quantizer.pairs import PAIR_BOUND, Pairing
-from quantkit.quantizer.rounding import round_compensated, round_nearest
-from quantkit.quantizer.weight_grid import weight_grid
+from quantkit.quantizer.weights.pairs import PAIR_BOUND, Pairing
+from quantkit.quantizer.weights.qparams import weight_qparams
+from quantkit.quantizer.weights.rounding import round_gptq, round_nearest
 
 seeded = settings(max_examples=60)
 ends = st.floats(-1e6, 1e6, width=32)
@@ -21,9 +21,9 @@ def weights(draw):
     return ((rng.normal(size=shape) + draw(st.sampled_from([0, 3]))) * rows).astype(np.float32)
 
 
-def restored(codes, grid):
-    fields = {"scale": grid.scale, "zero_point": grid.zero_point, "block_size": grid.block_size}
-    return QuantizedWeights(type=grid.type, codes=codes, **fields).dequantize()
+def restored(codes, qparams):
+    fields = {"scale": qparams.scale, "zero_point": qparams.zero_point, "block_size": qparams.block_size}
+    return QuantizedWeights(type=qparams.type, codes=codes, **fields).dequantize()
 
 
 def correlated_inputs(groups, k, count=2000):
@@ -38,12 +38,12 @@ def correlated_inputs(groups, k, count=2000):
 @given(ends, ends, activation_types, st.booleans())
 def test_a_grid_holds_zero_exactly_and_its_range_within_half_a_step(a, b, type, symmetric):
     low, high = sorted((a, b))
-    grid = QParams.spanning(low, high, type, symmetric=symmetric)
-    assert 0 < grid.scale < np.inf
-    assert grid.dequantize(grid.quantize(np.zeros(1))) == 0
+    qparams = QParams.spanning(low, high, type, symmetric=symmetric)
+    assert 0 < qparams.scale < np.inf
+    assert qparams.dequantize(qparams.quantize(np.zeros(1))) == 0
     values = np.linspace(low, high, 101, dtype=np.float32)
-    assert np.abs(grid.dequantize(grid.quantize(values)) - values).max() <= 0.51 * grid.scale
-    assert not symmetric or grid.zero_point == type.middle
+    assert np.abs(qparams.dequantize(qparams.quantize(values)) - values).max() <= 0.51 * qparams.scale
+    assert not symmetric or qparams.zero_point == type.middle
 
 
 @seeded
@@ -55,24 +55,24 @@ def test_signed_and_unsigned_grids_mean_the_same_numbers(a, b):
 
 
 def test_ties_round_to_even_and_the_ends_saturate():
-    grid = QParams(type=IntType.U8, scale=1.0, zero_point=10)
-    assert grid.quantize(np.array([0.5, 1.5, 2.5, -np.inf, 1e38])).tolist() == [10, 12, 12, 0, 255]
+    qparams = QParams(type=IntType.U8, scale=1.0, zero_point=10)
+    assert qparams.quantize(np.array([0.5, 1.5, 2.5, -np.inf, 1e38])).tolist() == [10, 12, 12, 0, 255]
 
 
 @seeded
 @given(weights(), st.sampled_from([IntType.I8, IntType.I8_NARROW, IntType.U8]), st.booleans(), st.booleans())
 def test_nearest_rounding_errs_by_half_a_step_at_most(w, type, symmetric, per_channel):
-    grid = weight_grid(w, type, symmetric=symmetric, per_channel=per_channel)
-    assert (np.abs(restored(round_nearest(w, grid), grid) - w) <= 0.501 * grid.scale).all()
-    assert per_channel or np.ptp(grid.scale) == 0
+    qparams = weight_qparams(w, type, symmetric=symmetric, per_channel=per_channel)
+    assert (np.abs(restored(round_nearest(w, qparams), qparams) - w) <= 0.501 * qparams.scale).all()
+    assert per_channel or np.ptp(qparams.scale) == 0
 
 
 @seeded
 @given(weights(), st.sampled_from([Pairing.EVEN, Pairing.ALL]), st.booleans(), st.booleans())
-def test_no_rounding_breaks_the_bound_on_pairs(w, pairing, symmetric, compensated):
-    grid = weight_grid(w, IntType.I8_NARROW, symmetric=symmetric, pairing=pairing)
+def test_no_rounding_breaks_the_bound_on_pairs(w, pairing, symmetric, uses_gptq):
+    qparams = weight_qparams(w, IntType.I8_NARROW, symmetric=symmetric, pairing=pairing)
     covariance = correlated_inputs(len(w), w.shape[-1], 300)[1]
-    codes = (round_compensated(w, grid, [covariance]) if compensated else round_nearest(w, grid)).astype(int)
+    codes = (round_gptq(w, qparams, [covariance]) if uses_gptq else round_nearest(w, qparams)).astype(int)
     sums = (codes[..., :-1] + codes[..., 1:])[..., :: 1 if pairing is Pairing.ALL else 2]
     assert np.abs(sums).max(initial=0) <= PAIR_BOUND
     assert np.abs(codes).max() <= 127
@@ -80,7 +80,7 @@ def test_no_rounding_breaks_the_bound_on_pairs(w, pairing, symmetric, compensate
 
 def test_bounded_pairs_keep_a_finer_step_than_a_halved_range():
     w = np.random.default_rng(0).normal(size=(1, 64, 576)).astype(np.float32)
-    free, bounded = (weight_grid(w, IntType.I8_NARROW, pairing=pairing) for pairing in (Pairing.NONE, Pairing.EVEN))
+    free, bounded = (weight_qparams(w, IntType.I8_NARROW, pairing=pairing) for pairing in (Pairing.NONE, Pairing.EVEN))
     assert 1.1 < (bounded.scale / free.scale).mean() < 1.5
 
 
@@ -89,33 +89,33 @@ def test_bounded_pairs_keep_a_finer_step_than_a_halved_range():
 def test_compensated_rounding_beats_nearest_on_correlated_inputs(type, block_size, blocks):
     w = np.random.default_rng(0).normal(size=(2, 16, 200)).astype(np.float32)
     x, covariance = correlated_inputs(2, 200)
-    grid, width = weight_grid(w, type, block_size=block_size), 200 // blocks
+    qparams, width = weight_qparams(w, type, block_size=block_size), 200 // blocks
     diagonal = [covariance[:, at : at + width, at : at + width] for at in range(0, 200, width)]
-    nearest, compensated = (
-        np.square(x @ (restored(codes, grid) - w).swapaxes(1, 2)).mean()
-        for codes in (round_nearest(w, grid), round_compensated(w, grid, diagonal))
+    nearest, uses_gptq = (
+        np.square(x @ (restored(codes, qparams) - w).swapaxes(1, 2)).mean()
+        for codes in (round_nearest(w, qparams), round_gptq(w, qparams, diagonal))
     )
-    assert compensated < nearest / 10
+    assert uses_gptq < nearest / 10
 
 
 @seeded
 @given(weights())
 def test_uncorrelated_inputs_leave_nothing_to_compensate(w):
-    grid = weight_grid(w, IntType.I8_NARROW)
+    qparams = weight_qparams(w, IntType.I8_NARROW)
     identity = np.broadcast_to(np.eye(w.shape[-1], dtype=np.float32), (len(w), *w.shape[-1:] * 2))
-    assert np.array_equal(round_compensated(w, grid, [identity]), round_nearest(w, grid))
+    assert np.array_equal(round_gptq(w, qparams, [identity]), round_nearest(w, qparams))
 
 
 @seeded
 @given(weights(), st.sampled_from([16, 32]), st.booleans())
 def test_four_bit_blocks_follow_the_weights(w, block_size, symmetric):
-    grid = weight_grid(w, IntType.I4, symmetric=symmetric, block_size=block_size)
-    codes = round_nearest(w, grid)
-    assert grid.scale.shape[-1] == -(-w.shape[-1] // block_size)
+    qparams = weight_qparams(w, IntType.I4, symmetric=symmetric, block_size=block_size)
+    codes = round_nearest(w, qparams)
+    assert qparams.scale.shape[-1] == -(-w.shape[-1] // block_size)
     assert codes.min() >= -8 and codes.max() <= 7
-    assert (np.square(restored(codes, grid) - w).sum(-1) < 0.03 * np.square(w).sum(-1)).all()
+    assert (np.square(restored(codes, qparams) - w).sum(-1) < 0.03 * np.square(w).sum(-1)).all()
 
 
 def test_a_row_of_zeros_gets_a_usual_scale():
     w = np.array([[[0, 0], [0.5, -1]]], np.float32)
-    assert weight_grid(w, IntType.I8_NARROW).scale.ravel().tolist() == pytest.approx([1 / 127] * 2)
+    assert weight_qparams(w, IntType.I8_NARROW).scale.ravel().tolist() == pytest.approx([1 / 127] * 2)

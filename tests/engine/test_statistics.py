@@ -11,8 +11,8 @@ from quantkit.calibration.collectors import TensorCollector
 from quantkit.calibration.moments import Moments
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.ranges import RANGE_METHODS, RangeQuery, choose_range
+from quantkit.calibration.request import Detail
 from quantkit.calibration.summary import TensorStats
-from quantkit.calibration.wishes import Detail
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.graph import Window
 from quantkit.quantizer.noise import ChannelProfile
@@ -61,8 +61,8 @@ def test_ranges_do_not_depend_on_the_order_of_very_different_batches(method):
 def test_least_squared_error_clips_a_long_tail_and_errs_less():
     values = np.random.default_rng(0).laplace(size=(40, 30000, 1))
     ranges = {method: range_of(method, values) for method in ("minmax", "mse")}
-    grids = {method: QParams.spanning(*span, IntType.U8) for method, span in ranges.items()}
-    errors = {method: np.square(g.dequantize(g.quantize(values)) - values).mean() for method, g in grids.items()}
+    all_qparams = {method: QParams.spanning(*span, IntType.U8) for method, span in ranges.items()}
+    errors = {method: np.square(g.dequantize(g.quantize(values)) - values).mean() for method, g in all_qparams.items()}
     assert errors["mse"] < 0.8 * errors["minmax"]
 
 
@@ -72,12 +72,12 @@ def test_entropy_ignores_a_lone_outlier_and_keeps_a_flat_distribution_whole():
     assert range_of("entropy", [rng.uniform(0, 4, 30000)])[1] > 3.9
 
 
-@pytest.mark.parametrize("method", [name for name, method in RANGE_METHODS.items() if method.follows_divisors])
+@pytest.mark.parametrize("method", [name for name, method in RANGE_METHODS.items() if method.follows_channel_scales])
 def test_the_range_of_a_divided_tensor_needs_no_second_pass(method):
     sizes = np.array([1, 30, 1000])
     values = np.random.default_rng(0).uniform(-1, 2, (4, 500, 3)) * sizes
     query = RangeQuery(
-        stats=collected(values, Detail.CHANNELS), levels=256, symmetric=False, percentile=100, divisors=sizes
+        stats=collected(values, Detail.CHANNELS), levels=256, symmetric=False, percentile=100, channel_scales=sizes
     )
     assert choose_range(method, query) == pytest.approx((-1, 2), rel=0.04)
 
@@ -112,9 +112,9 @@ def test_moments_add_up_to_the_covariance_even_far_from_zero(seed, cut, block):
         Moments.of(second, block, Moments.of(first, block)),
     ):
         assert found.mean == pytest.approx(patches.mean(1, dtype=np.float64))
-        for start, scatter in zip(range(0, 7, block), found.scatter, strict=True):
+        for start, hessian in zip(range(0, 7, block), found.hessian, strict=True):
             wanted = expected[:, start : start + block, start : start + block]
-            assert np.tril(scatter) == pytest.approx(np.tril(wanted), abs=0.02)
+            assert np.tril(hessian) == pytest.approx(np.tril(wanted), abs=0.02)
 
 
 @seeded

@@ -41,7 +41,7 @@ def test_statistics_of_version_1_open_whole_and_serve_a_run():
     assert (stats.samples, stats.tensors["x"].low, stats.tensors["x"].high) == (24, -2, 2)
     assert stats.tensors["r"].histogram.counts.sum() == 24 * 54
     assert stats.tensors["f"].reservoir.rows.shape == (24, 8, 9)
-    assert sorted(moments.scatter[0].shape for moments in stats.moments.values()) == [(1, 6, 6), (1, 9, 9), (1, 36, 36)]
+    assert sorted(moments.hessian[0].shape for moments in stats.moments.values()) == [(1, 6, 6), (1, 9, 9), (1, 36, 36)]
     report = quantkit.quantize(network(), stats=stats, eval_data=samples()).report
     assert report.sqnr_db > 30
     assert not [warning for warning in report.warnings if "covariances" in warning]

@@ -7,9 +7,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from quantkit.backends.onnx.artifact import OnnxArtifact
-from quantkit.backends.onnx.load import load_model
-from quantkit.backends.onnx.prepare import prepare
+from quantkit.backends.onnx.load.source import load_model
+from quantkit.backends.onnx.prepare.passes import prepare
+from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Sample
 from quantkit.model.target import ModelFormat

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from quantkit.backends.onnx.aggregate import observe
-from quantkit.backends.onnx.prepare import prepare
+from quantkit.backends.onnx.prepare.passes import prepare
+from quantkit.backends.onnx.runtimes.aggregate import observe
 from tests.onnx.spelled import load, normal, sample, spell
 
 

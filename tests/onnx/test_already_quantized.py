@@ -44,9 +44,9 @@ def test_the_rest_of_a_partly_quantized_model(left, done):
     assert_rounds_once(whole)
 
 
-def fake(source, result, grid, attributes=""):
-    return f"""{result}_codes = QuantizeLinear{attributes}({source}, {grid})
-        {result} = DequantizeLinear{attributes}({result}_codes, {grid})"""
+def fake(source, result, qparams, attributes=""):
+    return f"""{result}_codes = QuantizeLinear{attributes}({source}, {qparams})
+        {result} = DequantizeLinear{attributes}({result}_codes, {qparams})"""
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,14 @@ def test_scales_from_training_are_kept(zero, dtype, with_data):
         r = Relu(c) {fake("r", "b", f"second{zero}")} {fake("V", "v", "steps, zeros", "<axis=0>")} [two] d = Conv(b, v)
         {fake("d", "y", f"third{zero}")} }}"""
     steps = np.array([0.02, 0.03, 0.04, 0.05], np.float32)
-    grids = {"first": 0.01, "second": 0.02, "third": 0.03, "zero": np.zeros((), dtype), "zeros": np.zeros(4, np.int8)}
-    model = spell(text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), B=normal(4) / 4, steps=steps, **grids)
+    all_qparams = {
+        "first": 0.01,
+        "second": 0.02,
+        "third": 0.03,
+        "zero": np.zeros((), dtype),
+        "zeros": np.zeros(4, np.int8),
+    }
+    model = spell(text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), B=normal(4) / 4, steps=steps, **all_qparams)
     data = samples(low=0, x=(1, 4, 4, 4))
     outcome = quantized(model, data if with_data else None, eval_data=data, close=0.04)
     assert outcome.kernels["QLinearConv"] == 2 and outcome.largest_float_constant <= 4
@@ -74,8 +80,8 @@ def test_float_weights_between_trained_activations(zero):
     text = f"""(float[1,4,4,4] x) => (float[1,4,4,4] y) {{
         {fake("x", "a", f"step{zero}")} [one] c = Conv(a, W) r = Relu(c) {fake("r", "b", f"other{zero}")}
         p = MaxPool<kernel_shape=[1,1]>(b) [two] y = Conv(p, V) }}"""
-    grids = {"step": 0.005, "other": 0.01, "zero": np.zeros((), np.uint8)}
-    model = spell(text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), **grids)
+    all_qparams = {"step": 0.005, "other": 0.01, "zero": np.zeros((), np.uint8)}
+    model = spell(text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), **all_qparams)
     outcome = quantized(model, samples(low=0, x=(1, 4, 4, 4)))
     assert outcome.kernels["QLinearConv"] == 2
     assert [outcome.dequantized(name, 0)[1] for name in ("one", "two")] == [np.float32(0.005), np.float32(0.01)]

@@ -2,10 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
-from quantkit.backends.onnx import storage
-from quantkit.backends.onnx.artifact import OnnxArtifact
-from quantkit.backends.onnx.lift import lift
-from quantkit.backends.onnx.prepare import prepare
+from quantkit.backends.onnx.lift.units import lift
+from quantkit.backends.onnx.native import storage
+from quantkit.backends.onnx.prepare.passes import prepare
+from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.errors import RuntimeRefusal
 from quantkit.model.graph import Mode
 from tests.onnx.spelled import load, normal, run, sample, spell
@@ -14,7 +14,7 @@ DENSE = "(float[N,128] x) => (float[N,64] y)"
 IMAGE = "(float[1,4,6,6] x) => (float[1,8,?,?] y)"
 CODES = np.random.default_rng(0).integers(-60, 60, (128, 64)).astype(np.int8)
 KERNEL = CODES.ravel()[:288].reshape(8, 4, 3, 3)
-GRID = {"s": 0.05, "z": np.uint8(128), "ws": 0.002, "wz": np.int8(0)}
+QPARAMS = {"s": 0.05, "z": np.uint8(128), "ws": 0.002, "wz": np.int8(0)}
 X = normal(2, 128)
 
 
@@ -52,7 +52,7 @@ DENSE_FORMS = {
 
 
 def quantized_dense(form, codes=CODES):
-    return load(spell(f"{DENSE} {{ {DENSE_FORMS[form][0]} }}", w=codes, **GRID)).original
+    return load(spell(f"{DENSE} {{ {DENSE_FORMS[form][0]} }}", w=codes, **QPARAMS)).original
 
 
 @pytest.mark.parametrize("form", DENSE_FORMS)
@@ -75,10 +75,10 @@ def test_inspect_finds_neighbours_that_saturate(rows, saturates):
 
 def test_inspect_tells_a_fused_convolution_from_one_that_fell_back():
     pool = "[pool] p = MaxPool<kernel_shape=[2,2]>(td) pq = QuantizeLinear(p, s, z) y = DequantizeLinear(pq, s, z)"
-    fused = spell(f"{IMAGE} {{ {PAIRS} [conv] raw = Conv(xd, wd) {ENDING} {pool} }}", w=KERNEL, **GRID)
+    fused = spell(f"{IMAGE} {{ {PAIRS} [conv] raw = Conv(xd, wd) {ENDING} {pool} }}", w=KERNEL, **QPARAMS)
     units = load(fused).original.inspect(graph_of(FLOAT_CONV), None).units
     assert [(units[name].mode, units[name].fell_back) for name in ("conv", "pool")] == [(Mode.STATIC, False)] * 2
-    unfused = spell(f"{IMAGE} {{ {PAIRS} [conv] t = Conv(xd, wd) y = Erf(t) }}", w=KERNEL, **GRID)
+    unfused = spell(f"{IMAGE} {{ {PAIRS} [conv] t = Conv(xd, wd) y = Erf(t) }}", w=KERNEL, **QPARAMS)
     assert load(unfused).original.inspect(graph_of(FLOAT_CONV), None).units["conv"].fell_back
 
 
@@ -100,7 +100,7 @@ def test_taps_give_float_and_leave_the_outputs_alone(form):
 def test_integer_ports_take_and_give_float():
     text = """(uint8[N,128] x) => (uint8[N,64] y) { xd = DequantizeLinear(x, s, z) wd = DequantizeLinear(w, ws, wz)
         [fc] t = MatMul(xd, wd) y = QuantizeLinear(t, s, z) }"""
-    artifact = load(spell(text, w=CODES, **GRID)).original
+    artifact = load(spell(text, w=CODES, **QPARAMS)).original
     with artifact.open(taps=["y"]) as runner:
         for arrays in (runner.run(sample(x=X)), runner.tap(sample(x=X))):
             np.testing.assert_allclose(arrays["y"], X @ CODES * 0.002, atol=0.08)

@@ -183,8 +183,10 @@ def test_ports_keep_their_names_order_and_open_sizes(io):
     if io != "float":  # a caller needs nothing but the grids that the ports state
         z, a, y2 = ({entry.key: float(entry.value) for entry in port.metadata_props} for port in ports[:3])
         feeds = {
-            name: np.rint(data[0][name] / grid["scale"] + grid["zero_point"]).clip(max=np.iinfo(io).max).astype(io)
-            for name, grid in (("z", z), ("a", a))
+            name: np.rint(data[0][name] / qparams["scale"] + qparams["zero_point"])
+            .clip(max=np.iinfo(io).max)
+            .astype(io)
+            for name, qparams in (("z", z), ("a", a))
         }
         actual = (outcome.answers(feeds)[0][0].astype(np.float32) - y2["zero_point"]) * y2["scale"]
         assert_close(outcome.reference.run(None, data[0])[0], actual)

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from quantkit.backends.onnx.artifact import OnnxArtifact
-from quantkit.backends.onnx.prepare import prepare
+from quantkit.backends.onnx.prepare.passes import prepare
+from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from tests.onnx.spelled import counts, load, normal, operators, prepared, sample, spell
 
 IMAGE = "(float[N,4,6,6] x) => (float[?,?,?,?] y)"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantkit.quantizer import splitting
+from quantkit.quantizer.equalize import splitting
 from tests.onnx.outcome import quantized, rule, weight
 from tests.onnx.spelled import normal, spell
 

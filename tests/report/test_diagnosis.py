@@ -12,9 +12,9 @@ import quantkit
 from quantkit.backends.formats import identify
 from quantkit.backends.onnx.backend import open_model
 from quantkit.model.graph import Mode
-from quantkit.report.diagnosis import Diagnosis
+from quantkit.report.diagnose.diagnosis import Diagnosis
+from quantkit.report.diagnose.rules import as_toml
 from quantkit.report.overview import unit_facts
-from quantkit.report.rules import as_toml
 from quantkit.targets.onnx import TARGETS
 from tests.report.models import WIDTH, chain, chain_with_a_wide_channel, rotations, rows
 

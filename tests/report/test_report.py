@@ -6,7 +6,7 @@ import pytest
 import quantkit
 from quantkit.errors import DataError, OutputError
 from quantkit.pipeline import inspect
-from quantkit.report.wording import byte_size, duration
+from quantkit.report.render.wording import byte_size, duration
 from tests.report.models import chain, chain_with_a_wide_channel, rotations, rows
 
 VERSION_1 = Path(__file__).parent.parent / "formats" / "report-1.json"

@@ -8,7 +8,8 @@ from onnx import TensorProto, helper
 import quantkit
 from quantkit.errors import RecipeError
 from quantkit.recipe.settings import Rule
-from quantkit.report import cautions, contest
+from quantkit.report.diagnose import warnings
+from quantkit.report.measure import comparison
 from quantkit.targets.onnx import TARGETS
 from tests.report.models import WIDTH, chain, chain_with_a_wide_channel, model_of, rotations, rows, sqnr_in_the_runtime
 
@@ -96,7 +97,7 @@ def test_a_large_model_is_judged_alike_with_one_session_at_a_time(monkeypatch):
     model = chain(rotations(2))
     quantized = quantkit.quantize(model, rows(), recipe="minmax").model
     together = quantkit.compare(model, quantized, rows())
-    monkeypatch.setattr(contest, "LARGE_MODEL", 0)
+    monkeypatch.setattr(comparison, "LARGE_MODEL", 0)
     apart = quantkit.compare(model, quantized, rows())
     assert apart.sqnr_db == together.sqnr_db
     assert apart.speedup > 0
@@ -131,10 +132,10 @@ def test_a_sound_result_gets_no_warning_about_its_fidelity():
 
 def test_a_slow_result_gets_the_targets_advice():
     target = replace(TARGETS[0], advice_if_slow="Serve it on an accelerator.")
-    (warning,) = cautions.about_results(contest.Contest(speedup=0.8), target)
+    (warning,) = warnings.about_results(comparison.Comparison(speedup=0.8), target)
     assert "slower than float" in warning
     assert warning.endswith("Serve it on an accelerator.")
-    assert not list(cautions.about_results(contest.Contest(speedup=1.2), target))
+    assert not list(warnings.about_results(comparison.Comparison(speedup=1.2), target))
 
 
 def test_nan_in_the_result_is_flagged():

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.backends.formats import identify, open_backend
-from quantkit.backends.tensorflow.runtime import require
+from quantkit.backends.tensorflow.native.library import require
 from quantkit.calibration.runner import gather
 from quantkit.model.backend import Artifact, Backend
 from quantkit.model.plan import Plan
 from quantkit.model.signature import Sample
 from quantkit.quantizer.job import Job
-from quantkit.quantizer.needs import wishes_for
-from quantkit.quantizer.placement import place
+from quantkit.quantizer.needs import stats_request
+from quantkit.quantizer.placement.modes import place
 from quantkit.quantizer.planner import Planner
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
@@ -75,7 +75,7 @@ def quantized(model, rows, target="xla", recipe="minmax", **settings):
     backend, chosen = opened(model, target), replace(resolve_recipe(recipe), **settings)
     samples, graph = samples_for(backend, rows), backend.graph
     job = Job(graph=graph, target=TARGETS[target], recipe=chosen, settings=settings_by_unit(chosen, graph))
-    stats = gather(backend, samples, wishes_for(job), False)
+    stats = gather(backend, samples, stats_request(job), False)
     plan = Planner(job, stats).plan(place(job, stats))
     return Quantized(backend, plan, backend.emit(plan), samples)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.backends.tensorflow.runtime import require
+from quantkit.backends.tensorflow.native.library import require
 from quantkit.model.arithmetic import IntType
 from quantkit.recipe.settings import Rule
 from tests.tensorflow.harness import RUNNABLE, assert_close, normal, opened, quantized, tf, traced
@@ -193,8 +193,8 @@ def test_ranges_from_training_are_kept(target):
 
     result = quantized(traced(net, (None, 4)), [UNIFORM], target, "default")
     (plan,) = (plan for plan in result.plan.units.values() if plan.weights)
-    grids = [grid.as_type(IntType.U8) for grid in (*plan.inputs, *plan.outputs)]
-    assert [(round(grid.scale, 6), grid.zero_point) for grid in grids] == [(0.01, 100), (0.01, 51)]
+    all_qparams = [qparams.as_type(IntType.U8) for qparams in (*plan.inputs, *plan.outputs)]
+    assert [(round(qparams.scale, 6), qparams.zero_point) for qparams in all_qparams] == [(0.01, 100), (0.01, 51)]
     np.testing.assert_allclose(plan.weights.scale.ravel(), limits / 127, rtol=1e-5)
     np.testing.assert_allclose(result.outputs()[0], net(UNIFORM), atol=0.0101)
 

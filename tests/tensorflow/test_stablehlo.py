@@ -4,8 +4,8 @@ import inspect
 
 import numpy as np
 
-from quantkit.backends.tensorflow.stablehlo.lowering import RULES
-from quantkit.backends.tensorflow.stablehlo.windows import WINDOW_RULES
+from quantkit.backends.tensorflow.emit.stablehlo.lowering import RULES
+from quantkit.backends.tensorflow.emit.stablehlo.windows import WINDOW_RULES
 from tests.tensorflow.harness import normal, quantized, tf, traced
 
 raw, resize = tf.raw_ops, tf.compat.v1.image.resize

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from quantkit.backends.tflite.program import Value, options
+from quantkit.backends.tflite.native.program import Value, options
 from quantkit.model.signature import Sample
 from tests.tflite.nets import (
     Net,
@@ -44,8 +44,8 @@ def test_a_loop_body_is_quantized(settings, carries_weights):
     assert [node.inputs[1].type for node in nodes_of(quantized, "FULLY_CONNECTED")] == ["INT8"] * 3
     (_, condition, body), (node,) = parse(quantized).bodies, nodes_of(quantized, "WHILE")
     ends = (node.inputs, node.outputs, condition.inputs, body.inputs, body.outputs)
-    grids = {values[1].grid for values in ends}
-    assert len(grids) == 1 and (grids == {None}) == (settings.get("mode") == "dynamic")
+    all_qparams = {values[1].qparams for values in ends}
+    assert len(all_qparams) == 1 and (all_qparams == {None}) == (settings.get("mode") == "dynamic")
     assert_close(model, quantized, samples, 0.04)
 
 
@@ -122,7 +122,7 @@ def test_a_variable_holds_int8_on_one_grid_and_the_stream_stays_close(target):
     result = quantize(model, samples, target=target)
     writes = [node.inputs[1] for node in nodes_of(result.model, "ASSIGN_VARIABLE")]
     (read,) = nodes_of(result.model, "READ_VARIABLE")
-    assert {value.grid for value in writes} == {read.outputs[0].grid} != {None}
+    assert {value.qparams for value in writes} == {read.outputs[0].qparams} != {None}
     assert modes(result)["history"] == "static"
     for plain in (False, True):
         runners = [interpreter(file, plain).get_signature_runner() for file in (model, result.model)]

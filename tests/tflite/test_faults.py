@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.backends.tflite.program import Program, options
+from quantkit.backends.tflite.native.program import Program, options
 from tests.tflite.examples import EXAMPLES
 from tests.tflite.nets import (
     RELU,
@@ -35,7 +35,7 @@ def test_a_bias_does_not_overflow(weight, high):
     (dense,) = nodes_of(quantized, "FULLY_CONNECTED")
     assert np.abs(dense.inputs[2].data).max() <= 2**30
     for plain in (False, True):
-        np.testing.assert_allclose(run(quantized, samples[0], plain)[0], [[3, -2]], atol=dense.outputs[0].grid.scale)
+        np.testing.assert_allclose(run(quantized, samples[0], plain)[0], [[3, -2]], atol=dense.outputs[0].qparams.scale)
 
 
 @pytest.mark.parametrize("span", [(-1, 1), (0, 0), (3, 3)])
@@ -47,7 +47,7 @@ def test_a_range_of_zero_gives_finite_scales(span):
     quantized = quantize(model, samples).model
     scales = np.concatenate([value.scales.scale for value in parse(quantized).bodies[0].values() if value.scales])
     assert np.isfinite(scales).all() and (scales > 0).all()
-    step = nodes_of(quantized, "CONV_2D")[0].outputs[0].grid.scale
+    step = nodes_of(quantized, "CONV_2D")[0].outputs[0].qparams.scale
     for plain in (False, True):
         np.testing.assert_allclose(run(quantized, samples[0], plain)[0][..., 0], 0.5, atol=step)
 
@@ -89,7 +89,7 @@ def test_convolutions_that_share_weights_and_bias_get_a_bias_scale_each():
     convs = nodes_of(quantized, "CONV_2D")
     assert convs[0].inputs[1].native.buffer == convs[1].inputs[1].native.buffer
     for x, w, b in (conv.inputs for conv in convs):
-        np.testing.assert_allclose(b.scales.scale, x.grid.scale * w.scales.scale, rtol=1e-6)
+        np.testing.assert_allclose(b.scales.scale, x.qparams.scale * w.scales.scale, rtol=1e-6)
     assert_close(model, quantized, samples)
 
 
@@ -145,7 +145,7 @@ def test_a_partly_quantized_model_keeps_its_parameters_and_gets_no_second_pair(m
     before, after = nodes_of(partly, "CONV_2D"), nodes_of(wholly, "CONV_2D")
     for old, new in zip(before[::2], after[::2], strict=True):
         assert np.array_equal(old.inputs[1].data, new.inputs[1].data)
-        assert (old.inputs[0].grid, old.outputs[0].grid) == (new.inputs[0].grid, new.outputs[0].grid)
+        assert (old.inputs[0].qparams, old.outputs[0].qparams) == (new.inputs[0].qparams, new.outputs[0].qparams)
     assert after[1].inputs[1].type == "INT8"
     assert ops_of(wholly).count("QUANTIZE") == ops_of(wholly).count("DEQUANTIZE") == 1
     assert_close(model, wholly, samples)
@@ -196,7 +196,7 @@ def test_an_inner_infinity_is_named_and_sets_no_scale():
     model = net.build(net.dense(net.op("LOG", net.op("RELU", net.input((1, 8))), name="logs")))
     result = quantize(model, net.samples(), mode="static")
     assert any("'logs'" in warning for warning in result.report.warnings)
-    assert 0 < nodes_of(result.model, "FULLY_CONNECTED")[0].inputs[0].grid.scale < 1
+    assert 0 < nodes_of(result.model, "FULLY_CONNECTED")[0].inputs[0].qparams.scale < 1
 
 
 @pytest.mark.parametrize("activations", ["int8", "int16"])
@@ -281,7 +281,7 @@ def test_terms_that_cancel_do_not_abort_the_runtime(op, activations):
     model = net.build(net.binary(op, net.input((1, 8)), net.input((1, 8))))
     samples = [(a * 1000, (u * 1e-4 - a * 1000) * (1 if op == "ADD" else -1)) for a, u in net.samples(low=0)]
     (node,) = nodes_of(quantize(model, samples, integer_only=True, activations=activations).model, op)
-    assert node.inputs[0].grid.scale / node.outputs[0].grid.scale < (2**8 if activations == "int8" else 2**14)
+    assert node.inputs[0].qparams.scale / node.outputs[0].qparams.scale < (2**8 if activations == "int8" else 2**14)
 
 
 @pytest.mark.parametrize("op", ["RSQRT", "SQUARED_DIFFERENCE", "POW", "DIV"])
@@ -293,8 +293,8 @@ def test_16x8_leaves_an_operator_without_a_kernel_in_float(op):
     model, samples = net.build(net.dense(result)), net.samples(low=1, high=2)
     result = quantize(model, samples, activations="int16", mode="static")
     assert modes(result)["tricky"] == ("static" if op == "RSQRT" else "float")
-    grids = [value.grid for value in parse(result.model).bodies[0].values() if value.type == "INT16"]
-    assert grids and not any(grid.zero_point for grid in grids)
+    all_qparams = [value.qparams for value in parse(result.model).bodies[0].values() if value.type == "INT16"]
+    assert all_qparams and not any(qparams.zero_point for qparams in all_qparams)
     assert_close(model, result.model, samples)
     if op != "RSQRT":
         with pytest.raises(quantkit.QuantkitError, match=op):
@@ -311,12 +311,12 @@ def test_scale_rules_hold_and_clashes_are_requantized_once():
     body = parse(quantized).bodies[0]
     nodes = {node.op: node for node in body.nodes}
     for op, fixed in {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}.items():
-        assert (nodes[op].outputs[0].grid.scale, nodes[op].outputs[0].grid.zero_point) == fixed
+        assert (nodes[op].outputs[0].qparams.scale, nodes[op].outputs[0].qparams.zero_point) == fixed
     tied = [
         *nodes["CONCATENATION"].inputs,
         *(nodes[op].outputs[0] for op in ("CONCATENATION", "MAX_POOL_2D", "RESHAPE")),
     ]
-    assert len({value.grid for value in tied}) == 1
+    assert len({value.qparams for value in tied}) == 1
     writers = [body.producers().get(node.inputs[0]) for node in body.nodes if node.op == "QUANTIZE"]
     assert [writer and writer.op for writer in writers] == [None, "LOGISTIC", "TANH"]
     assert_close(model, quantized, samples, 0.04)

@@ -12,10 +12,10 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import quantkit
-from quantkit.backends.tflite.program import Body, Entry, Node, Program, options
-from quantkit.backends.tflite.schema import schema
-from quantkit.backends.tflite.storage import write_program
-from quantkit.backends.tflite.worker import Worker
+from quantkit.backends.tflite.native.program import Body, Entry, Node, Program, options
+from quantkit.backends.tflite.native.schema import schema
+from quantkit.backends.tflite.native.storage import write_program
+from quantkit.backends.worker import Worker
 from quantkit.errors import ModelError, RuntimeRefusal
 from quantkit.model.arithmetic import IntType, QParams
 from tests.tflite.nets import Net, assert_close, like, ops_of, parse, quantize, run, to_bytes
@@ -192,9 +192,9 @@ def test_a_file_that_aborts_litert_leaves_this_process_and_the_next_call_whole()
     model, samples = net.build(net.binary("ADD", x, x, name="y")), net.samples()
     coarse, fine = (QParams(type=IntType.I8, scale=scale, zero_point=0) for scale in (1.0, 2.0**-30))
     bad = Net()
-    codes = x.on_grid("x0", coarse)
+    codes = x.with_qparams("x0", coarse)
     bad.body.inputs.append(codes)
-    total = bad.add("ADD", [codes, codes], [x.on_grid("y", fine)], options("Add"), version=2).outputs[0]
+    total = bad.add("ADD", [codes, codes], [x.with_qparams("y", fine)], options("Add"), version=2).outputs[0]
     with pytest.raises(RuntimeRefusal, match="LiteRT died"):
         quantkit.compare(model, bad.build(total), samples, progress=False)
     assert quantkit.compare(model, model, samples, progress=False).sqnr_db > 100

@@ -62,7 +62,7 @@ def test_a_frozen_graph_of_unknown_rank_keeps_its_fake_quantization(tmp_path):
     quantized = quantize(path, samples).model
     assert ops_of(quantized) == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
     (conv,) = nodes_of(quantized, "CONV_2D")
-    assert (conv.inputs[0].grid.scale, conv.outputs[0].grid.scale) == pytest.approx((4 / 255, 6 / 255))
+    assert (conv.inputs[0].qparams.scale, conv.outputs[0].qparams.scale) == pytest.approx((4 / 255, 6 / 255))
     np.testing.assert_allclose(conv.inputs[1].scales.scale, 1 / 127, rtol=1e-6)
     assert worst_error([[trained(x).numpy()] for (x,) in samples], [run(quantized, s) for s in samples]) < 0.02
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from quantkit.backends.tflite.native.program import Scales, Value
 from quantkit.backends.tflite.prepare.passes import prepare
-from quantkit.backends.tflite.program import Scales, Value
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.signature import Sample
 from tests.tflite.nets import (
@@ -116,26 +116,26 @@ def test_a_rewrite_keeps_the_function(case):
     assert_close(model, prepared, [(net.normal(batch, 6, 6, 8),)], 1e-5)
 
 
-def through(net, x, grid, spelling):
+def through(net, x, qparams, spelling):
     if spelling == "FAKE_QUANT":
-        return net.op(spelling, x, table="FakeQuant", min=grid.low, max=grid.high, numBits=8)
-    codes, result = x.on_grid("codes", grid.as_type(spelling)), like(x)
+        return net.op(spelling, x, table="FakeQuant", min=qparams.low, max=qparams.high, numBits=8)
+    codes, result = x.with_qparams("codes", qparams.as_type(spelling)), like(x)
     net.add("QUANTIZE", [x], [codes])
     net.add("DEQUANTIZE", [codes], [result], version=2)
     return result
 
 
-GRIDS = [QParams.spanning(low, high, IntType.I8) for low, high in ((-1, 1), (0, 1.5), (-2, 2.5))]
+QPARAMS = [QParams.spanning(low, high, IntType.I8) for low, high in ((-1, 1), (0, 1.5), (-2, 2.5))]
 
 
 def trained_model(spelling):
     """The middle grid also does the work of a Relu."""
     net = Net()
-    x = through(net, net.input((1, 4, 4, 16)), GRIDS[0], spelling)
+    x = through(net, net.input((1, 4, 4, 16)), QPARAMS[0], spelling)
     scale = net.rng.uniform(0.001, 0.002, 16)
     codes = Value.constant("codes", net.rng.integers(-100, 100, (16, 3, 3, 16), np.int8), Scales.symmetric(scale))
-    hidden = through(net, net.conv(x, weights=net.op("DEQUANTIZE", codes, version=5)), GRIDS[1], spelling)
-    return net.build(through(net, net.binary("ADD", hidden, x), GRIDS[2], spelling)), net.samples(), codes
+    hidden = through(net, net.conv(x, weights=net.op("DEQUANTIZE", codes, version=5)), QPARAMS[1], spelling)
+    return net.build(through(net, net.binary("ADD", hidden, x), QPARAMS[2], spelling)), net.samples(), codes
 
 
 @pytest.mark.parametrize("spelling", ["FAKE_QUANT", IntType.I8, IntType.U8])
@@ -144,8 +144,8 @@ def test_the_grids_from_training_are_kept_and_need_no_data(spelling):
     quantized = quantize(model).model
     assert ops_of(quantized) == ["QUANTIZE", CONV, "ADD", "DEQUANTIZE"]
     (conv,), (add,) = nodes_of(quantized, CONV), nodes_of(quantized, "ADD")
-    for value, grid in zip((conv.inputs[0], conv.outputs[0], add.outputs[0]), GRIDS, strict=True):
-        assert (value.grid.scale, value.grid.zero_point) == (pytest.approx(grid.scale), grid.zero_point)
+    for value, qparams in zip((conv.inputs[0], conv.outputs[0], add.outputs[0]), QPARAMS, strict=True):
+        assert (value.qparams.scale, value.qparams.zero_point) == (pytest.approx(qparams.scale), qparams.zero_point)
     assert np.array_equal(conv.inputs[1].data, codes.data)
     assert np.array_equal(conv.inputs[1].scales.scale, codes.scales.scale)
     assert_close(model, quantized, samples, 0.01)
@@ -163,7 +163,7 @@ def test_a_unit_that_stays_float_still_clips_where_training_did(mode):
 
 def test_calibration_sees_a_tensor_after_the_grid_that_clips_it():
     net = Net()
-    clipped = through(net, net.dense(net.input((1, 8)), name="hidden"), GRIDS[1], "FAKE_QUANT")
+    clipped = through(net, net.dense(net.input((1, 8)), name="hidden"), QPARAMS[1], "FAKE_QUANT")
     backend = backend_of(net.build(net.dense(clipped)))
     with backend.observe(["hidden"], []) as observer:
         seen = observer(Sample(signature="serving_default", feeds={"x0": 9 * net.normal(1, 8)}, seed=0))["hidden"]
@@ -173,6 +173,6 @@ def test_calibration_sees_a_tensor_after_the_grid_that_clips_it():
 def test_a_grid_on_one_branch_does_not_clip_the_other():
     net = Net()
     shared = net.conv(net.input((1, 4, 4, 8)))
-    model = net.build(net.conv(through(net, shared, GRIDS[1], "FAKE_QUANT")), net.conv(shared))
+    model = net.build(net.conv(through(net, shared, QPARAMS[1], "FAKE_QUANT")), net.conv(shared))
     samples = net.samples()
     assert_close(model, quantize(model, samples).model, samples)

@@ -7,19 +7,19 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from quantkit.backends.onnx.aggregate import observe
-from quantkit.backends.onnx.artifact import OnnxArtifact
-from quantkit.backends.onnx.emit import emit
-from quantkit.backends.onnx.lift import lift
-from quantkit.backends.onnx.lift_quantized import (
+from quantkit.backends.onnx.emit.units import emit
+from quantkit.backends.onnx.lift.qat import (
     clamp_after_rounding,
     holds_integers,
     store_trained_weights,
     unsign_activations,
 )
-from quantkit.backends.onnx.load import load_model, open_artifact
-from quantkit.backends.onnx.prepare import prepare
-from quantkit.backends.onnx.split import split_channels
+from quantkit.backends.onnx.lift.units import lift
+from quantkit.backends.onnx.load.source import load_model, open_artifact
+from quantkit.backends.onnx.prepare.passes import prepare
+from quantkit.backends.onnx.prepare.split import split_channels
+from quantkit.backends.onnx.runtimes.aggregate import observe
+from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.errors import ModelError, RecipeError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
@@ -67,7 +67,7 @@ class _OnnxBackend:
 
     def emit(self, plan: Plan) -> Artifact:
         prepared = self._prepared[0]
-        types = {grid.type for unit in plan.units.values() for grid in unit.inputs}
+        types = {qparams.type for unit in plan.units.values() for qparams in unit.inputs}
         types |= {unit.weights.type for unit in plan.units.values() if unit.weights}
         if types & {IntType.I4, IntType.I16} and prepared.opset_imports[""] < _WIDE_AND_NARROW_TYPES_OPSET:
             raise RecipeError("4 and 16 bits need opset 21, to which this model does not convert. Export it again.")

@@ -1,0 +1,1 @@
+"""The backend that writes SavedModels and StableHLO."""

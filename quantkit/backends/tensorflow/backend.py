@@ -11,26 +11,26 @@ from typing import Any
 import numpy as np
 
 from quantkit.backends.tensorflow import ops
-from quantkit.backends.tensorflow.aggregate import observing
-from quantkit.backends.tensorflow.artifact import SavedModel
-from quantkit.backends.tensorflow.checkpoint import restored
 from quantkit.backends.tensorflow.emit.arithmetic import Kernels
 from quantkit.backends.tensorflow.emit.calls import as_functions
 from quantkit.backends.tensorflow.emit.onednn import OneDnnKernels
 from quantkit.backends.tensorflow.emit.quant_types import QuantTypeKernels
+from quantkit.backends.tensorflow.emit.stablehlo.writer import check_writable, write_module
 from quantkit.backends.tensorflow.emit.units import emit_units
 from quantkit.backends.tensorflow.emit.xla import PlainKernels
 from quantkit.backends.tensorflow.emit.xla_cpu import XlaCpuKernels
-from quantkit.backends.tensorflow.flow import tf
-from quantkit.backends.tensorflow.inspection import is_integer_kernel, is_ours
-from quantkit.backends.tensorflow.lift import Lifted, lift
-from quantkit.backends.tensorflow.load import load_custom_ops, load_signatures, model_digest, saved_model_folder
-from quantkit.backends.tensorflow.prepare import prepare
-from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_twins
-from quantkit.backends.tensorflow.program import read_meta_graph, read_program, write_program
-from quantkit.backends.tensorflow.run import Process
-from quantkit.backends.tensorflow.stablehlo.module import Module, read_module
-from quantkit.backends.tensorflow.stablehlo.writer import check_writable, write_module
+from quantkit.backends.tensorflow.lift.units import Lifted, lift
+from quantkit.backends.tensorflow.load.checkpoint import restored
+from quantkit.backends.tensorflow.load.source import load_custom_ops, load_signatures, model_digest, saved_model_folder
+from quantkit.backends.tensorflow.native.flow import tf
+from quantkit.backends.tensorflow.native.program import read_meta_graph, read_program, write_program
+from quantkit.backends.tensorflow.prepare.passes import prepare
+from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_duplicate_signatures
+from quantkit.backends.tensorflow.runtimes.aggregate import observing
+from quantkit.backends.tensorflow.runtimes.artifact import SavedModel
+from quantkit.backends.tensorflow.runtimes.inspection import is_integer_kernel, is_ours
+from quantkit.backends.tensorflow.runtimes.session import Process
+from quantkit.backends.tensorflow.runtimes.stablehlo import Module, read_module
 from quantkit.errors import ModelError
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph
@@ -96,7 +96,7 @@ class TensorFlowBackend:
             inputs = {port.name: entry.inputs[port.name] for port in signature.inputs}
             outputs = {port.name: entry.outputs[port.name] for port in signature.outputs}
             entries[signature.name] = replace(entry, inputs=inputs, outputs=outputs)
-        self._program = merge_twins(replace(program, entries=entries))
+        self._program = merge_duplicate_signatures(replace(program, entries=entries))
 
     @cached_property
     def signatures(self) -> Sequence[Signature]:

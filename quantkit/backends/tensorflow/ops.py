@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from quantkit.backends.tensorflow.flow import Flow, Node
+from quantkit.backends.tensorflow.native.flow import Flow, Node
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import UNCLAMPED, Kind
 
@@ -144,7 +144,7 @@ def nested_nodes(flow: Flow) -> set[str]:
     return {name for name, depth in depths.items() if depth}
 
 
-def nudged_grid(low: Array, high: Array, bits: int, narrow: bool) -> tuple[Array, Array]:
+def nudged_qparams(low: Array, high: Array, bits: int, narrow: bool) -> tuple[Array, Array]:
     """The scale and the unsigned zero point by which the FakeQuant operators round."""
     first, last = int(narrow), 2**bits - 1
     scale = (np.asarray(high, np.float32) - np.asarray(low, np.float32)) / np.float32(last - first)

@@ -6,17 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from quantkit.backends.tflite import aggregate
-from quantkit.backends.tflite.artifact import TfliteArtifact
-from quantkit.backends.tflite.emit import emit
-from quantkit.backends.tflite.lift import Lifted, lift
-from quantkit.backends.tflite.micro import check_for_micro
-from quantkit.backends.tflite.model_file import ModelFile
+from quantkit.backends.tflite.emit.units import emit
+from quantkit.backends.tflite.lift.units import Lifted, lift
+from quantkit.backends.tflite.load.model_file import ModelFile
+from quantkit.backends.tflite.load.source import model_digest, model_file
+from quantkit.backends.tflite.native.program import Value
+from quantkit.backends.tflite.native.schema import DTYPES
+from quantkit.backends.tflite.prepare.duplicate_signatures import duplicate_groups
+from quantkit.backends.tflite.prepare.micro import check_for_micro
 from quantkit.backends.tflite.prepare.passes import prepare
-from quantkit.backends.tflite.program import Value
-from quantkit.backends.tflite.schema import DTYPES
-from quantkit.backends.tflite.source import model_digest, model_file
-from quantkit.backends.tflite.twins import twin_groups
+from quantkit.backends.tflite.runtimes import aggregate
+from quantkit.backends.tflite.runtimes.artifact import TfliteArtifact
 from quantkit.errors import ModelError
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph
@@ -49,7 +49,7 @@ class TfliteBackend:
                 inputs=_ports(entry.inputs, program.bodies[entry.body].inputs),
                 outputs=_ports(entry.outputs, program.bodies[entry.body].outputs),
             )
-            for entry, *_ in twin_groups(program)
+            for entry, *_ in duplicate_groups(program)
         ]
         self.original = TfliteArtifact(self._file)
 
@@ -90,7 +90,7 @@ def _port(name: str, value: Value) -> Port:
     others = ((value.port_name or b"").decode(errors="replace"), value.name, f"{name}:0", name.removesuffix(":0"))
     return Port(
         name=name,
-        dtype=np.dtype(np.float32) if value.grid else DTYPES.get(value.type, np.dtype(object)),
+        dtype=np.dtype(np.float32) if value.qparams else DTYPES.get(value.type, np.dtype(object)),
         shape=value.shape,
         aliases=tuple(other for other in dict.fromkeys(others) if other and other != name),
     )

@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from quantkit.backends.onnx.native.storage import derived
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, is_read, made_by
 from quantkit.backends.onnx.prepare.inference import bodies
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import integers, scalar, sizes, static
-from quantkit.backends.onnx.run import session_options
-from quantkit.backends.onnx.storage import derived
+from quantkit.backends.onnx.runtimes.session import session_options
 from quantkit.model.arithmetic import Array
 
 _MOST_GROWTH = 1024  # elements that folding one node may add to the model
@@ -131,9 +131,11 @@ def _evaluated(editor: Editor, node: ir.Node) -> list[ir.TensorProtocol] | None:
     """The runtime computes it, so that the constant is the one that it would have used."""
     operands = {value: ir.Value(name=value.name, type=value.type, shape=value.shape) for value in node.inputs if value}
     outputs = [ir.Value(name=f"{node.name}/result{position}") for position in range(len(node.outputs))]
-    twin = ir.node(node.op_type, [value and operands[value] for value in node.inputs], node.attributes, outputs=outputs)
+    duplicate = ir.node(
+        node.op_type, [value and operands[value] for value in node.inputs], node.attributes, outputs=outputs
+    )
     graph = ir.Graph(
-        list(operands.values()), outputs, nodes=[twin], name="fold", opset_imports=editor.model.opset_imports
+        list(operands.values()), outputs, nodes=[duplicate], name="fold", opset_imports=editor.model.opset_imports
     )
     proto = ir.serde.serialize_model(ir.Model(graph, ir_version=editor.model.ir_version))
     feeds = {value.name: np.asarray(value.const_value) for value in operands}
@@ -164,16 +166,16 @@ def _inline_known_branch(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _merge_twins(editor: Editor, node: ir.Node) -> bool:
+def _merge_duplicate_signatures(editor: Editor, node: ir.Node) -> bool:
     """Two nodes that compute the same from the same."""
     key = _computation(node)
     if key is None:
         return False
-    twin = editor.twins.get(key)
-    if twin is None or twin is node or _computation(twin) != key:
-        editor.twins[key] = node
+    duplicate = editor.duplicates.get(key)
+    if duplicate is None or duplicate is node or _computation(duplicate) != key:
+        editor.duplicates[key] = node
         return False
-    return twin.outputs[0].name != "" and editor.replace(node.outputs[0], twin.outputs[0])
+    return duplicate.outputs[0].name != "" and editor.replace(node.outputs[0], duplicate.outputs[0])
 
 
 def _computation(node: ir.Node) -> object:
@@ -234,6 +236,6 @@ RULES = (
     Rule({"Cast", "CastLike"}, _simplify_cast),
     Rule((), _fold_constants),
     Rule({"If"}, _inline_known_branch),
-    Rule((), _merge_twins),
+    Rule((), _merge_duplicate_signatures),
     Rule({"AveragePool"}, _drop_default_attributes),
 )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.native.storage import graphs_of
 from quantkit.backends.onnx.prepare.inference import Inference, bodies
-from quantkit.backends.onnx.storage import graphs_of
 from quantkit.model.arithmetic import Array
 
 _MOST_SWEEPS = 12  # real models settle within five; stopping early only leaves a rewrite undone
@@ -54,14 +54,14 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.names = Names(model)
-        self.twins: dict[object, ir.Node] = {}  # nodes by what they compute, for the rule that merges equal ones
+        self.duplicates: dict[object, ir.Node] = {}  # nodes by what they compute, for the rule that merges equal ones
         self._inference = Inference(model)
         self._added: set[ir.Node] = set()
         self._small_constants: dict[object, ir.Value] = {}
 
     def rewrite(self, rules: Sequence[Rule]) -> None:
         for _ in range(_MOST_SWEEPS):
-            self.twins.clear()
+            self.duplicates.clear()
             if not self._sweep(self.model.graph, rules):
                 return
         self._sweep(self.model.graph, ())

@@ -1,1 +1,1 @@
-"""Writes a plan into a copy of the prepared graph."""
+"""Writes a plan into a copy of the prepared model."""

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from quantkit.backends.tensorflow import ops
-from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
+from quantkit.backends.tensorflow.native.flow import Builder, Node, Operand, ints, tf
 from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
 from quantkit.model.graph import Shape, Unit, Window
 from quantkit.model.plan import UnitPlan
@@ -103,17 +103,17 @@ def clamped(build: Builder, values: str, clamp: tuple[float, float]) -> str:
     return build("Minimum", values, np.float32(high)) if high < math.inf else values
 
 
-def clamp_codes(grid: QParams, clamp: tuple[float, float]) -> tuple[int, int]:
-    low, high = grid.quantize(np.array(clamp))
+def clamp_codes(qparams: QParams, clamp: tuple[float, float]) -> tuple[int, int]:
+    low, high = qparams.quantize(np.array(clamp))
     return int(low), int(high)
 
 
-def rounded(build: Builder, steps: str, grid: QParams, clamp: tuple[float, float] = (-math.inf, math.inf)) -> str:
+def rounded(build: Builder, steps: str, qparams: QParams, clamp: tuple[float, float] = (-math.inf, math.inf)) -> str:
     """Codes for values that are counted in steps of the grid. Cast would wrap, so they are clipped first."""
-    low, high = clamp_codes(grid, clamp)
+    low, high = clamp_codes(qparams, clamp)
     codes = build("Rint", steps)
-    codes = build("AddV2", codes, np.float32(grid.zero_point)) if grid.zero_point else codes
-    return build.cast(build("Minimum", build("Maximum", codes, np.float32(low)), np.float32(high)), grid.type.dtype)
+    codes = build("AddV2", codes, np.float32(qparams.zero_point)) if qparams.zero_point else codes
+    return build.cast(build("Minimum", build("Maximum", codes, np.float32(low)), np.float32(high)), qparams.type.dtype)
 
 
 class Kernels(ABC):
@@ -129,28 +129,28 @@ class Kernels(ABC):
     @abstractmethod
     def product(self, build: Builder, product: Product) -> str: ...
 
-    def quantize(self, build: Builder, values: str, grid: QParams) -> str:
-        return rounded(build, build("Mul", values, np.float32(1 / grid.scale)), grid)
+    def quantize(self, build: Builder, values: str, qparams: QParams) -> str:
+        return rounded(build, build("Mul", values, np.float32(1 / qparams.scale)), qparams)
 
-    def dequantize(self, build: Builder, codes: str, grid: QParams) -> str:
+    def dequantize(self, build: Builder, codes: str, qparams: QParams) -> str:
         steps = build.cast(codes, tf.float32)
-        steps = build("Sub", steps, np.float32(grid.zero_point)) if grid.zero_point else steps
-        return build("Mul", steps, np.float32(grid.scale))
+        steps = build("Sub", steps, np.float32(qparams.zero_point)) if qparams.zero_point else steps
+        return build("Mul", steps, np.float32(qparams.scale))
 
-    def port(self, build: Builder, placeholder: str, grid: QParams) -> None:
+    def port(self, build: Builder, placeholder: str, qparams: QParams) -> None:
         """Makes an input of the model take codes."""
-        build.flow.nodes[placeholder].set(dtype=tf.as_dtype(grid.type.dtype))
+        build.flow.nodes[placeholder].set(dtype=tf.as_dtype(qparams.type.dtype))
 
-    def constant(self, build: Builder, values: Array, grid: QParams) -> str:
-        return build.constant(grid.quantize(values), "codes")
+    def constant(self, build: Builder, values: Array, qparams: QParams) -> str:
+        return build.constant(qparams.quantize(values), "codes")
 
-    def select(self, build: Builder, node: Node, codes: str, grid: QParams) -> str:
+    def select(self, build: Builder, node: Node, codes: str, qparams: QParams) -> str:
         """Runs an operator that only picks values, such as a reshape or a max pool, on the codes."""
         if node.op == "Pad":
-            return build("PadV2", codes, node.inputs[1], self.constant(build, np.zeros(()), grid))
+            return build("PadV2", codes, node.inputs[1], self.constant(build, np.zeros(()), qparams))
         copy = node.copy()
         copy.name, copy.group, copy.inputs[0] = f"{build.scope}/{node.op}", build.group, codes
-        copy.set(T=tf.as_dtype(grid.type.dtype))
+        copy.set(T=tf.as_dtype(qparams.type.dtype))
         return build.flow.add(copy)
 
     def stored(self, build: Builder, weights: QuantizedWeights, form: str, codes: Array) -> str:

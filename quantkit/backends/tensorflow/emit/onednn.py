@@ -16,7 +16,7 @@ from quantkit.backends.tensorflow.emit.arithmetic import (
     known_pads,
     padded,
 )
-from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
+from quantkit.backends.tensorflow.native.flow import Builder, Node, Operand, ints, tf
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.graph import Window
 
@@ -33,18 +33,18 @@ class OneDnnKernels(Kernels):
     }
     adds_in_place = True
 
-    def quantize(self, build: Builder, values: str, grid: QParams) -> str:
-        if grid.type is not IntType.U8:  # an output of the model
-            return super().quantize(build, values, grid)
-        if grid.zero_point:
-            values = build("AddV2", values, np.float32(grid.zero_point * grid.scale))
+    def quantize(self, build: Builder, values: str, qparams: QParams) -> str:
+        if qparams.type is not IntType.U8:  # an output of the model
+            return super().quantize(build, values, qparams)
+        if qparams.zero_point:
+            values = build("AddV2", values, np.float32(qparams.zero_point * qparams.scale))
         settings = {"mode": "SCALED", "round_mode": "HALF_TO_EVEN", "ensure_minimum_range": 0.0}
-        codes = build("QuantizeV2", values, np.float32(0), np.float32(255 * grid.scale), T=tf.quint8, **settings)
+        codes = build("QuantizeV2", values, np.float32(0), np.float32(255 * qparams.scale), T=tf.quint8, **settings)
         return build("Bitcast", codes, type=tf.uint8)
 
-    def select(self, build: Builder, node: Node, codes: str, grid: QParams) -> str:
+    def select(self, build: Builder, node: Node, codes: str, qparams: QParams) -> str:
         if node.op != "MaxPool":
-            return super().select(build, node, codes, grid)
+            return super().select(build, node, codes, qparams)
         geometry = {name: node.attrs[name] for name in ("ksize", "strides", "padding")}
         return build(
             "Bitcast", build("QuantizedMaxPool", _typed(build, codes), *_UNIT_RANGE, **geometry), type=tf.uint8
@@ -75,23 +75,23 @@ class OneDnnKernels(Kernels):
         return self.stored(build, weights, "filter", as_filter(weights.codes, window))
 
     def _convolve(self, build: Builder, product: Product, cells: str, window: Window) -> str:
-        grid, depthwise = product.output, len(product.weights.codes) > 1
-        factors = product.scales / grid.scale if grid else np.ones(product.scales.shape)
-        bias = product.corrected_bias * factors + (grid.zero_point if grid else 0)
+        qparams, depthwise = product.output, len(product.weights.codes) > 1
+        factors = product.scales / qparams.scale if qparams else np.ones(product.scales.shape)
+        bias = product.corrected_bias * factors + (qparams.zero_point if qparams else 0)
         fused, summand, summand_range = ["BiasAdd"], list[Operand](), list[Operand]()
-        if product.summand and grid:
-            codes, summand_grid = product.summand
-            bias -= summand_grid.zero_point * summand_grid.scale / grid.scale
+        if product.summand and qparams:
+            codes, summand_qparams = product.summand
+            bias -= summand_qparams.zero_point * summand_qparams.scale / qparams.scale
             fused += ["Sum", "Relu"]  # the only form with a sum; it cuts where unsigned codes end anyway
             summand, summand_range = (
                 [_typed(build, codes)],
-                [np.float32(0), np.float32(255 * summand_grid.scale / grid.scale)],
+                [np.float32(0), np.float32(255 * summand_qparams.scale / qparams.scale)],
             )
         stored = build("Bitcast", self._filter(build, product), type=tf.qint8)
         peaks = (127 * factors).astype(np.float32)
         operands: list[Operand] = [_typed(build, cells), stored, bias.astype(np.float32), *summand]
-        operands += [*_UNIT_RANGE, -peaks, peaks, *summand_range, *(_UNIT_RANGE if grid else ())]
-        out_type = tf.quint8 if grid else tf.qint32
+        operands += [*_UNIT_RANGE, -peaks, peaks, *summand_range, *(_UNIT_RANGE if qparams else ())]
+        out_type = tf.quint8 if qparams else tf.qint32
         result = build(
             "_FusedQuantizedDepthwiseConv2D" if depthwise else "_FusedQuantizedConv2D",
             [],
@@ -102,13 +102,13 @@ class OneDnnKernels(Kernels):
             out_type=out_type,
             Tdevice_outputs=[],
             Thost_outputs=[out_type, tf.float32, tf.float32],
-            fused_ops=[*fused, "Requantize"] if grid else fused,
+            fused_ops=[*fused, "Requantize"] if qparams else fused,
             **_geometry(window),
         )
-        if not grid:
+        if not qparams:
             sums = build.cast(build("Bitcast", result, type=tf.int32), tf.float32)
             return clamped(build, build("Mul", sums, product.scales.astype(np.float32)), product.clamp)
-        result, (low, high) = build("Bitcast", result, type=tf.uint8), clamp_codes(grid, product.clamp)
+        result, (low, high) = build("Bitcast", result, type=tf.uint8), clamp_codes(qparams, product.clamp)
         result = build("Maximum", result, np.uint8(low)) if low > 0 else result
         return build("Minimum", result, np.uint8(high)) if high < 255 else result
 

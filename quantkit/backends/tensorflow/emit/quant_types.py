@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, as_filter, clamp_codes, clamped, known_pads
 from quantkit.backends.tensorflow.emit.xla import convolution, dot, mirrored, spread_out
-from quantkit.backends.tensorflow.flow import Builder, Node, tf
+from quantkit.backends.tensorflow.native.flow import Builder, Node, tf
 from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
 from quantkit.model.graph import Kind
 
@@ -18,21 +18,21 @@ ELEMENT = "_element"
 class QuantTypeKernels(Kernels):
     type = IntType.I8
 
-    def quantize(self, build: Builder, values: str, grid: QParams) -> str:
-        return _typed(build, build("Cast", values, DstT=tf.as_dtype(grid.type.dtype)), _activation(grid))
+    def quantize(self, build: Builder, values: str, qparams: QParams) -> str:
+        return _typed(build, build("Cast", values, DstT=tf.as_dtype(qparams.type.dtype)), _activation(qparams))
 
-    def dequantize(self, build: Builder, codes: str, grid: QParams) -> str:
+    def dequantize(self, build: Builder, codes: str, qparams: QParams) -> str:
         return build.cast(codes, tf.float32)
 
-    def port(self, build: Builder, placeholder: str, grid: QParams) -> None:
-        super().port(build, placeholder, grid)
-        _typed(build, placeholder, _activation(grid))
+    def port(self, build: Builder, placeholder: str, qparams: QParams) -> None:
+        super().port(build, placeholder, qparams)
+        _typed(build, placeholder, _activation(qparams))
 
-    def constant(self, build: Builder, values: Array, grid: QParams) -> str:
-        return _typed(build, super().constant(build, values, grid), _activation(grid))
+    def constant(self, build: Builder, values: Array, qparams: QParams) -> str:
+        return _typed(build, super().constant(build, values, qparams), _activation(qparams))
 
-    def select(self, build: Builder, node: Node, codes: str, grid: QParams) -> str:
-        return _typed(build, super().select(build, node, codes, grid), _activation(grid))
+    def select(self, build: Builder, node: Node, codes: str, qparams: QParams) -> str:
+        return _typed(build, super().select(build, node, codes, qparams), _activation(qparams))
 
     def float_weights(
         self, build: Builder, weights: QuantizedWeights, layout: ops.Layout, shape: tuple[int, ...]
@@ -68,11 +68,11 @@ class QuantTypeKernels(Kernels):
             _uniform("i32", scales, 0 if weights.per_channel else None),
         )
         sums = _typed(build, build("AddV2", _typed(build, sums, wide), bias), wide)
-        grid = product.output
-        if grid and clamp_codes(grid, product.clamp) == (grid.type.low, grid.type.high):
-            return self.quantize(build, sums, grid)
+        qparams = product.output
+        if qparams and clamp_codes(qparams, product.clamp) == (qparams.type.low, qparams.type.high):
+            return self.quantize(build, sums, qparams)
         values = clamped(build, build.cast(sums, tf.float32), product.clamp)
-        return self.quantize(build, values, grid) if grid else values
+        return self.quantize(build, values, qparams) if qparams else values
 
     def _weights(self, build: Builder, weights: QuantizedWeights, form: str, codes: Array, axis: int) -> str:
         storage = "i8<-127:127>" if weights.type is IntType.I8_NARROW else "i8"
@@ -86,8 +86,10 @@ def _typed(build: Builder, tensor: str, element: str) -> str:
     return tensor
 
 
-def _activation(grid: QParams) -> str:
-    return f"!quant.uniform<{'u8' if grid.type is IntType.U8 else 'i8'}:f32, {grid.scale:.9e}:{grid.zero_point}>"
+def _activation(qparams: QParams) -> str:
+    return (
+        f"!quant.uniform<{'u8' if qparams.type is IntType.U8 else 'i8'}:f32, {qparams.scale:.9e}:{qparams.zero_point}>"
+    )
 
 
 def _uniform(storage: str, scales: Array, axis: int | None) -> str:

@@ -29,7 +29,7 @@ def fusible_sums(graph: Graph, plan: Plan, seen: Collection[str]) -> dict[str, U
 
 def _feeds_only(graph: Graph, plan: Plan, conv: Unit, add: Unit) -> bool:
     planned = plan.units[conv.name]
-    plain = planned.mode is Mode.STATIC and planned.output_factors is None and conv.clamp == UNCLAMPED
+    plain = planned.mode is Mode.STATIC and planned.output_channel_scales is None and conv.clamp == UNCLAMPED
     return plain and conv.kind is Kind.CONV and list(graph.readers(conv.outputs[0])) == [add]
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, clamped
 from quantkit.backends.tensorflow.emit.residuals import fusible_sums
-from quantkit.backends.tensorflow.flow import Builder, Node, node_of, tf
-from quantkit.backends.tensorflow.lift import Lifted
-from quantkit.backends.tensorflow.program import Entry, Program
+from quantkit.backends.tensorflow.lift.units import Lifted
+from quantkit.backends.tensorflow.native.flow import Builder, Node, node_of, tf
+from quantkit.backends.tensorflow.native.program import Entry, Program
 from quantkit.model.arithmetic import QParams
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan
@@ -45,9 +45,9 @@ class _Emitter:
         graph, plan, flow = self.graph, self.plan, self.flow
         untouched = list(flow.nodes.values())
         for name in graph.inputs:
-            if grid := plan.ports.get(name):
-                self.kernels.port(self._builder(name), name, grid)
-                self._wrote(name, self._marked(name, grid), grid)
+            if qparams := plan.ports.get(name):
+                self.kernels.port(self._builder(name), name, qparams)
+                self._wrote(name, self._marked(name, qparams), qparams)
         sums = fusible_sums(graph, plan, [*graph.outputs, *taps]) if fuse and self.kernels.adds_in_place else {}
         deferred = {conv.name for conv in sums.values()}
         for unit in graph.units:
@@ -67,46 +67,46 @@ class _Emitter:
         self.units[group] = [unit.name for unit in units]
         return Builder(self.flow, scope.replace(":", "_"), group)
 
-    def _marked(self, node: str, grid: QParams) -> str:
-        self.flow.nodes[node].set(**{PORT_SCALE: grid.scale, PORT_ZERO_POINT: grid.zero_point})
+    def _marked(self, node: str, qparams: QParams) -> str:
+        self.flow.nodes[node].set(**{PORT_SCALE: qparams.scale, PORT_ZERO_POINT: qparams.zero_point})
         return node
 
-    def _wrote(self, tensor: str, codes: str, grid: QParams) -> None:
-        self.codes[tensor, grid], self.written[tensor] = codes, grid
+    def _wrote(self, tensor: str, codes: str, qparams: QParams) -> None:
+        self.codes[tensor, qparams], self.written[tensor] = codes, qparams
 
     def _float(self, tensor: str) -> str:
         if tensor in self.written and tensor not in self.floats:
-            grid, build = self.written[tensor], self._builder(f"{tensor}/dequantize")
-            values = self.kernels.dequantize(build, self.codes[tensor, grid], grid)
+            qparams, build = self.written[tensor], self._builder(f"{tensor}/dequantize")
+            values = self.kernels.dequantize(build, self.codes[tensor, qparams], qparams)
             self.floats[tensor] = build.cast(values, self.lifted.program.flow.dtype(tensor))
         return self.floats.get(tensor, tensor)
 
-    def _codes(self, tensor: str, grid: QParams) -> str:
-        if (tensor, grid) not in self.codes:
+    def _codes(self, tensor: str, qparams: QParams) -> str:
+        if (tensor, qparams) not in self.codes:
             build, constant = self._builder(f"{tensor}/quantize"), self.graph.tensors[tensor].constant
             if constant is not None:
-                self.codes[tensor, grid] = self.kernels.constant(build, constant, grid)
+                self.codes[tensor, qparams] = self.kernels.constant(build, constant, qparams)
             else:
-                self.codes[tensor, grid] = self.kernels.quantize(
-                    build, build.cast(self._float(tensor), tf.float32), grid
+                self.codes[tensor, qparams] = self.kernels.quantize(
+                    build, build.cast(self._float(tensor), tf.float32), qparams
                 )
-        return self.codes[tensor, grid]
+        return self.codes[tensor, qparams]
 
     def _reconnect(self, node: Node) -> None:
         """A node of the float graph reads float, except that a shape can be read off the codes."""
         for position, tensor in enumerate(node.inputs):
             port = self.plan.ports.get(tensor) if node.name in self.flow.roots else None
-            grid = port or (self.written.get(tensor) if node.op in ("Shape", "Size", "Rank") else None)
-            node.inputs[position] = self._codes(tensor, grid) if grid else self._float(tensor)
-            if grid:
-                node.set(T=tf.as_dtype(grid.type.dtype))
+            qparams = port or (self.written.get(tensor) if node.op in ("Shape", "Size", "Rank") else None)
+            node.inputs[position] = self._codes(tensor, qparams) if qparams else self._float(tensor)
+            if qparams:
+                node.set(T=tf.as_dtype(qparams.type.dtype))
             if port:
                 self._marked(node.name, port)
 
     def _unit(self, unit: Unit) -> None:
         planned, site = self.plan.units[unit.name], self.lifted.sites[unit.name]
         build = self._builder(unit.name, unit)
-        grid = planned.outputs[0] if planned.outputs else None
+        qparams = planned.outputs[0] if planned.outputs else None
         if planned.mode is Mode.WEIGHT_ONLY:
             self.float_groups.add(build.group or "")
             result = self._weight_only(build, unit)
@@ -115,27 +115,27 @@ class _Emitter:
             result = clamped(build, self.kernels.dynamic_product(build, values, planned, shape), unit.clamp)
         elif unit.weights:
             result = self.kernels.product(build, self._product(build, unit))
-        elif unit.kind in _ON_CODES and grid:
-            codes = self._codes(unit.inputs[0], grid)
-            result = self.kernels.select(build, site.nodes[0], codes, grid)
+        elif unit.kind in _ON_CODES and qparams:
+            codes = self._codes(unit.inputs[0], qparams)
+            result = self.kernels.select(build, site.nodes[0], codes, qparams)
         else:
-            result = self._between_grids(build, unit)
-        if planned.output_factors is not None:
-            values = self.kernels.dequantize(build, result, grid) if grid else result
-            result, grid = build("Mul", values, planned.output_factors), None
+            result = self._between_qparams(build, unit)
+        if planned.output_channel_scales is not None:
+            values = self.kernels.dequantize(build, result, qparams) if qparams else result
+            result, qparams = build("Mul", values, planned.output_channel_scales), None
         for tensor in unit.outputs:
-            if grid:
-                self._wrote(tensor, result, grid)
+            if qparams:
+                self._wrote(tensor, result, qparams)
             else:
                 self.floats[tensor] = result
 
     def _scaled_input(self, build: Builder, unit: Unit) -> str:
-        values, factors = self._float(unit.inputs[0]), self.plan.units[unit.name].input_factors
-        return values if factors is None else build("Mul", values, factors)
+        values, channel_scales = self._float(unit.inputs[0]), self.plan.units[unit.name].input_channel_scales
+        return values if channel_scales is None else build("Mul", values, channel_scales)
 
     def _product(self, build: Builder, unit: Unit) -> Product:
         planned, shapes = self.plan.units[unit.name], self.lifted.shapes
-        if planned.input_factors is None:
+        if planned.input_channel_scales is None:
             codes = self._codes(unit.inputs[0], planned.inputs[0])
         else:
             codes = self.kernels.quantize(build, self._scaled_input(build, unit), planned.inputs[0])
@@ -150,18 +150,18 @@ class _Emitter:
         )
 
     def _static_sum(self, add: Unit, conv: Unit) -> None:
-        build, grid = self._builder(conv.name, conv, add), self.plan.units[add.name].outputs[0]
+        build, qparams = self._builder(conv.name, conv, add), self.plan.units[add.name].outputs[0]
         (other,) = set(add.inputs) - set(conv.outputs)
         summand = self.codes[other, self.written[other]], self.written[other]
-        product = replace(self._product(build, conv), output=grid, clamp=add.clamp, summand=summand)
-        self._wrote(add.outputs[0], self.kernels.product(build, product), grid)
+        product = replace(self._product(build, conv), output=qparams, clamp=add.clamp, summand=summand)
+        self._wrote(add.outputs[0], self.kernels.product(build, product), qparams)
 
-    def _between_grids(self, build: Builder, unit: Unit) -> str:
+    def _between_qparams(self, build: Builder, unit: Unit) -> str:
         """Dequantizes the inputs, runs the float operator and rounds its result."""
         planned = self.plan.units[unit.name]
         values = {
-            tensor: self.kernels.dequantize(build, self._codes(tensor, grid), grid)
-            for tensor, grid in zip(unit.inputs, planned.inputs, strict=True)
+            tensor: self.kernels.dequantize(build, self._codes(tensor, qparams), qparams)
+            for tensor, qparams in zip(unit.inputs, planned.inputs, strict=True)
         }
         result = values[unit.inputs[0]] if unit.kind is Kind.CLAMP else self._copy(build, unit, values).name
         result = clamped(build, result, unit.clamp)

@@ -17,8 +17,8 @@ from quantkit.backends.tensorflow.emit.arithmetic import (
     row_sums,
     signed,
 )
-from quantkit.backends.tensorflow.flow import Builder, Operand, ints, tf
-from quantkit.backends.tensorflow.runtime import require
+from quantkit.backends.tensorflow.native.flow import Builder, Operand, ints, tf
+from quantkit.backends.tensorflow.native.library import require
 from quantkit.model.arithmetic import MIN_SCALE, Array, IntType, QuantizedWeights
 from quantkit.model.graph import Kind, Shape, Window
 from quantkit.model.plan import UnitPlan
@@ -97,9 +97,9 @@ class PlainKernels(Kernels):
         else:
             sums = self._multiply(build, product.codes, product.weights, len(product.input_shape or (None, None)))
         sums = build.cast(build("AddV2", sums, product.corrected_bias.astype(np.int32)), tf.float32)
-        if grid := product.output:
+        if qparams := product.output:
             return rounded(
-                build, build("Mul", sums, (product.scales / grid.scale).astype(np.float32)), grid, product.clamp
+                build, build("Mul", sums, (product.scales / qparams.scale).astype(np.float32)), qparams, product.clamp
             )
         return clamped(build, build("Mul", sums, product.scales.astype(np.float32)), product.clamp)
 

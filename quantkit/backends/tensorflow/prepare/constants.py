@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from quantkit.backends.tensorflow.flow import Builder, Flow, Node, node_of, output_index, tensor_name, tf
-from quantkit.backends.tensorflow.functions import is_numeric
-from quantkit.backends.tensorflow.ops import nudged_grid
+from quantkit.backends.tensorflow.native.flow import Builder, Flow, Node, node_of, output_index, tensor_name, tf
+from quantkit.backends.tensorflow.native.functions import is_numeric
+from quantkit.backends.tensorflow.native.library import failing_as
+from quantkit.backends.tensorflow.native.shapes import Shapes, imported, infer_shapes, unoptimized
+from quantkit.backends.tensorflow.ops import nudged_qparams
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing
-from quantkit.backends.tensorflow.runtime import failing_as
-from quantkit.backends.tensorflow.shapes import Shapes, imported, infer_shapes, unoptimized
 from quantkit.model.arithmetic import Array
 
 _HALVES = (tf.float16, tf.bfloat16)
@@ -117,5 +117,5 @@ def _trained_scale(node: Node, values: dict[str, Array]) -> Array | None:
     if not node.op.startswith("FakeQuantWithMinMax") or node["num_bits"] != 8 or not node["narrow_range"]:
         return None
     low, high = [values[tensor] for tensor in node.inputs[1:]] or (np.array(node["min"]), np.array(node["max"]))
-    scale, zero_point = nudged_grid(low, high, 8, narrow=True)
+    scale, zero_point = nudged_qparams(low, high, 8, narrow=True)
     return scale if (zero_point == 128).all() else None

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from quantkit.backends.tensorflow.flow import Flow, Node, node_of, output_index, tensor_name
-from quantkit.backends.tensorflow.program import Entry, Program
+from quantkit.backends.tensorflow.native.flow import Flow, Node, node_of, output_index, tensor_name
+from quantkit.backends.tensorflow.native.program import Entry, Program
 
 _IDENTITIES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "PlaceholderWithDefault")
 _CONTROL_FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
@@ -53,7 +53,7 @@ def _become_identity(node: Node, tensor: str) -> None:
     node.op, node.inputs, node.attrs = "Identity", [tensor], {"T": node.attrs["T"]}
 
 
-def merge_twins(program: Program) -> Program:
+def merge_duplicate_signatures(program: Program) -> Program:
     """Signatures that compute the same from the same ports, as Keras exports them, share one entry and its data."""
     flow, by_digest, entries = program.flow, dict[bytes, Entry](), {}
     for name, entry in program.entries.items():

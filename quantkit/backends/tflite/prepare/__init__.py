@@ -1,1 +1,1 @@
-"""Float-to-float rewrites that keep the model's function."""
+"""Float-to-float rewrites that keep the model's function. `passes` has their order."""

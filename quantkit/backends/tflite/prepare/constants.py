@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.backends.tflite.model_file import ModelFile
-from quantkit.backends.tflite.names import Namer
-from quantkit.backends.tflite.program import Body, Entry, Node, Program, Scales, Value
-from quantkit.backends.tflite.run import open_session
-from quantkit.backends.tflite.schema import DTYPES
+from quantkit.backends.tflite.load.model_file import ModelFile
+from quantkit.backends.tflite.native.names import Namer
+from quantkit.backends.tflite.native.program import Body, Entry, Node, Program, Scales, Value
+from quantkit.backends.tflite.native.schema import DTYPES
+from quantkit.backends.tflite.runtimes.session import open_session
 from quantkit.model.signature import Sample
 
 _FOLDED = frozenset(
@@ -48,7 +48,7 @@ def _compute(nodes: list[Node], results: list[Value]) -> None:
     for value, data in zip(results, arrays, strict=True):
         value.data, value.dims, value.shape = data, data.shape, data.shape
         if producers[value].op == "DEQUANTIZE":
-            value.pinned_scales = _symmetric_scales(producers[value].operands[0])
+            value.qat_scales = _symmetric_scales(producers[value].operands[0])
 
 
 def _symmetric_scales(codes: Value) -> Scales | None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from quantkit.backends.tflite.names import Namer
-from quantkit.backends.tflite.program import Body, Node, Value, options
+from quantkit.backends.tflite.native.names import Namer
+from quantkit.backends.tflite.native.program import Body, Node, Value, options
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Shape
 
@@ -36,7 +36,7 @@ class Editor:
 
     def private_producer(self, value: Value | None, *ops: str) -> Node | None:
         """The producer of a float tensor that one operand alone reads, and that training did not put on a grid."""
-        private = value and value.is_float and self._uses[value] == 1 and not value.pin
+        private = value and value.is_float and self._uses[value] == 1 and not value.qat_qparams
         return self.producer(value, *ops) if private else None
 
     def take_over(self, producer: Node, node: Node) -> list[Node]:

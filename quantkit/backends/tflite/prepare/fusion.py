@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from quantkit.backends.tflite.lift.windows import same_pads
+from quantkit.backends.tflite.native.program import Node, Scales
+from quantkit.backends.tflite.native.schema import schema
 from quantkit.backends.tflite.ops import CLAMPS, ROWS
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, constant_operand
-from quantkit.backends.tflite.program import Node, Scales
-from quantkit.backends.tflite.schema import schema
-from quantkit.backends.tflite.windows import same_pads
 
 _LINEAR = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _CLAMPING = (*_LINEAR, "ADD", "SUB", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D")
@@ -42,13 +42,13 @@ def fold_affine(node: Node, editor: Editor) -> list[Node] | None:
     elif node.inputs[1] is source:
         factors, offsets = sign * factors, numbers
     if (factors != 1).any():
-        if not factors.all() and weights.pinned_scales:
+        if not factors.all() and weights.qat_scales:
             return None
         scaled = editor.constant(
             weights, np.moveaxis(np.moveaxis(weights.floats, layout.axis, -1) * factors, -1, layout.axis)
         )
-        if (pinned := weights.pinned_scales) and (pinned.scale.size == 1 or pinned.axis == layout.axis):
-            scaled.pinned_scales = Scales.symmetric(pinned.scale * np.abs(factors), layout.axis)
+        if (qat_qparams := weights.qat_scales) and (qat_qparams.scale.size == 1 or qat_qparams.axis == layout.axis):
+            scaled.qat_scales = Scales.symmetric(qat_qparams.scale * np.abs(factors), layout.axis)
         producer.inputs[layout.weights[0]] = scaled
     old = bias.floats.ravel() if bias and bias.floats is not None else 0
     producer.set_input(layout.bias, editor.constant(source, np.asarray(old * factors + offsets, np.float32)))
@@ -90,7 +90,7 @@ def fold_pad(node: Node, editor: Editor) -> list[Node] | None:
         amounts.data is None
         or not source.is_float
         or len(source.shape or ()) != 4
-        or padded.pin not in (None, source.pin)
+        or padded.qat_qparams not in (None, source.qat_qparams)
     ):
         return None
     assert source.shape

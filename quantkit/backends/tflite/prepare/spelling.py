@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
+from quantkit.backends.tflite.native.program import Node, options
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, binary, constant_operand
-from quantkit.backends.tflite.program import Node, options
 
 
 def square_to_mul(node: Node, editor: Editor) -> list[Node] | None:
@@ -33,7 +33,7 @@ def add_n_to_adds(node: Node, editor: Editor) -> list[Node] | None:
     (total, *terms), result = node.operands, node.outputs[0]
     if not result.is_float or not terms:
         return None
-    sums = [*(result.on_grid(editor.unique(f"{result.name}/partial"), None) for _ in terms[1:]), result]
+    sums = [*(result.with_qparams(editor.unique(f"{result.name}/partial"), None) for _ in terms[1:]), result]
     return [binary("ADD", *parts) for parts in zip([total, *sums], terms, sums, strict=False)]
 
 
@@ -60,10 +60,10 @@ def matmul_to_dense(node: Node, editor: Editor) -> list[Node] | None:
         return None
     rows = matrix.floats.reshape(matrix.dims[-2:])
     weights = editor.constant(matrix, np.ascontiguousarray(rows if transposed[1] else rows.T))
-    if (pinned := matrix.pinned_scales) and (
-        pinned.scale.size == 1 or pinned.axis == len(matrix.dims) - 1 - transposed[1]
+    if (qat_qparams := matrix.qat_scales) and (
+        qat_qparams.scale.size == 1 or qat_qparams.axis == len(matrix.dims) - 1 - transposed[1]
     ):
-        weights.pinned_scales = dataclasses.replace(pinned, axis=0)
+        weights.qat_scales = dataclasses.replace(qat_qparams, axis=0)
     table = options("FullyConnected", keepNumDims=True)
     return [Node(op="FULLY_CONNECTED", inputs=[source, weights, None], outputs=node.outputs, options=table, version=5)]
 
@@ -73,10 +73,10 @@ def flatten_before_dense(node: Node, editor: Editor) -> list[Node] | None:
     source, weights = node.operands[:2]
     if weights.floats is None or source.dims[-1:] == weights.dims[-1:] or getattr(node.options, "keepNumDims", False):
         return None
-    rows = source.on_grid(editor.unique(f"{source.name}/rows"), None)
+    rows = source.with_qparams(editor.unique(f"{source.name}/rows"), None)
     rows.dims = (max(1, math.prod(source.dims) // max(1, weights.dims[-1])), weights.dims[-1])
     rows.shape = rows.dims if source.shape and None not in source.shape else (None, weights.dims[-1])
-    rows.pin, node.inputs[0] = source.pin, rows
+    rows.qat_qparams, node.inputs[0] = source.qat_qparams, rows
     return [editor.reshape(source, rows, (None, weights.dims[-1])), node]
 
 

@@ -1,0 +1,127 @@
+"""Writes convolutions."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.backends.onnx.emit.weights import (
+    channel_qparams,
+    dequantized_rows,
+    folded_at_load,
+    offsets,
+    static_bias,
+    stored_codes,
+)
+from quantkit.backends.onnx.lift.weights import conv_layout, conv_transpose_layout
+from quantkit.model.arithmetic import QuantizedWeights
+from quantkit.model.graph import Kind, Mode, Unit, Window
+from quantkit.model.plan import Relayout, UnitPlan
+
+
+def write_conv(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) -> None:
+    assert unit.window and plan.weights
+    axes = len(unit.window.size)
+    source = builder.scaled(builder.values[unit.inputs[0]], plan.input_channel_scales, axes)
+    if plan.mode is Mode.WEIGHT_ONLY:
+        result = builder.like_original(source, _float_weights(builder, unit, plan.weights), plan.bias)[0]
+        result = builder.clamped(result, unit.clamp)
+    elif not plan.outputs:
+        result = builder.clamped(_to_float(builder, unit, plan, source, as_operator), unit.clamp)
+    else:
+        codes = _to_codes(builder, unit, plan, source, as_operator)
+        if plan.output_channel_scales is None:
+            builder.define_codes(unit.outputs[0], codes, plan.outputs[0])
+            return
+        result = builder.dequantized(codes, plan.outputs[0])
+    builder.define(unit.outputs[0], builder.scaled(result, plan.output_channel_scales, axes))
+
+
+def _stored(builder: Builder, unit: Unit, weights: QuantizedWeights, window: Window) -> ir.Value:
+    layout = conv_transpose_layout if unit.kind is Kind.CONV_TRANSPOSE else conv_layout
+    return stored_codes(builder, weights, layout(weights.codes, window.size), unit.op)
+
+
+def _float_weights(builder: Builder, unit: Unit, weights: QuantizedWeights) -> ir.Value:
+    assert unit.window
+    codes, (groups, _, k) = _stored(builder, unit, weights, unit.window), weights.codes.shape
+    transposed, ones = unit.kind is Kind.CONV_TRANSPOSE, (1,) * len(unit.window.size)
+    if not builder.for_onnxruntime and not (transposed and groups > 1):
+        return dequantized_rows(builder, weights, codes, axis=int(transposed))
+    layout = conv_transpose_layout if transposed else conv_layout
+    # The stored weights of a grouped ConvTranspose run over all input channels, so each needs its group's scales.
+    repeats = k // int(np.prod(unit.window.size)) if transposed and groups > 1 else 1
+    scale, zero_point = (layout(np.repeat(part, repeats, -1), ones) for part in (weights.scale, weights.zero_point))
+    return folded_at_load(builder, codes, scale, offsets(zero_point))
+
+
+def _float_kernel(builder: Builder, unit: Unit, plan: UnitPlan, codes: ir.Value, window: Window) -> ir.Value:
+    """The float operator between DequantizeLinear nodes."""
+    assert plan.weights
+    stored = _stored(builder, unit, plan.weights, window)
+    weights = dequantized_rows(builder, plan.weights, stored, axis=int(unit.kind is Kind.CONV_TRANSPOSE))
+    source = builder.dequantized(codes, plan.inputs[0])
+    return builder.like_original(source, weights, static_bias(builder, plan), **_geometry(plan))[0]
+
+
+def _to_codes(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
+    assert unit.window and plan.weights
+    (reads,), (writes,) = plan.inputs, plan.outputs
+    relayout = plan.relayout or Relayout(window=unit.window)
+    codes, axes = builder.codes(source, reads), len(unit.window.size)
+    if relayout.extra_channels:
+        pads = np.zeros((2, axes + 2), np.int64)
+        pads[1, 1] = relayout.extra_channels
+        codes = builder.op("Pad", codes, pads.ravel(), builder.qparams(reads)[1])
+    _, outputs, k = plan.weights.codes.shape
+    if relayout.input_cells > 1:
+        codes = _recut(builder, codes, axes, k // int(np.prod(relayout.window.size)))
+    if as_operator:
+        weights = _stored(builder, unit, plan.weights, relayout.window)
+        operands = (codes, *builder.qparams(reads), weights, *channel_qparams(plan.weights), *builder.qparams(writes))
+        codes = builder.like_original(*operands, plan.bias_codes, op="QLinearConv", **_geometry(plan))[0]
+        codes = builder.clamped_codes(codes, writes, unit.clamp)
+    else:
+        codes = builder.rounded(_float_kernel(builder, unit, plan, codes, relayout.window), writes, unit.clamp)
+    return _recut(builder, codes, axes, outputs // relayout.output_cells) if relayout.output_cells > 1 else codes
+
+
+def _to_float(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
+    assert unit.window and plan.weights
+    (reads,), weights = plan.inputs, plan.weights
+    codes = builder.codes(source, reads)
+    if not as_operator or np.ptp(weights.zero_point):  # ConvInteger takes one zero point for all weights
+        return _float_kernel(builder, unit, plan, codes, unit.window)
+    # ConvInteger pairs its products in another order than the plan bounds. u8 weights cannot saturate.
+    shift = 128 if weights.type.dtype.kind == "i" else 0
+    unsigned = (conv_layout(weights.codes, unit.window.size).astype(np.int16) + shift).astype(np.uint8)
+    zero_points = builder.qparams(reads)[1], np.uint8(weights.zero_point.flat[0] + shift)
+    sums = builder.like_original(codes, unsigned, *zero_points, op="ConvInteger")[0]
+    per_channel = (-1, *[1] * len(unit.window.size))
+    if plan.bias_codes is not None:
+        sums = builder.op("Add", sums, plan.bias_codes.reshape(per_channel))
+    return folded_at_load(builder, sums, (np.float32(reads.scale) * weights.scale).reshape(per_channel), None)
+
+
+def _geometry(plan: UnitPlan) -> dict[str, Any]:
+    """The attributes that a rewrite for the fast kernel changes."""
+    assert plan.weights
+    groups = plan.weights.codes.shape[0]
+    attributes: dict[str, Any] = {"group": groups if groups > 1 else None}
+    if plan.relayout and (window := plan.relayout.window).pads and plan.relayout.input_cells > 1:
+        pads = [pad for side in zip(*window.pads, strict=True) for pad in side]
+        attributes |= {
+            "kernel_shape": list(window.size),
+            "strides": list(window.strides),
+            "pads": pads,
+            "auto_pad": None,
+        }
+    return attributes
+
+
+def _recut(builder: Builder, codes: ir.Value, axes: int, channels: int) -> ir.Value:
+    """Cuts each line of cells into cells of `channels`. The runtime works channels-last and cancels the transposes."""
+    last = builder.op("Transpose", codes, perm=[0, *range(2, axes + 2), 1])
+    cut = builder.op("Reshape", last, np.array([*[0] * axes, -1, channels], np.int64))
+    return builder.op("Transpose", cut, perm=[0, axes + 1, *range(1, axes + 1)])

@@ -1,0 +1,50 @@
+"""Keeps ONNX Runtime from quantizing what the plan leaves in float.
+
+Between the DequantizeLinear of one static unit and the QuantizeLinear of the next, a float operator looks like a
+request for its integer kernel. The runtime then even rounds float weights, with one scale and without a bound on pairs.
+"""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.backends.onnx.runtimes.kernels import FUSABLE, MOVERS
+from quantkit.model.graph import Graph, Kind, Mode
+from quantkit.model.plan import Plan
+
+_CROSSED = MOVERS - {"Concat"}  # the runtime moves quantizers across some of these
+
+
+def fence_float_units(builder: Builder, graph: Graph, plan: Plan) -> None:
+    """The fence is a Sum of one operand: a copy, which no optimizer of the runtime removes."""
+    nodes = {node.name: node for node in builder.model.graph.all_nodes()}
+    for unit in graph.units:
+        node = nodes.get(unit.name)
+        if node is None or not unit.inputs or plan.units[unit.name].mode in (Mode.STATIC, Mode.DYNAMIC):
+            continue
+        if unit.weights:
+            tempts = unit.kind is not Kind.RECURRENT and _dequantizer(node.inputs[0]) is not None
+        else:  # a pattern of the model's own quantizers is meant to be fused
+            sources = map(_dequantizer, node.inputs)
+            ours = node.op_type in FUSABLE and all(source and source.name not in builder.nodes for source in sources)
+            tempts = ours and "QuantizeLinear" in _reading_operators(node)
+        if tempts:
+            builder.node = node
+            node.replace_input_with(0, builder.op("Sum", node.inputs[0]))
+
+
+def _dequantizer(value: ir.Value | None) -> ir.Node | None:
+    producer = value.producer() if value else None
+    while producer and producer.op_type in _CROSSED:
+        producer = producer.inputs[0].producer() if producer.inputs[0] else None
+    return producer if producer and producer.op_type == "DequantizeLinear" else None
+
+
+def _reading_operators(node: ir.Node) -> Iterator[str]:
+    pending, seen = [node], set[ir.Node]()
+    while pending:
+        for reader in set(pending.pop().successors()) - seen:
+            seen.add(reader)
+            yield reader.op_type
+            pending += [reader] * (reader.op_type in _CROSSED)

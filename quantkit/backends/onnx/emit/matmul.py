@@ -1,0 +1,138 @@
+"""Writes matrix products with constant weights."""
+
+import dataclasses
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
+from quantkit.backends.onnx.emit.weights import (
+    block_qparams,
+    channel_qparams,
+    dequantized_rows,
+    folded_at_load,
+    offsets,
+    static_bias,
+    stored_codes,
+)
+from quantkit.backends.onnx.ops import rank
+from quantkit.model.arithmetic import QuantizedWeights
+from quantkit.model.graph import Mode, Unit
+from quantkit.model.plan import UnitPlan
+
+
+def write_matmul(
+    builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool, *, is_table: bool, is_shared: bool
+) -> None:
+    """`is_table`: lookups read the same weights, so they are stored by rows and turned when the model loads.
+
+    `is_shared`: other products read them.
+    """
+    weights = plan.weights
+    assert weights
+    original = builder.values[unit.inputs[0]]
+    source = builder.scaled(original, plan.input_channel_scales, 0)
+    if plan.input_offsets is not None:
+        offset = builder.constant(plan.input_offsets, key=("offsets", plan.input_offsets.tobytes()))
+        (source,) = builder.shared_op("Add", source, offset)
+    if is_table:
+        codes = builder.op("Transpose", stored_codes(builder, weights, weights.codes[0], "rows"), perm=[1, 0])
+    else:
+        codes = stored_codes(builder, weights, weights.codes[0].T, "columns")
+    if plan.mode is Mode.DYNAMIC:
+        result = _dynamic(builder, unit, plan, source, codes)
+    elif plan.mode is Mode.WEIGHT_ONLY:
+        matrix = _float_weights(builder, weights, codes, is_table, is_shared)
+        result = _weight_only_bias(builder, unit, plan, builder.op("MatMul", source, matrix, name=unit.name))
+    elif as_operator and plan.outputs and (plan.bias is None or (builder.for_onnxruntime and rank(original) == 2)):
+        (reads,), (writes,) = plan.inputs, plan.outputs
+        operands = (builder.codes(source, reads), *builder.qparams(reads), codes, *channel_qparams(weights))
+        if plan.bias is None:
+            result = builder.op("QLinearMatMul", *operands, *builder.qparams(writes), name=unit.name)
+        else:
+            ending = (plan.bias_codes, *builder.qparams(writes))
+            result = builder.op("QGemm", *operands, *ending, name=unit.name, domain=MICROSOFT)
+        builder.define_codes(unit.outputs[0], builder.clamped_codes(result, writes, unit.clamp), writes)
+        return
+    elif as_operator:
+        (reads,) = plan.inputs
+        product = _integer_product(builder, unit, weights, codes, builder.codes(source, reads), *builder.qparams(reads))
+        result = _plus(builder, product, plan)
+    else:
+        source = builder.dequantized(builder.codes(source, plan.inputs[0]), plan.inputs[0])
+        matrix, bias = dequantized_rows(builder, weights, codes, axis=1), static_bias(builder, plan)
+        if unit.op == "Gemm" or rank(original) == 2:
+            if bias is None and _is_read_by(builder, unit, "Sum"):  # the runtime would make that a float bias
+                zeros = np.zeros(weights.codes.shape[1], np.int32)
+                bias = static_bias(builder, dataclasses.replace(plan, bias_codes=zeros))
+            result = builder.op("Gemm", source, matrix, bias, name=unit.name)
+        else:
+            result = builder.op("MatMul", source, matrix, name=unit.name)
+            result = result if bias is None else builder.op("Add", result, bias)
+    if plan.outputs:
+        builder.define_codes(unit.outputs[0], builder.rounded(result, plan.outputs[0], unit.clamp), plan.outputs[0])
+    else:
+        builder.define(unit.outputs[0], builder.clamped(result, unit.clamp))
+
+
+def _plus(builder: Builder, product: ir.Value, plan: UnitPlan) -> ir.Value:
+    return product if plan.bias is None else builder.op("Add", product, plan.bias)
+
+
+def _is_read_by(builder: Builder, unit: Unit, op: str) -> bool:
+    return any(reader.op_type == op for reader in builder.values[unit.outputs[0]].consumers())
+
+
+def _weight_only_bias(builder: Builder, unit: Unit, plan: UnitPlan, product: ir.Value) -> ir.Value:
+    """On two axes the runtime joins a MatMul and an Add, but not a Sum, into a Gemm, which misses MatMulNBits."""
+    joins = builder.for_onnxruntime and rank(builder.values[unit.inputs[0]]) in (2, None)
+    if joins and (plan.bias is not None or _is_read_by(builder, unit, "Add")):
+        return builder.op("Sum", product, np.float32(0) if plan.bias is None else plan.bias)
+    return _plus(builder, product, plan)
+
+
+def _integer_product(
+    builder: Builder, unit: Unit, weights: QuantizedWeights, matrix: ir.Value, *quantized: ir.Value
+) -> ir.Value:
+    """The standard spelling of what the runtime fuses into one kernel with a float result."""
+    codes, scale, zero_point = quantized
+    scales, zero_points = channel_qparams(weights)
+    zero_points = zero_points if zero_points.any() else np.zeros((), zero_points.dtype)
+    sums = builder.op("MatMulInteger", codes, matrix, zero_point, zero_points, name=unit.name)
+    step = builder.op("Mul", scale, builder.constant(scales, key=(weights, "scales")))
+    return folded_at_load(builder, sums, step, None)
+
+
+def _dynamic(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, codes: ir.Value) -> ir.Value:
+    assert plan.weights
+    peaks = None
+    if plan.token_floor is not None:
+        highs, lows = (_row_reduction(builder, op, source) for op in ("ReduceMax", "ReduceMin"))
+        (peaks,) = builder.shared_op("Max", highs, builder.shared_op("Neg", lows)[0], np.float32(plan.token_floor))
+        (source,) = builder.shared_op("Mul", source, builder.shared_op("Reciprocal", peaks)[0])
+    quantized = builder.shared_op("DynamicQuantizeLinear", source, count=3)
+    product = _integer_product(builder, unit, plan.weights, codes, *quantized)
+    return _plus(builder, product if peaks is None else builder.op("Mul", product, peaks), plan)
+
+
+def _row_reduction(builder: Builder, op: str, source: ir.Value) -> ir.Value:
+    if builder.model.opset_imports[""] < 18:
+        return builder.shared_op(op, source, axes=(-1,))[0]
+    return builder.shared_op(op, source, LAST_AXIS)[0]
+
+
+def _float_weights(
+    builder: Builder, weights: QuantizedWeights, codes: ir.Value, is_table: bool, is_shared: bool
+) -> ir.Value:
+    """The runtime fuses this DequantizeLinear and its MatMul into MatMulNBits, unless they share codes or scales.
+
+    In a body it tries to, and then fails to load.
+    """
+    if not weights.block_size:
+        if (is_shared and builder.for_onnxruntime) or builder.node.graph is not builder.model.graph:
+            scale, zero_point = channel_qparams(weights)
+            return folded_at_load(builder, codes, builder.constant(scale, key=(weights, "scales")), offsets(zero_point))
+        return dequantized_rows(builder, weights, codes, axis=1)
+    qparams = block_qparams(builder, weights, by_rows=is_table)
+    turned = (builder.op("Transpose", part, perm=[1, 0]) if part and is_table else part for part in qparams)
+    return builder.op("DequantizeLinear", codes, *turned, axis=0, block_size=weights.block_size)

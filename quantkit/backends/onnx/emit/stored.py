@@ -1,0 +1,71 @@
+"""Writes lookups in tables, recurrent layers, and products whose constant operand is only stored in integers."""
+
+import onnx_ir as ir
+
+from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
+from quantkit.backends.onnx.emit.weights import block_qparams, channel_qparams, folded_at_load, offsets, stored_codes
+from quantkit.backends.onnx.lift.weights import operand_layout
+from quantkit.model.graph import Mode, Unit
+from quantkit.model.plan import UnitPlan
+
+
+def write_operand(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
+    weights, operands = plan.weights, list(builder.node.inputs)
+    position, tensor = next((at, v.const_value) for at, v in enumerate(operands) if v and v.const_value is not None)
+    assert weights
+    codes, scale, zero_point = (
+        operand_layout(part, tensor.shape.numpy(), position)
+        for part in (weights.codes, weights.scale, weights.zero_point)
+    )
+    operands[position] = folded_at_load(
+        builder, stored_codes(builder, weights, codes, "operand"), scale, offsets(zero_point)
+    )
+    builder.define(unit.outputs[0], builder.clamped(builder.like_original(*operands)[0], unit.clamp))
+
+
+def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
+    weights, indices = plan.weights, builder.node.inputs[1]
+    assert weights
+    table = stored_codes(builder, weights, weights.codes[0], "rows")
+    if weights.block_size:
+        qparams = block_qparams(builder, weights, by_rows=True)
+        options = {"block_size": weights.block_size, "gather_axis": 0, "quantize_axis": 1}
+        rows = builder.op("GatherBlockQuantized", table, indices, *qparams, name=unit.name, domain=MICROSOFT, **options)
+    else:
+        scale, zero_point = channel_qparams(weights)
+        scales: ir.Value = builder.constant(scale, key=(weights, "lookup scales"))  # MatMulNBits shares none
+        shift = None if (values := offsets(zero_point)) is None else builder.constant(values)
+        if scale.ndim:
+            scales, shift = _per_row(builder, scales, indices), shift and _per_row(builder, shift, indices)
+        rows = folded_at_load(builder, builder.op("Gather", table, indices, name=unit.name), scales, shift)
+    builder.define(unit.outputs[0], builder.scaled(rows, plan.output_channel_scales, 0))
+
+
+def _per_row(builder: Builder, vector: ir.Value, indices: ir.Value | None) -> ir.Value:
+    return builder.op("Unsqueeze", builder.op("Gather", vector, indices), LAST_AXIS)
+
+
+def write_recurrent(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
+    weights, node = plan.weights, builder.node
+    assert weights
+    matrices, all_qparams = [], []
+    for group, value in enumerate(node.inputs[1:3]):
+        assert value and value.const_value
+        directions, rows, k = value.const_value.shape.numpy()
+        codes = weights.codes[group, :, :k].reshape(directions, rows, k)
+        scale, zero_point = (part[group].reshape(directions, rows) for part in (weights.scale, weights.zero_point))
+        if plan.mode is Mode.DYNAMIC:
+            matrices.append(stored_codes(builder, weights, codes.swapaxes(1, 2), f"columns {group}"))
+            all_qparams += [scale, zero_point.astype(codes.dtype)]
+        else:
+            stored = stored_codes(builder, weights, codes, f"rows {group}")
+            matrices.append(folded_at_load(builder, stored, scale[..., None], offsets(zero_point[..., None])))
+    if all_qparams:
+        rest = [*node.inputs[3:], *[None] * (8 - len(node.inputs))]
+        operands = (node.inputs[0], *matrices, *rest, *all_qparams)
+        results = builder.like_original(*operands, op="DynamicQuantizeLSTM", domain=MICROSOFT, layout=None)
+    else:
+        results = builder.like_original(node.inputs[0], *matrices)
+    for old, new in zip(list(node.outputs), results, strict=True):
+        if old.name:
+            builder.define(old.name, new)

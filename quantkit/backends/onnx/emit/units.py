@@ -1,0 +1,136 @@
+"""Writes a plan into a copy of the prepared model."""
+
+import hashlib
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.emit.builder import Builder, Operand
+from quantkit.backends.onnx.emit.conv import write_conv
+from quantkit.backends.onnx.emit.fences import fence_float_units
+from quantkit.backends.onnx.emit.gates import write_hard_function
+from quantkit.backends.onnx.emit.matmul import write_matmul
+from quantkit.backends.onnx.emit.stored import write_lookup, write_operand, write_recurrent
+from quantkit.backends.onnx.prepare.editor import remove_dead_code
+from quantkit.model.arithmetic import Array, QParams
+from quantkit.model.graph import Graph, Kind, Mode, Unit
+from quantkit.model.plan import Plan, UnitPlan
+
+# ONNX Runtime runs these on 8-bit codes, and fuses only some of them out of a Q/DQ pair.
+_TAKE_CODES = frozenset({Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.RESIZE, Kind.CONCAT, Kind.CLAMP})
+
+
+def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool) -> ir.Model:
+    model = prepared.clone()
+    builder = Builder(model, for_onnxruntime=for_onnxruntime)
+    for name in graph.inputs:
+        if name in plan.ports:
+            _take_integers(builder, name, plan.ports[name])
+    tables = {plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.EMBEDDING}
+    uses = Counter(plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.MATMUL)
+    for unit in graph.units:
+        unit_plan, builder.node = plan.units[unit.name], builder.nodes[unit.name]
+        # The integer operators take 8 bits only.
+        as_operator = plan.form == "operators" and all(qparams.type.bits == 8 for qparams in unit_plan.inputs)
+        if unit.kind is Kind.POINTWISE and (unit_plan.inputs or unit_plan.gate_channel_scales is not None):
+            write_hard_function(builder, unit, unit_plan, len(graph.tensors[unit.inputs[0]].shape or ()) - 2)
+        elif unit_plan.mode is Mode.FLOAT:
+            if unit_plan.output_channel_scales is not None:
+                _scale_norm(builder, unit_plan.output_channel_scales)
+        elif unit.window:
+            write_conv(builder, unit, unit_plan, as_operator and unit.op == "Conv")
+        elif unit.kind is Kind.MATMUL:
+            is_table, is_shared = unit_plan.weights in tables, uses[unit_plan.weights] > 1
+            write_matmul(builder, unit, unit_plan, as_operator, is_table=is_table, is_shared=is_shared)
+        elif unit.kind is Kind.EMBEDDING:
+            write_lookup(builder, unit, unit_plan)
+        elif unit.kind is Kind.RECURRENT:
+            write_recurrent(builder, unit, unit_plan)
+        elif unit.weights:
+            write_operand(builder, unit, unit_plan)
+        else:
+            _write_weightless(builder, unit, unit_plan, as_operator)
+    for name in graph.outputs:
+        if name in plan.ports and name not in graph.inputs:
+            _give_integers(builder, name, plan.ports[name])
+    _share_equal_operands(builder, graph)
+    remove_dead_code(model)
+    if for_onnxruntime:
+        fence_float_units(builder, graph, plan)
+    return model
+
+
+def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) -> None:
+    codes = [
+        builder.codes(builder.values[name], qparams) for name, qparams in zip(unit.inputs, plan.inputs, strict=True)
+    ]
+    qparams = plan.outputs[0] if plan.outputs else None
+    one_scale = len({*plan.inputs, *plan.outputs}) == 1
+    if qparams and one_scale and unit.kind in _TAKE_CODES and builder.for_onnxruntime and qparams.type.bits == 8:
+        results = _on_codes(builder, unit, codes, qparams)
+    elif qparams and unit.kind is Kind.PRODUCT and as_operator:
+        operands = [
+            part for side, own in zip(codes, plan.inputs, strict=True) for part in (side, *builder.qparams(own))
+        ]
+        product = builder.like_original(*operands, *builder.qparams(qparams), op="QLinearMatMul")[0]
+        results = [builder.clamped_codes(product, qparams, unit.clamp)]
+    else:
+        results = list(builder.like_original(*map(builder.dequantized, codes, plan.inputs)))
+        if not qparams:
+            builder.define(unit.outputs[0], builder.clamped(results[0], unit.clamp))
+            return
+        results = [builder.rounded(result, own, unit.clamp) for result, own in zip(results, plan.outputs, strict=True)]
+    for name, result, own in zip(unit.outputs, results, plan.outputs, strict=True):
+        builder.define_codes(name, result, own)
+
+
+def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], qparams: QParams) -> list[ir.Value]:
+    if unit.kind is Kind.CLAMP:
+        low, high = qparams.quantize(np.array(unit.clamp))
+        return list(builder.like_original(*codes, low, high, op="Clip"))
+    padding: list[Operand] = [builder.node.inputs[1], builder.qparams(qparams)[1]] if unit.kind is Kind.PAD else []
+    return list(builder.like_original(*codes, *padding))
+
+
+def _share_equal_operands(builder: Builder, graph: Graph) -> None:
+    """Exporters store a constant, such as a detector's anchors, once for each use. Beside int8 weights that shows."""
+    first: dict[tuple[object, ...], ir.Value] = {}
+    for name, tensor in graph.tensors.items():
+        if tensor.constant is not None and not (value := builder.values[name]).is_graph_output():
+            kept = first.setdefault((tensor.constant.shape, hashlib.sha256(tensor.constant.tobytes()).digest()), value)
+            if kept is not value:
+                value.replace_all_uses_with(kept)
+
+
+def _scale_norm(builder: Builder, channel_scales: Array) -> None:
+    for position, value in enumerate(builder.node.inputs[1:], 1):
+        if value and value.const_value is not None:
+            builder.node.replace_input_with(position, builder.constant(value.const_value.numpy() * channel_scales))
+
+
+def _integer_port(old: ir.Value, codes: ir.Value, qparams: QParams, spare_name: str) -> None:
+    """Hands the name and the shape of a float port to its codes, and states their grid for the caller."""
+    codes.doc_string = old.doc_string
+    codes.metadata_props.update(old.metadata_props, scale=repr(qparams.scale), zero_point=str(qparams.zero_point))
+    name, old.name = old.name, spare_name
+    codes.name, codes.shape, codes.dtype = name, old.shape, ir.DataType.from_numpy(qparams.type.dtype)
+
+
+def _take_integers(builder: Builder, name: str, qparams: QParams) -> None:
+    graph, old, codes = builder.model.graph, builder.values[name], ir.Value(name=builder.fresh())
+    builder.node = graph[0]
+    _integer_port(old, codes, qparams, builder.fresh())
+    graph.inputs[graph.inputs.index(old)] = codes
+    builder.values[name] = builder.op("DequantizeLinear", codes, *builder.qparams(qparams))
+    builder.values[name].shape = old.shape
+    graph.outputs[:] = [codes if value is old else value for value in graph.outputs]
+    old.replace_all_uses_with(builder.values[name])
+
+
+def _give_integers(builder: Builder, name: str, qparams: QParams) -> None:
+    graph, old = builder.model.graph, builder.values[name]
+    codes = ir.Value(name=builder.fresh())
+    graph.append(ir.node("QuantizeLinear", [old, *builder.qparams(qparams)], outputs=[codes], name=builder.fresh()))
+    graph.outputs[:] = [codes if value is old else value for value in graph.outputs]
+    _integer_port(old, codes, qparams, builder.fresh())

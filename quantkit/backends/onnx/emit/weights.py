@@ -1,0 +1,56 @@
+"""Stores integer weights and biases, and the nodes that turn them back into float."""
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
+from quantkit.model.plan import UnitPlan
+
+
+def stored_codes(builder: Builder, weights: QuantizedWeights, laid_out: Array, layout: str) -> ir.Value:
+    """Units that share `weights` and a layout share the initializer."""
+    values = laid_out.astype(ml_dtypes.int4) if weights.type is IntType.I4 else laid_out
+    return builder.constant(values, key=(weights, layout))
+
+
+def channel_qparams(weights: QuantizedWeights) -> tuple[Array, Array]:
+    """The scales and zero points as vectors over the outputs, or as scalars."""
+    scale, zero_point = weights.scale.ravel(), weights.zero_point.ravel().astype(weights.type.dtype)
+    return (scale, zero_point) if weights.per_channel and scale.size > 1 else (scale[0], zero_point[0])
+
+
+def block_qparams(builder: Builder, weights: QuantizedWeights, *, by_rows: bool) -> tuple[ir.Value, ir.Value | None]:
+    scale, zero_point = (part[0] if by_rows else part[0].T for part in (weights.scale, weights.zero_point))
+    scales = builder.constant(scale, key=(weights, "block scales", by_rows))
+    if not zero_point.any():
+        return scales, None
+    return scales, builder.constant(zero_point.astype(ml_dtypes.int4), key=(weights, "block zero points", by_rows))
+
+
+def dequantized_rows(builder: Builder, weights: QuantizedWeights, codes: ir.Value, axis: int) -> ir.Value:
+    scale, zero_point = channel_qparams(weights)
+    scales = builder.constant(scale, key=(weights, "scales"))
+    return builder.op("DequantizeLinear", codes, scales, zero_point, axis=axis if scale.ndim else None)
+
+
+def folded_at_load(
+    builder: Builder, codes: ir.Value, scale: Array | ir.Value, zero_point: Array | ir.Value | None
+) -> ir.Value:
+    """Plain arithmetic, which the runtime folds into float weights once. A DequantizeLinear would run on each call."""
+    values = builder.op("Cast", codes, to=ir.DataType.FLOAT)
+    return builder.op("Mul", values if zero_point is None else builder.op("Sub", values, zero_point), scale)
+
+
+def offsets(zero_point: Array) -> Array | None:
+    return zero_point.astype(np.float32) if zero_point.any() else None
+
+
+def static_bias(builder: Builder, plan: UnitPlan) -> ir.Value | None:
+    """int32 behind a DequantizeLinear for ONNX Runtime. Other runtimes want it in float."""
+    if plan.bias_codes is None or not builder.for_onnxruntime:
+        return None if plan.bias is None else builder.constant(plan.bias)
+    assert plan.weights
+    scale = np.float32(plan.inputs[0].scale) * channel_qparams(plan.weights)[0]
+    return builder.op("DequantizeLinear", plan.bias_codes, scale, axis=0 if scale.ndim else None)

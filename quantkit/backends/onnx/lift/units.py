@@ -1,0 +1,230 @@
+"""Reads a prepared ONNX model as units."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from quantkit.backends.onnx.lift.qat import QUANTIZERS, is_dequantized_constant, qparams_of, qparams_of_readers
+from quantkit.backends.onnx.lift.weights import Weighted, weights_of
+from quantkit.backends.onnx.ops import SHAPE_READERS, constant, op_of, rank
+from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
+
+_NORMS = frozenset({"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"})
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"})
+_LARGEST_OPERAND = 1 << 24  # values of a constant that an Add or a Concat may have stored in integers
+
+
+def lift(model: ir.Model, *, integer_only: bool) -> Graph:
+    nodes = list(_in_running_order(model.graph))
+    weighted = {node: found for node in nodes if (found := weights_of(node, integer_only=integer_only))}
+    first = _channels_first(nodes, weighted)
+    units, values, taken = [], dict.fromkeys(filter(_is_shown, model.graph.inputs)), set[ir.Node]()
+    for node in nodes:
+        if (
+            node in taken
+            or (node.op_type in SHAPE_READERS and node.domain == "")
+            or _only_lays_out_weights(node, weighted)
+        ):
+            continue
+        members = _members(node, weighted.get(node))
+        taken.update(members)
+        inputs = [value for value in _data(node, weighted.get(node)) if value and _is_shown(value)]
+        outputs = list(filter(_is_shown, members[-1].outputs))
+        if inputs or outputs:
+            units.append(_unit(members, weighted.get(node), inputs, outputs, first))
+            values |= dict.fromkeys((*inputs, *outputs))
+    values |= dict.fromkeys(filter(_is_shown, model.graph.outputs))
+    return Graph(
+        units=tuple(units),
+        tensors={_name(value): _tensor(value, model.graph, first) for value in values},
+        inputs=tuple(_name(value) for value in model.graph.inputs if _is_shown(value)),
+        outputs=tuple(_name(value) for value in model.graph.outputs if _is_shown(value)),
+    )
+
+
+def _in_running_order(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for body in _bodies(node):
+            yield from _in_running_order(body)
+        yield node
+
+
+def _bodies(node: ir.Node) -> list[ir.Graph]:
+    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
+
+
+def _name(value: ir.Value) -> str:
+    return value.name or ""
+
+
+def _is_shown(value: ir.Value) -> bool:
+    is_float = isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
+    return bool(value.name) and is_float and not is_dequantized_constant(value)
+
+
+def _only_lays_out_weights(node: ir.Node, weighted: dict[ir.Node, Weighted]) -> bool:
+    if node.op_type == "DequantizeLinear":
+        return is_dequantized_constant(node.outputs[0])
+    source = node.inputs[0] if node.op_type == "Transpose" else None
+    if source is None or source.const_value is None or node.outputs[0].is_graph_output():
+        return False
+    return all(reader in weighted and node.outputs[0] not in weighted[reader].data for reader in node.successors())
+
+
+def _data(node: ir.Node, weighted: Weighted | None) -> Sequence[ir.Value | None]:
+    if weighted:
+        return weighted.data
+    op = op_of(node)
+    if op.kind is Kind.OTHER or _is_too_large(node):
+        results = [value for body in _bodies(node) for value in body.outputs]
+        return [value for value in (*node.inputs, *results) if value and value.const_value is None]
+    parameters = node.inputs[op.data :] if op.data else ()
+    return [*node.inputs[: op.data], *(value for value in parameters if value and value.const_value is None)]
+
+
+def _is_too_large(node: ir.Node) -> bool:
+    return any(
+        v is not None and v.const_value is not None and v.const_value.size > _LARGEST_OPERAND for v in node.inputs
+    )
+
+
+def _sole_reader(node: ir.Node) -> ir.Node | None:
+    output = node.outputs[0]
+    uses = list(output.uses())
+    if len(uses) != 1 or output.is_graph_output():
+        return None
+    reader = uses[0].node
+    return reader if reader.graph is node.graph and reader.domain == "" else None
+
+
+def _members(node: ir.Node, weighted: Weighted | None) -> list[ir.Node]:
+    """The node, and the bias Add and the clamp that only it feeds."""
+    members = [node]
+    lacks_bias = weighted and weighted.kind is Kind.MATMUL and node.op_type == "MatMul"
+    if weighted and lacks_bias and (reader := _sole_reader(node)) and reader.op_type == "Add":
+        operands = [value.const_value for value in reader.inputs if value and value.const_value is not None]
+        if operands and operands[0].shape == weighted.weights.shape[1:2]:
+            members.append(reader)
+    reader = _sole_reader(members[-1]) if op_of(node).takes_clamp else None
+    if reader and op_of(reader).kind is Kind.CLAMP and not op_of(reader).obstacle(reader):
+        members.append(reader)
+    return members
+
+
+def _clamp(node: ir.Node) -> tuple[float, float]:
+    if op_of(node).kind is not Kind.CLAMP:
+        return UNCLAMPED
+    if node.op_type == "Relu":
+        return 0.0, math.inf
+    low, high = (constant(node, position) for position in (1, 2))
+    return -math.inf if low is None else float(low.item()), math.inf if high is None else float(high.item())
+
+
+def _unit(
+    members: list[ir.Node],
+    weighted: Weighted | None,
+    inputs: list[ir.Value],
+    outputs: list[ir.Value],
+    first: set[ir.Value],
+) -> Unit:
+    node, op = members[0], op_of(members[0])
+    unit = Unit(
+        name=node.name or "",
+        kind=op.kind,
+        op=node.op_type,
+        inputs=tuple(map(_name, inputs)),
+        outputs=tuple(map(_name, outputs)),
+        channel_axis=1 if op.channels_first else -1,
+        clamp=_clamp(members[-1]),
+        flat_outside=op.flat_outside,
+        gates_itself=node.op_type == "HardSwish" and node.inputs[0] in first and (rank(node.inputs[0]) or 0) > 2,
+    )
+    if weighted:
+        added = [constant(member, side) for member in members[1:2] if member.op_type == "Add" for side in (0, 1)]
+        bias = next((values for values in added if values is not None), weighted.bias)
+        return dataclasses.replace(
+            unit,
+            kind=weighted.kind,
+            weights=weighted.weights,
+            bias=bias,
+            takes_bias=weighted.takes_bias or bias is not None,
+            window=weighted.window,
+            refusals=weighted.refusals,
+        )
+    if values := _attended_values(node):
+        return dataclasses.replace(unit, mixes_rows_of=_name(values))
+    if _is_foldable_norm(node) and len(outputs) == 1:
+        return dataclasses.replace(unit, kind=Kind.NORM)
+    if obstacle := _obstacle(node, inputs, outputs):
+        unit = dataclasses.replace(unit, refusals={Mode.STATIC: obstacle})
+    if op.kind is Kind.OTHER or len(outputs) != 1 or inputs != list(node.inputs[: op.data]):
+        return unit
+    axes = {1 if value in first else -1 for value in inputs if value.const_value is None}
+    keeps = len(axes) == 1 and op.keeps_channels(node, (axes.pop(), 1 if outputs[0] in first else -1))
+    is_nearest = node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"
+    return dataclasses.replace(unit, kind=Kind.MOVE if is_nearest else op.kind, keeps_channels=keeps)
+
+
+def _obstacle(node: ir.Node, inputs: list[ir.Value], outputs: list[ir.Value]) -> str | None:
+    op = op_of(node)
+    if node.op_type in QUANTIZERS or any(map(is_dequantized_constant, node.inputs)):
+        return "the model came with it quantized, and it stays as it was"
+    if node.op_type in _PRODUCTS and op.kind is Kind.OTHER:
+        return "its weights or its bias are computed at run time"
+    if op.kind is Kind.OTHER:
+        return None
+    if not outputs or inputs != list(node.inputs[: op.data]):
+        return "it has an operand that cannot be put on a grid"
+    if all(value.const_value is not None for value in inputs):
+        return "it only reads constants"
+    return op.obstacle(node)
+
+
+def _attended_values(node: ir.Node) -> ir.Value | None:
+    """The values of an attention whose output has their very channels."""
+    if (node.domain, node.op_type) != ("", "Attention") or len(node.outputs) > 1 or any(node.inputs[4:]):
+        return None
+    values, (heads, own_heads) = node.inputs[2], map(node.attributes.get_int, ("q_num_heads", "kv_num_heads"))
+    return (
+        values
+        if values and _is_shown(values) and heads and heads == own_heads and node.inputs.count(values) == 1
+        else None
+    )
+
+
+def _is_foldable_norm(node: ir.Node) -> bool:
+    if node.op_type not in _NORMS or any(value and value.const_value is None for value in node.inputs[1:]):
+        return False
+    last = node.attributes.get_int("axis", -1) in (-1, (rank(node.inputs[0]) or 0) - 1)
+    return last and all(rank(value) == 1 for value in node.inputs[1:] if value)
+
+
+def _channels_first(nodes: list[ir.Node], weighted: dict[ir.Node, Weighted]) -> set[ir.Value]:
+    """The tensors around convolutions and pools, and all that share their layout."""
+    rows = {v for node, found in weighted.items() if not found.window for v in (*found.data, *node.outputs)}
+    rows |= {node.outputs[0] for node in nodes if node.op_type in _NORMS}
+    pending = [value for node in nodes if op_of(node).channels_first for value in (node.inputs[0], node.outputs[0])]
+    first = set[ir.Value]()
+    while pending:
+        value = pending.pop()
+        if value is None or value in first or value in rows or value.const_value is not None:
+            continue
+        first.add(value)
+        for node in (value.producer(), *value.consumers()):
+            if node and (op := op_of(node)).same_layout:
+                pending += [v for v in (*node.inputs[: op.data], *node.outputs) if rank(v) in (None, rank(value))]
+    return first
+
+
+def _tensor(value: ir.Value, main: ir.Graph, first: set[ir.Value]) -> Tensor:
+    shape = value.shape and tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
+    return Tensor(
+        shape=None if value.shape is None else tuple(shape or ()),
+        channel_axis=1 if value in first else -1,
+        constant=None if value.const_value is None else value.const_value.numpy(),
+        qat_qparams=qparams_of(value.producer()) or qparams_of_readers(value),
+        nested=value.graph is not main,
+        measured=any(node.op_type in SHAPE_READERS for node in value.consumers()),
+    )

@@ -1,0 +1,249 @@
+"""Reads an untrusted ONNX file, or an object in memory, into a model of our own whose weights stay on disk."""
+
+import copy
+import logging
+import math
+import mmap
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError, EncodeError
+
+from quantkit.backends.onnx.load.checks import MOST_NESTING, check_proto, check_tensor_size
+from quantkit.backends.onnx.native import wire
+from quantkit.backends.onnx.native.storage import (
+    LARGE_BYTES,
+    MAP_OUTPUTS,
+    MOST_FILE_BYTES,
+    DataFile,
+    Layout,
+    StoredTensor,
+    computed,
+    root_cause,
+)
+from quantkit.errors import ModelError
+
+_MOST_OPEN_FILES = 64  # some exporters write a file per tensor; those are gathered into one
+_FOREIGN_STARTS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive, such as a PyTorch or Keras file. Unpack it, or export the model to ONNX",
+    b"\x1f\x8b": "is a gzip archive. Unpack it first",
+    b"<": "is a web page or XML, not a model. Download the raw file",
+}
+
+
+def read_model(source: object) -> tuple[ir.Model, int]:
+    """The model and its size on disk. `source` is a path, a file's bytes, a ModelProto or an onnx_ir.Model."""
+    if isinstance(source, str | os.PathLike):
+        return _read_path(Path(source), str(source))
+    if isinstance(source, onnx.ModelProto):
+        check_proto(source, "The model")
+        if any(map(onnx.external_data_helper.uses_external_data, _tensor_protos(source))):
+            raise _no_folder_error()
+        try:
+            source = source.SerializeToString()
+        except EncodeError:  # it is over 2 GB
+            source = ir.from_proto(source)
+    if isinstance(source, ir.Model):
+        with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
+            path = Path(folder) / "model.onnx"
+            try:
+                Layout(source).write(path)
+            except (ValueError, RuntimeError, OSError) as error:
+                raise ModelError(f"The model cannot be read: {root_cause(error)}") from error
+            return _read_path(path, "The model")
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise ModelError(f"A {type(source).__name__} is no ONNX model. Pass a path or an onnx.ModelProto.")
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (its DataFile closes it)
+    file.write(source)
+    file.flush()
+    return _read(file, "The model", None)
+
+
+def _read_path(path: Path, label: str) -> tuple[ir.Model, int]:
+    try:
+        if path.exists() and not path.is_file():
+            raise ModelError(f"{label} is not a file. Pass the .onnx file itself.")
+        return _read(path.open("rb"), label, path)
+    except OSError as error:
+        raise ModelError(f"Cannot read {error.filename or label}: {error.strerror}. Check the path.") from error
+
+
+def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]:
+    data = DataFile(file, label)
+    size = os.fstat(file.fileno()).st_size
+    proto, spans = _parse(file, size, label)
+    check_proto(proto, label)
+    _densify(proto, label)
+    for position, tensor in enumerate(_tensor_protos(proto)):
+        check_tensor_size(tensor, spans[position].length if position in spans else None, label)
+    map_outputs = _take_map_types(proto.graph)
+    try:
+        with _quiet(logging.getLogger(ir.serde.__name__)):  # what it warns of, `check_graph` refuses
+            model = ir.serde.deserialize_model(proto)
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise ModelError(f"{label} is no valid ONNX model: {root_cause(error)}. Export it again.") from error
+    model.graph.meta[MAP_OUTPUTS] = map_outputs
+    for position, span in spans.items():
+        tensor = proto.graph.initializer[position]
+        stored = StoredTensor(data, span.offset, ir.DataType(tensor.data_type), ir.Shape(tensor.dims))
+        model.graph.initializers[tensor.name].const_value = stored
+    return model, size + _attach_external_data(model, path, label)
+
+
+@contextmanager
+def _quiet(logger: logging.Logger) -> Iterator[None]:
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _parse(file: BinaryIO, size: int, label: str) -> tuple[onnx.ModelProto, dict[int, wire.Span]]:
+    if size == 0:
+        raise ModelError(f"{label} is empty. Export or download it again.")
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        for start, description in _FOREIGN_STARTS.items():
+            if content[: len(start)] == start:
+                raise ModelError(f"{label} {description}.")
+        try:
+            return wire.split_weights(content, LARGE_BYTES)
+        except DecodeError as error:
+            raise ModelError(
+                f"{label} is truncated, damaged, no ONNX model, or nests subgraphs more than {MOST_NESTING} deep "
+                f"({error}). Export or download it again."
+            ) from error
+
+
+def _graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [*model.functions, model.graph]
+    while pending:
+        graph = pending.pop()
+        yield graph
+        for node in graph.node:
+            for attribute in node.attribute:
+                pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """All tensors, starting with the main graph's initializers in their order."""
+    for graph in _graph_protos(model):
+        attributes = [attribute for node in graph.node for attribute in node.attribute]
+        if isinstance(graph, onnx.GraphProto):
+            yield from graph.initializer
+        else:
+            attributes += graph.attribute_proto
+        for attribute in attributes:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    """Classifiers from scikit-learn give their probabilities as a sequence of maps."""
+    taken = {}
+    for value in (*graph.output, *graph.value_info):
+        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
+            taken[value.name] = copy.deepcopy(value.type)
+            value.ClearField("type")
+    return taken
+
+
+def _densify(model: onnx.ModelProto, label: str) -> None:
+    """onnx_ir has no sparse tensors, and the runtime makes them dense anyway."""
+    room = MOST_FILE_BYTES // 8
+    for graph in _graph_protos(model):
+        if not isinstance(graph, onnx.GraphProto):
+            continue
+        for sparse in graph.sparse_initializer:
+            room -= math.prod(sparse.dims)
+            try:
+                if room < 0 or sparse.values.external_data or sparse.indices.external_data:
+                    raise ValueError("it is too large, or lies in another file")
+                values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+                dense = np.zeros(tuple(sparse.dims), values.dtype)
+                dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
+            except (ValueError, IndexError, TypeError, KeyError) as error:
+                raise ModelError(
+                    f"{label}: the sparse tensor {sparse.values.name!r} cannot be read: {error}. Store it dense."
+                ) from error
+            graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
+        graph.ClearField("sparse_initializer")
+
+
+def _attach_external_data(model: ir.Model, path: Path | None, label: str) -> int:
+    """Replaces each reference to another file by a checked tensor. Returns those files' size."""
+    roots = [model.graph, *(function.graph for function in model.functions.values())]
+    graphs = [graph for root in roots for graph in (root, *root.subgraphs())]
+    nodes = [node for graph in graphs for node in graph]
+    values = [v for g in graphs for v in g.initializers.values() if isinstance(v.const_value, ir.ExternalTensor)]
+    attributes = [(n, a) for n in nodes for a in n.attributes.values() if isinstance(a.value, ir.ExternalTensor)]
+    tensors = [*(value.const_value for value in values), *(attribute.value for _, attribute in attributes)]
+    if not tensors:
+        return 0
+    if path is None:
+        raise _no_folder_error()
+    locations = dict.fromkeys(str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+    paths = {location: _data_path(path, location, label) for location in locations}
+    places = _open_data_files(list(dict.fromkeys(paths.values())))
+
+    def checked(tensor: object) -> ir.TensorProtocol:
+        assert isinstance(tensor, ir.ExternalTensor)
+        data_path, offset = paths[str(tensor.location)], tensor.offset or 0
+        file, span = places[data_path]
+        if offset < 0 or offset + tensor.nbytes > span.length or tensor.length not in (None, 0, tensor.nbytes):
+            raise ModelError(
+                f"{label}: {tensor.name!r} needs {tensor.nbytes:,} bytes at offset {offset:,} of {data_path.name!r}, "
+                f"which has {span.length:,}. That file is truncated, a Git LFS pointer or another model's. "
+                "Fetch it again."
+            )
+        stored = StoredTensor(file, span.offset + offset, tensor.dtype, tensor.shape)
+        return stored if stored.nbytes >= LARGE_BYTES else computed(stored.numpy, stored.dtype, stored.shape.numpy())
+
+    for value in values:
+        value.const_value = checked(value.const_value)
+    for node, attribute in attributes:
+        node.attributes[attribute.name] = ir.AttrTensor(attribute.name, checked(attribute.value))
+    return sum(span.length for _, span in places.values())
+
+
+def _data_path(model_path: Path, location: str, label: str) -> Path:
+    # A download cache links both the model and its data into one other folder, so that folder counts as the model's.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    written = PureWindowsPath(location)  # it knows both separators
+    if "\0" not in location and not written.anchor and ".." not in written.parts:
+        path = Path(os.path.realpath(model_path.parent.joinpath(*written.parts)))
+        if any(path.is_relative_to(folder) for folder in folders):
+            if not path.is_file():
+                raise ModelError(f"{label} keeps its weights in {location!r}, which is missing. Put it beside it.")
+            return path
+    raise ModelError(
+        f"{label} names the external data {location!r}, which lies outside the model's folder. "
+        "Save the model with its data beside it."
+    )
+
+
+def _open_data_files(paths: list[Path]) -> dict[Path, tuple[DataFile, wire.Span]]:
+    if len(paths) <= _MOST_OPEN_FILES:
+        return {path: (DataFile(path.open("rb"), str(path)), wire.Span(0, path.stat().st_size)) for path in paths}
+    gathered = tempfile.TemporaryFile()  # noqa: SIM115 (its DataFile closes it)
+    spans = {}
+    for path in paths:
+        start = gathered.tell()
+        with path.open("rb") as file:
+            shutil.copyfileobj(file, gathered)
+        spans[path] = wire.Span(start, gathered.tell() - start)
+    gathered.flush()
+    data = DataFile(gathered, "The copy of the external data")
+    return {path: (data, span) for path, span in spans.items()}
+
+
+def _no_folder_error() -> ModelError:
+    return ModelError("The model keeps its weights in other files, whose folder is unknown. Pass the model's path.")

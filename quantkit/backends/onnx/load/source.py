@@ -1,0 +1,128 @@
+"""Opens a user's ONNX model: checked, cut where asked, and independent of the caller's object."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.load.checks import check_graph
+from quantkit.backends.onnx.load.file import read_model
+from quantkit.backends.onnx.native.storage import Layout, chunks
+from quantkit.backends.onnx.prepare.editor import remove_dead_code
+from quantkit.backends.onnx.prepare.inference import annotated
+from quantkit.backends.onnx.prepare.precision import widened
+from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
+from quantkit.errors import ModelError, did_you_mean
+from quantkit.model.backend import Artifact, ModelSource
+from quantkit.model.signature import Port, Signature
+
+NEWEST_OPSET = 27  # ONNX Runtime has no QuantizeLinear kernel at 28, and loads nothing later
+NEWEST_IR_VERSION = 13
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoadedModel:
+    model: ir.Model  # read-only: `prepare` works on a clone
+    custom_ops: tuple[Path, ...]
+    size: int | None  # of the user's files; None for a part cut out of them
+
+    @cached_property
+    def signatures(self) -> Sequence[Signature]:
+        graph = self.model.graph
+        inputs = tuple(_port(value) for value in graph.inputs if not value.is_initializer())
+        return (Signature(name="", inputs=inputs, outputs=tuple(map(_port, graph.outputs))),)
+
+    @cached_property
+    def digest(self) -> str:
+        """The same whether the model came as a path or an object, and wherever its weights are stored."""
+        layout = Layout(self.model)
+        digest = hashlib.sha256(layout.skeleton("").SerializeToString(deterministic=True))
+        for tensor in layout.tensors:
+            for chunk in chunks(tensor):
+                digest.update(chunk)
+        return digest.hexdigest()
+
+    @cached_property
+    def original(self) -> Artifact:
+        graph = self.model.graph
+        # The runtime has next to no bfloat16 kernels for CPUs, so such a model is judged in float32.
+        brain_float = any(v.dtype == ir.DataType.BFLOAT16 for v in (*graph.inputs, *graph.initializers.values()))
+        model = widened(self.model) if brain_float else self.model
+        return OnnxArtifact(model, custom_ops=self.custom_ops, size=self.size)
+
+
+def load_model(source: ModelSource) -> LoadedModel:
+    for library in source.custom_ops:
+        if not library.is_file():
+            raise ModelError(f"The custom operator library {library} does not exist. Check the path.")
+    model, size = read_model(source.model)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    for scope in (model.graph, *(function.graph for function in model.functions.values())):
+        if scope.opset_imports.get("", 0) > NEWEST_OPSET:
+            scope.opset_imports[""] = NEWEST_OPSET
+    model.ir_version = min(model.ir_version, NEWEST_IR_VERSION)
+    is_cut = bool(source.inputs or source.outputs)
+    if is_cut:
+        check_graph(model, has_custom_ops=True)  # the operators that are cut off need no library
+        _cut(model, source.inputs, source.outputs)
+    check_graph(model, has_custom_ops=bool(source.custom_ops))
+    return LoadedModel(model=model, custom_ops=source.custom_ops, size=None if is_cut else size)
+
+
+def open_artifact(source: ModelSource) -> Artifact:
+    """Any tool's ONNX file."""
+    return load_model(source).original
+
+
+def _port(value: ir.Value) -> Port:
+    optional = isinstance(value.type, ir.OptionalType)
+    content = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    shape = value.shape
+    return Port(
+        name=value.name or "",
+        dtype=np.dtype(np.float32) if value.dtype in (None, ir.DataType.UNDEFINED) else value.dtype.numpy(),
+        shape=None if shape is None else tuple(size if isinstance(size, int) and size >= 0 else None for size in shape),
+        optional=optional,
+        sequence=isinstance(content, ir.SequenceType),
+    )
+
+
+def _cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """Keeps what leads from `inputs` to `outputs`. The model's own inputs stay where they are still needed."""
+    graph = model.graph
+    values, typed = _values_by_name(graph), _values_by_name(annotated(model).graph)
+    for name in (*inputs, *outputs):
+        if name not in values:
+            raise ModelError(f"The model has no tensor {name!r} to cut at.{did_you_mean(name, values)}")
+        value = values[name]
+        if not value.is_graph_input() and not value.is_graph_output():
+            value.type, value.shape = typed[name].type, typed[name].shape
+        if value.type is None:
+            raise ModelError(f"The type of {name!r} cannot be inferred. Cut the model at another tensor.")
+    if outputs:
+        graph.outputs[:] = [values[name] for name in dict.fromkeys(outputs)]
+    fed = []
+    for name in dict.fromkeys(inputs):
+        value = values[name]
+        if value.is_initializer():
+            graph.initializers.pop(name).const_value = None
+        elif not value.is_graph_input():
+            fed.append(ir.Value(name=name, type=value.type, shape=value.shape))
+            value.replace_all_uses_with(fed[-1], replace_graph_outputs=True)
+            value.name = f"{name}/unused"  # its node stays if another of its outputs is read
+            continue
+        fed.append(value)
+    own = [value for value in graph.inputs if value not in fed]
+    graph.inputs.clear()
+    remove_dead_code(model)
+    graph.inputs.extend([*fed, *(value for value in own if value.uses() or value.is_graph_output())])
+
+
+def _values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    values = (*graph.inputs, *graph.initializers.values(), *(output for node in graph for output in node.outputs))
+    return {value.name: value for value in values if value.name}

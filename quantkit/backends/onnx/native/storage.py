@@ -1,0 +1,237 @@
+"""Keeps weights on disk: tensors that are read on demand, and writers that stream one tensor at a time."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from quantkit.backends.onnx.native import wire
+from quantkit.errors import ModelError
+from quantkit.model.arithmetic import Array
+
+LARGE_BYTES = 4096  # smaller tensors, such as shapes and scales, stay inside the graph
+MOST_FILE_BYTES = 2**31 - 2**20  # a protobuf's limit, less some room
+MAP_OUTPUTS = "map_outputs"  # in a graph's `meta`: the declared types, by name, that onnx_ir cannot hold
+_ALIGNMENT = 64
+_MOST_CHANGES = 8
+_CHUNK_BYTES = 1 << 22
+
+
+class DataFile:
+    """A file of weights. It stays open, so that they can still be read after it is moved, replaced or deleted."""
+
+    def __init__(self, file: BinaryIO, label: str) -> None:
+        self._file = file
+        self._label = label
+        self._lock = threading.Lock()
+        self._stamp = self._current_stamp()
+        weakref.finalize(self, file.close)
+
+    def read(self, offset: int, length: int) -> Array:
+        """A copy, not a mapping: it is aligned, and its memory goes back as soon as the caller drops it."""
+        data = np.empty(length, np.uint8)
+        with self._lock:
+            self._file.seek(offset)
+            count = self._file.readinto(data)  # type: ignore[attr-defined]
+        if count != length or self._current_stamp() != self._stamp:
+            raise ModelError(f"{self._label} was overwritten while quantkit was using it. Run again.")
+        return data
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+class StoredTensor(ir.LazyTensor):
+    """A tensor in a `DataFile`."""
+
+    def __init__(self, file: DataFile, offset: int, dtype: ir.DataType, shape: ir.Shape) -> None:
+        length = -(-dtype.bitwidth * int(np.prod(shape.numpy(), dtype=object)) // 8)
+
+        def read() -> ir.TensorProtocol:
+            data = file.read(offset, length)
+            if dtype.bitwidth < 8:
+                return ir.PackedTensor(data, dtype, shape=shape)
+            return ir.Tensor(data.view(dtype.numpy()).reshape(shape.numpy()), dtype)
+
+        super().__init__(read, dtype, shape)
+        self._file = file
+        self._offset = offset
+
+    def chunks(self) -> Iterator[memoryview]:
+        for start in range(0, self.nbytes, _CHUNK_BYTES):
+            yield self._file.read(self._offset + start, min(_CHUNK_BYTES, self.nbytes - start)).data
+
+
+def computed(compute: Callable[[], Array], dtype: ir.DataType, shape: Sequence[int]) -> ir.TensorProtocol:
+    """A tensor derived from others. A large one is computed whenever it is read, so that no copy is held."""
+
+    def read() -> ir.TensorProtocol:
+        return ir.Tensor(np.asarray(compute(), dtype.numpy()), dtype)
+
+    lazy = ir.LazyTensor(read, dtype, ir.Shape(shape))
+    return lazy if is_large(lazy) else read()
+
+
+def derived(
+    source: ir.TensorProtocol, change: Callable[[Array], Array], dtype: ir.DataType, shape: Sequence[int]
+) -> ir.TensorProtocol:
+    """`computed` from one tensor, which may be derived itself. A long chain of changes is cut short by a copy."""
+    tensor = computed(lambda: change(source.numpy()), dtype, shape)
+    changes = source.meta.get("changes", 0) + 1
+    if changes > _MOST_CHANGES:
+        return ir.Tensor(tensor.numpy(), dtype)
+    tensor.meta["changes"] = changes
+    return tensor
+
+
+def is_large(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes >= LARGE_BYTES
+
+
+def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
+    """The tensor's raw data, with as little copying as its kind allows."""
+    if isinstance(tensor, StoredTensor):
+        yield from tensor.chunks()
+    elif tensor.dtype.bitwidth < 8:
+        yield tensor.tobytes()
+    else:
+        yield np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+
+
+def root_cause(error: BaseException) -> str:
+    """onnx_ir wraps an error once for each level of the model."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).partition("\n")[0][:300].rstrip(".")
+
+
+def graphs_of(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and all bodies in it, outer ones first."""
+    return [model.graph, *model.graph.subgraphs()]
+
+
+class Layout:
+    """A model as a small protobuf without inner type annotations, and its large tensors. It writes either form."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model.clone()
+        self._large: list[tuple[ir.Value, ir.TensorProtocol]] = []
+        for graph in graphs_of(self._model):
+            for value in [*graph.initializers.values(), *(output for node in graph for output in node.outputs)]:
+                if not (value.is_graph_input() or value.is_graph_output()):
+                    value.type = value.shape = None
+            for value in graph.initializers.values():
+                tensor = value.const_value
+                assert tensor is not None
+                if is_large(tensor):
+                    self._large.append((value, tensor))
+                elif tensor.name != value.name:  # serializing would rename the tensor, which others share
+                    value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
+
+    @property
+    def tensors(self) -> list[ir.TensorProtocol]:
+        return [tensor for _, tensor in self._large]
+
+    def skeleton(self, location: str) -> onnx.ModelProto:
+        """The model with its large tensors as external data in the file `location`."""
+        for (value, tensor), offset in zip(self._large, self._offsets(), strict=False):
+            value.const_value = ir.ExternalTensor(
+                location,
+                offset,
+                tensor.nbytes,
+                tensor.dtype,
+                shape=ir.Shape(tensor.shape.numpy()),
+                name=value.name or "",
+            )
+        return self._serialize()
+
+    def write_split(self, path: Path) -> None:
+        """Writes the graph to `path`, and the large tensors beside it."""
+        data_path = path.with_name(path.name + ".data")
+        path.write_bytes(self.skeleton(data_path.name).SerializeToString(deterministic=True))
+        with data_path.open("wb") as file:
+            for tensor, offset in zip(self.tensors, self._offsets(), strict=False):
+                file.write(bytes(offset - file.tell()))
+                file.writelines(chunks(tensor))
+
+    def write(self, path: Path) -> None:
+        """Writes one file if the model fits into one."""
+        pieces = self._pieces()
+        if pieces is None:
+            self.write_split(path)
+            return
+        with path.open("wb") as file:
+            for piece in pieces:
+                file.writelines([piece] if isinstance(piece, bytes) else chunks(piece))
+
+    def size(self) -> int:
+        pieces = self._pieces()
+        if pieces is None:
+            return int(self.skeleton("model.onnx.data").ByteSize()) + self._offsets()[-1]
+        return _length(pieces)
+
+    def to_proto(self) -> onnx.ModelProto:
+        for value, tensor in self._large:
+            value.const_value = _alias(tensor)
+        return self._serialize()
+
+    def _serialize(self) -> onnx.ModelProto:
+        try:
+            proto = ir.serde.serialize_model(self._model)
+        except ir.serde.SerdeError as error:
+            raise ModelError(f"The model cannot be written: {root_cause(error)}") from error
+        for output in proto.graph.output:
+            if declared := self._model.graph.meta.get(MAP_OUTPUTS, {}).get(output.name):
+                output.type.CopyFrom(declared)
+        return proto
+
+    def _offsets(self) -> list[int]:
+        """Where each large tensor starts, and where the last one ends."""
+        offsets, end = [], 0
+        for tensor in self.tensors:
+            offsets.append(end + -end % _ALIGNMENT)
+            end = offsets[-1] + tensor.nbytes
+        return [*offsets, end]
+
+    def _pieces(self) -> list[bytes | ir.TensorProtocol] | None:
+        """The single file as protobuf framing with the main graph's large tensors in between; None if too long."""
+        if self._offsets()[-1] > MOST_FILE_BYTES:
+            return None
+        streamed: dict[str | None, ir.TensorProtocol] = {}
+        for value, tensor in self._large:
+            if value.graph is self._model.graph:
+                streamed[value.name] = tensor
+                value.const_value = ir.tensor([0])
+            else:
+                value.const_value = _alias(tensor)
+        proto = self._serialize()
+        weights: list[bytes | ir.TensorProtocol] = []
+        for initializer in proto.graph.initializer:
+            if (large := streamed.get(initializer.name)) is None:
+                body = initializer.SerializeToString()
+                weights.append(wire.header(wire.INITIALIZER, len(body)) + body)
+            else:
+                head = onnx.TensorProto(name=initializer.name, data_type=large.dtype, dims=large.shape.numpy())
+                body = head.SerializeToString() + wire.header(wire.RAW_DATA, large.nbytes)
+                weights += [wire.header(wire.INITIALIZER, len(body) + large.nbytes) + body, large]
+        proto.graph.ClearField("initializer")
+        graph = [proto.graph.SerializeToString(deterministic=True), *weights]
+        proto.ClearField("graph")
+        pieces = [proto.SerializeToString(deterministic=True), wire.header(wire.GRAPH, _length(graph)), *graph]
+        return pieces if _length(pieces) <= MOST_FILE_BYTES else None
+
+
+def _alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """The same values under a name of their own."""
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, ir.Shape(tensor.shape.numpy()))
+
+
+def _length(pieces: Sequence[bytes | ir.TensorProtocol]) -> int:
+    return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)

@@ -1,0 +1,47 @@
+"""Float-to-float rewrites that keep a model's function and bring it into the form that `lift` reads."""
+
+import onnx_ir as ir
+
+from quantkit.backends.onnx.prepare import (
+    activations,
+    affine,
+    attention,
+    constants,
+    layout,
+    norms,
+    products,
+    residuals,
+    tokens,
+)
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, remove_dead_code
+from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
+from quantkit.backends.onnx.prepare.opset import lift_opset
+from quantkit.backends.onnx.prepare.precision import compute_in_float32
+
+# For each node, the first rule that applies wins. So whole patterns come before rules that would take a part of them.
+_RULES: tuple[Rule, ...] = (
+    *constants.RULES,
+    *activations.RULES,
+    *norms.RULES,
+    *products.RULES,
+    *affine.RULES,
+    *layout.RULES,
+)
+
+
+def prepare(model: ir.Model, *, contrib_ops: bool) -> ir.Model:
+    """A new model that shares its unchanged tensors with `model`. `contrib_ops` tunes it for ONNX Runtime."""
+    prepared = model.clone()
+    normalize(prepared)
+    editor = Editor(prepared)
+    lift_opset(editor)
+    compute_in_float32(editor)
+    editor.rewrite((*residuals.SPLIT_RULES, *_RULES))
+    if contrib_ops:
+        editor.rewrite((*attention.RULES, *_RULES))
+    editor.rewrite((*tokens.RULES, *_RULES))
+    if contrib_ops:
+        editor.rewrite(residuals.HIDE_RULES)
+    remove_dead_code(prepared)
+    restore_ports(prepared, model)
+    return prepared

@@ -1,0 +1,149 @@
+"""Runs a model in ONNX Runtime."""
+
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from quantkit.backends.onnx.native.storage import Layout
+from quantkit.errors import OutputError, RuntimeRefusal
+from quantkit.model.arithmetic import Array
+from quantkit.model.signature import Sample
+
+RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
+_FATAL_ONLY = 4  # errors arrive as exceptions anyway
+
+
+def session_options(threads: int | None = None, *, plain: bool = False) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads or 0
+    # Several sessions are open at once, and one that spins while idle takes the cores from the others.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if plain:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+class Session:
+    """An inference session that takes samples. Whatever the runtime refuses raises `RuntimeRefusal`."""
+
+    def __init__(self, path: Path, options: Any, custom_ops: Sequence[Path], inputs: Sequence[ir.Value]) -> None:
+        with _refusals("load"):
+            for library in custom_ops:
+                options.register_custom_ops_library(str(library.resolve()))
+            self.native = onnxruntime.InferenceSession(
+                str(path), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        self._inputs = {value.name: value.type for value in inputs}
+
+    def fetch(self, sample: Sample, names: Sequence[str]) -> dict[str, Array]:
+        if not names:
+            return {}
+        feeds = self._feeds(sample)
+        with _refusals("run"):
+            results = self.native.run(list(names), feeds)
+        return {name: _as_array(result) for name, result in zip(names, results, strict=True)}
+
+    def time(self, sample: Sample) -> float:
+        feeds = self._feeds(sample)
+        with _refusals("run"):
+            start = time.perf_counter()
+            self.native.run(None, feeds)
+            return time.perf_counter() - start
+
+    def _feeds(self, sample: Sample) -> dict[str, Any]:
+        feeds: dict[str, Any] = {}
+        for name, array in sample.feeds.items():
+            if (port := self._inputs.get(name)) is None:
+                continue
+            if port.dtype == ir.DataType.STRING:
+                array = array.astype(str).astype(object)
+            elif port.dtype and port.dtype.is_floating_point():
+                array = np.asarray(array, port.dtype.numpy())
+            content = port.elem_type if isinstance(port, ir.OptionalType) else port
+            feeds[name] = [np.asarray(item) for item in array] if isinstance(content, ir.SequenceType) else array
+        return feeds
+
+
+@contextmanager
+def open_session(model: ir.Model, options: Any, custom_ops: Sequence[Path]) -> Iterator[Session]:
+    """Hands the weights over as a file, which the runtime maps: no protobuf ever holds a copy of them."""
+    model = _without_bfloat16_ports(model)
+    with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "model.onnx"
+        try:
+            Layout(model).write_split(path)
+        except OSError as error:
+            raise OutputError(
+                f"Cannot write a working copy of the model to {folder}: {error.strerror}. "
+                "Point TMPDIR to a folder that has room."
+            ) from error
+        session = Session(path, options, custom_ops, model.graph.inputs)
+        try:
+            yield session
+        finally:
+            del session.native  # whoever still holds the session must not hold its memory
+
+
+def _without_bfloat16_ports(model: ir.Model) -> ir.Model:
+    """The runtime's Python API has no arrays of that type, so such ports are fed and read through a cast."""
+    if all(value.dtype != ir.DataType.BFLOAT16 for value in (*model.graph.inputs, *model.graph.outputs)):
+        return model
+    model = model.clone()
+    graph = model.graph
+    for ports in (graph.inputs, graph.outputs):
+        for position, value in enumerate(ports):
+            if value.dtype != ir.DataType.BFLOAT16 or value.is_initializer():
+                continue
+            port = ir.Value(name=value.name, type=ir.TensorType(ir.DataType.FLOAT), shape=value.shape)
+            ports[position] = port
+            if ports is graph.inputs:
+                cast = ir.node("Cast", [port], {"to": ir.DataType.BFLOAT16})
+                cast.outputs[0].name = f"{port.name}/bfloat16"
+                value.replace_all_uses_with(cast.outputs[0])
+                graph.insert_before(graph[0], cast)
+            else:
+                value.name = f"{port.name}/bfloat16"
+                graph.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[port]))
+    return model
+
+
+def _as_array(result: Any) -> Array:
+    """A sequence is stacked, or joined if its tensors differ in shape. A map gives its values in the keys' order."""
+    if result is None:
+        return np.empty(0, np.float32)
+    if isinstance(result, Mapping):
+        return np.array([result[key] for key in sorted(result)], np.float32)
+    if not isinstance(result, list):
+        return np.asarray(result)
+    items = [_as_array(item) for item in result]
+    if len({item.shape for item in items}) > 1:
+        return np.concatenate([item.ravel() for item in items])
+    return np.array(items)
+
+
+@contextmanager
+def _refusals(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the runtime's exception classes have no base of their own
+        raise RuntimeRefusal(f"{RUNTIME} cannot {action} the model: {_summary(str(error))}") from error
+
+
+def _summary(message: str) -> str:
+    """The runtime's message without its error code, our working copy's path and its own source locations."""
+    if unknown := re.search(r"(\S*):(\w+)\(-?\d+\) is not a registered function/op", message):
+        return (
+            f"nothing implements the operator {unknown[2]!r} of domain {unknown[1]!r}. Name its library: "
+            "quantkit.load(path, custom_ops=[LIBRARY]), or --custom-ops LIBRARY on the command line."
+        )
+    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ [^\n]*?\)(?: const)? "
+    return " ".join(re.sub(noise, "", message).split())[:500]

@@ -1,0 +1,120 @@
+"""Makes inner tensors of a float or quantized model readable, without changing which kernels the runtime picks."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.prepare.editor import Names
+from quantkit.backends.onnx.prepare.sizes import scalar
+from quantkit.backends.onnx.runtimes.kernels import MOVERS
+from quantkit.model.arithmetic import IntType, QParams
+
+# What quantizers append to a tensor's name for its integer form: quantkit, ONNX Runtime and tools built on it.
+INTEGER_SUFFIXES = ("/q", "_quantized", "_QuantizeLinear_Output")
+# Where an integer operator has the scale of its output. The zero point follows it.
+_OUTPUT_SCALES = {
+    "QuantizeLinear": 1,
+    "QLinearConcat": 0,
+    "QLinearConv": 6,
+    "QLinearMatMul": 6,
+    "QLinearAdd": 6,
+    "QLinearMul": 6,
+    "QGemm": 7,
+    "QLinearAveragePool": 3,
+    "QLinearGlobalAveragePool": 3,
+    "QLinearLeakyRelu": 3,
+    "QLinearSigmoid": 3,
+    "QLinearSoftmax": 3,
+}
+
+
+_PORT_TYPES = {ir.DataType.INT8: IntType.I8, ir.DataType.UINT8: IntType.U8, ir.DataType.INT16: IntType.I16}
+
+
+def port_qparams(port: ir.Value) -> QParams | None:
+    """The grid of an input or output that carries quantized values."""
+    found = _qparams(port) if port.dtype in _PORT_TYPES else None
+    if found is None or port.dtype is None:
+        return None
+    numbers = [scalar(value) for value in found[0] if value]
+    scale, zero_point = (*numbers, 0)[:2]
+    if scale is None or zero_point is None:
+        return None
+    return QParams(type=_PORT_TYPES[port.dtype], scale=scale, zero_point=int(zero_point))
+
+
+def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[str, str]]:
+    """A clone with more outputs, and the output for each tap that the main graph has."""
+    model = model.clone()
+    graph = model.graph
+    values = {v.name: v for v in (*graph.inputs, *(output for node in graph for output in node.outputs)) if v.name}
+    names = Names(model)
+    outputs_by_tap = {}
+    for tap in sorted(taps):
+        tapped = values.get(tap)
+        codes = _codes_of(tapped) if tapped else None
+        if tapped is None:
+            codes = next((values[tap + suffix] for suffix in INTEGER_SUFFIXES if tap + suffix in values), None)
+        if codes and (qparams := _qparams(codes)):
+            # A reader of its own: one more reader of the float form would keep the runtime from fusing.
+            inputs, attributes = qparams
+            for number in (value for value in inputs if value and value.graph is None):
+                number.name = names.for_value(f"{tap}/grid")
+                graph.register_initializer(number)
+            tapped = ir.Value(name=names.for_value(f"{tap}/tap"))
+            graph.append(
+                ir.node("DequantizeLinear", [codes, *inputs], attributes, outputs=[tapped], name=names.for_node("tap"))
+            )
+        if tapped is not None:
+            if not tapped.is_graph_output():
+                graph.outputs.append(tapped)
+            outputs_by_tap[tap] = tapped.name or ""
+    return model, outputs_by_tap
+
+
+def _codes_of(value: ir.Value) -> ir.Value | None:
+    """The integer tensor that stands for a float one, if the runtime may never compute the float one."""
+    producer = value.producer()
+    if port_qparams(value):
+        return value
+    if value.is_graph_output():
+        return None
+    if producer and producer.op_type == "DequantizeLinear":
+        return producer.inputs[0]
+    readers = value.consumers()
+    if readers and all(reader.op_type == "QuantizeLinear" and reader.graph is value.graph for reader in readers):
+        return readers[0].outputs[0]
+    return None
+
+
+def _stated_qparams(port: ir.Value) -> QParams | None:
+    """quantkit writes an integer port's grid into its metadata."""
+    try:
+        kind = _PORT_TYPES[port.dtype or ir.DataType.UNDEFINED]
+        scale, zero_point = float(port.metadata_props["scale"]), int(port.metadata_props["zero_point"])
+    except (KeyError, ValueError):
+        return None
+    fits = 0 < scale < math.inf and kind.low <= zero_point <= kind.high
+    return QParams(type=kind, scale=scale, zero_point=zero_point) if fits else None
+
+
+def _qparams(codes: ir.Value) -> tuple[list[ir.Value | None], dict[str, ir.Attr]] | None:
+    """The scale and zero point of an integer tensor, and the attributes that go with them."""
+    if codes.dtype and (stated := _stated_qparams(codes)):
+        scale, zero_point = np.array(stated.scale, np.float32), np.array(stated.zero_point, codes.dtype.numpy())
+        return [ir.Value(const_value=ir.tensor(number)) for number in (scale, zero_point)], {}
+    for reader in codes.consumers():
+        if reader.op_type == "DequantizeLinear" and reader.graph is codes.graph:
+            return list(reader.inputs[1:]), dict(reader.attributes)
+    producer = codes.producer()
+    while producer is not None and producer.inputs:
+        if (position := _OUTPUT_SCALES.get(producer.op_type)) is not None:
+            qparams = list(producer.inputs[position : position + 2])
+            return (qparams, {}) if qparams and qparams[0] is not None else None
+        if producer.op_type == "DynamicQuantizeLinear":
+            return list(producer.outputs[1:]), {}
+        source = producer.inputs[0] if producer.op_type in MOVERS else None
+        producer = source.producer() if source else None
+    return None

@@ -1,0 +1,1 @@
+"""Writes an emitted graph as StableHLO text."""

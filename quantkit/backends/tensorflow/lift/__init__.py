@@ -1,0 +1,1 @@
+"""Shows the prepared model to the engine as units."""

@@ -1,0 +1,1 @@
+"""Opens and checks a user's model."""

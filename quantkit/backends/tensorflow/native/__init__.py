@@ -1,0 +1,1 @@
+"""The format's own graph and file, as the other stages use them."""

@@ -1,0 +1,23 @@
+"""Float-to-float rewrites that keep the function and bring the graph into the forms of the operator table."""
+
+from dataclasses import replace
+
+from quantkit.backends.tensorflow.native.program import Program
+from quantkit.backends.tensorflow.prepare import affine, constants, layout, plumbing, products, state
+from quantkit.backends.tensorflow.prepare.rewriter import rewrite
+
+
+def prepare(program: Program) -> Program:
+    program = state.freeze_unwritten(replace(program, flow=program.flow.copy()))
+    flow = program.flow
+    plumbing.drop_plumbing(flow)
+    constants.widen_halves(flow)
+    constants.fold_constants(flow)
+    if plumbing.take_known_branches(flow):
+        plumbing.drop_plumbing(flow)
+        constants.fold_constants(flow)
+    rewrite(flow, affine.RULES_OF_SPELLING, products.RULES, layout.TO_CHANNELS_LAST)
+    rewrite(flow, layout.RULES)
+    rewrite(flow, affine.RULES)
+    state.mark_captured_weights(flow)
+    return program

@@ -1,0 +1,106 @@
+"""A SavedModel folder, float or quantized, ours or another tool's."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from quantkit.backends.tensorflow.emit.units import PORT_SCALE, PORT_ZERO_POINT
+from quantkit.backends.tensorflow.load.source import load_signatures
+from quantkit.backends.tensorflow.native.flow import node_of, tf
+from quantkit.backends.tensorflow.native.program import read_meta_graph, read_program
+from quantkit.backends.tensorflow.runtimes import serving
+from quantkit.backends.tensorflow.runtimes.inspection import (
+    all_nodes,
+    executions_by_function,
+    executions_by_size,
+    is_ours,
+)
+from quantkit.backends.tensorflow.runtimes.session import PortQParams, Process, new_key, port_notes, running
+from quantkit.model.arithmetic import IntType, QParams
+from quantkit.model.backend import Inspection, ModelSource, Runner
+from quantkit.model.graph import Graph
+from quantkit.model.signature import Sample
+from quantkit.model.target import ModelFormat
+
+_ONEDNN_NOTE = (
+    "Serve it on x86 with TF_ENABLE_ONEDNN_OPTS=1, set before TensorFlow starts. With oneDNN off, its kernels fail."
+)
+_XLA_NOTE = "XLA compiles it on the first call with each new input shape, so warm it up before serving."
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SavedModel:
+    folder: Path
+    process: Process
+    scratch: TemporaryDirectory[str] | None = None  # holds the folder, and goes when this object does
+    variant: Callable[[list[str], bool], "SavedModel"] | None = None  # the same plan with taps, or plain
+    key: int = field(default_factory=new_key)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+
+    @property
+    def runtime(self) -> str:
+        return f"TensorFlow {tf.__version__}"
+
+    @property
+    def notes(self) -> Sequence[str]:
+        notes = [_ONEDNN_NOTE] if self.needs_onednn else [_XLA_NOTE] * any(op.startswith("Xla") for op in self._ops)
+        return [*notes, *port_notes(self._port_qparams)]
+
+    @property
+    def needs_onednn(self) -> bool:
+        return any(op.startswith(("_FusedQuantized", "_Quantized", "QuantizedConv2DWith")) for op in self._ops)
+
+    def native(self) -> object:
+        """What `tf.saved_model.load` returns."""
+        root = load_signatures(ModelSource(model=self.folder, format=ModelFormat.TENSORFLOW)).root
+        root.quantkit_folder = self.scratch  # its assets are read from there
+        return root
+
+    def write(self, path: Path) -> None:
+        shutil.copytree(self.folder, path)
+
+    @contextmanager
+    def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:
+        model = self.variant(list(taps), plain) if self.variant and (taps or plain) else self
+        worker = replace(self.process, onednn=self.process.onednn or self.needs_onednn).worker(threads)
+        load = partial(worker.call, serving.open_saved_model, model.key, model.folder.resolve())
+        with running(worker, model.key, load, self._port_qparams, list(taps)) as runner:
+            yield runner
+
+    def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
+        if is_ours(self._meta):
+            units = executions_by_function(self._meta, graph)
+        else:
+            units = executions_by_size(read_program(self.folder, self._meta).flow, graph)
+        return Inspection(units=units, seconds_by_operator={})
+
+    @cached_property
+    def _meta(self) -> Any:
+        return read_meta_graph(self.folder)
+
+    @cached_property
+    def _ops(self) -> set[str]:
+        return {node.op for node in all_nodes(self._meta)}
+
+    @cached_property
+    def _port_qparams(self) -> PortQParams:
+        marked = {node.name: node.attr for node in self._meta.graph_def.node if PORT_SCALE in node.attr}
+        return {
+            (name, side, port): QParams(
+                type=IntType.U8 if info.dtype == tf.uint8.as_datatype_enum else IntType.I8,
+                scale=attrs[PORT_SCALE].f,
+                zero_point=attrs[PORT_ZERO_POINT].i,
+            )
+            for name, signature in sorted(self._meta.signature_def.items())
+            for side in ("inputs", "outputs")
+            for port, info in sorted(getattr(signature, side).items())
+            if (attrs := marked.get(node_of(info.name)))
+        }

@@ -1,0 +1,112 @@
+"""What the child process does: it loads files as a user's server would, and runs them."""
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantkit.backends.tensorflow.load.source import load_custom_ops, load_signatures
+from quantkit.backends.tensorflow.native.library import failing_as, require
+from quantkit.errors import RuntimeRefusal
+from quantkit.model.arithmetic import Array
+from quantkit.model.backend import ModelSource
+from quantkit.model.signature import Signature
+from quantkit.model.target import ModelFormat
+
+_Call = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+_REFUSAL = "TensorFlow cannot run the model", "Check that the float model runs on this data.", RuntimeRefusal
+_open: dict[int, tuple[Mapping[str, _Call], Callable[[], None]]] = {}  # the calls, and what resets their state
+_idle: list[int] = []
+_MOST_IDLE = 2
+
+
+def configure(threads: int | None, onednn: bool, libraries: Sequence[Path]) -> None:
+    """TensorFlow reads these once, as it starts."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if onednn:
+        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    if threads:
+        os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = str(threads)
+    load_custom_ops(libraries)
+
+
+def open_saved_model(key: int, folder: Path) -> None:
+    source = ModelSource(model=folder, format=ModelFormat.TENSORFLOW)
+    with failing_as(*_REFUSAL):
+        model = load_signatures(source)
+        writes = {function.concrete: _writing_operators(function.concrete) for function in model.functions.values()}
+        state = [(v, v.read_value()) for concrete in writes if writes[concrete] for v in concrete.variables]
+    # TensorFlow 1's reference variables cannot be assigned from outside their graph.
+    reloads = any("Variable" not in op and "Resource" not in op for ops in writes.values() for op in ops)
+
+    def reset() -> None:
+        nonlocal model
+        model = load_signatures(source) if reloads else model
+        for variable, value in state:
+            variable.assign(value)
+
+    def caller(name: str) -> _Call:
+        return lambda feeds: model.functions[name].concrete(**feeds)
+
+    _open[key] = {name: caller(name) for name in model.functions}, reset
+
+
+def _writing_operators(concrete: Any) -> set[str]:
+    graph = concrete.graph.as_graph_def()
+    nodes = (*graph.node, *(node for function in graph.library.function for node in function.node_def))
+    writers = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign", "Scatter")
+    return {node.op for node in nodes if node.op.startswith(writers)} - {"ScatterNd"}
+
+
+def open_module(key: int, texts: Mapping[Signature, str]) -> None:
+    """Each text has its signature's function as `main`."""
+    tf, xla = require(), require("tensorflow.compiler.tf2xla.python.xla")
+
+    def caller(signature: Signature, text: str) -> _Call:
+        types, shapes = [port.dtype for port in signature.outputs], [port.shape for port in signature.outputs]
+
+        def call(feeds: Mapping[str, Any]) -> dict[str, Any]:
+            arguments = [feeds[port.name] for port in signature.inputs]
+            results = xla.call_module(arguments, version=9, module=text, Tout=types, Sout=shapes, platforms=["CPU"])
+            return dict(zip((port.name for port in signature.outputs), results, strict=True))
+
+        compiled: _Call = tf.function(call, autograph=False, jit_compile=True)
+        return compiled
+
+    _open[key] = {signature.name: caller(signature, text) for signature, text in texts.items()}, lambda: None
+
+
+def parse_module(text: str) -> None:
+    """StableHLO's own parser and verifier run on the way to a portable artifact."""
+    require()
+    stablehlo = require("tensorflow.compiler.mlir.stablehlo.stablehlo")
+    stablehlo.serialize_portable_artifact_str(text, stablehlo.get_current_version())
+
+
+def run(key: int, signature: str, feeds: Mapping[str, Array], outputs: bool) -> tuple[dict[str, Array], float]:
+    tf, (calls, reset) = require(), _open[key]
+    if signature not in calls:
+        raise RuntimeRefusal(f"The model has no signature {signature!r}. Compare it with the model that it came from.")
+    with failing_as(*_REFUSAL):
+        reset()
+        tensors = {name: tf.constant(values) for name, values in feeds.items()}
+        start = time.perf_counter()
+        results = calls[signature](tensors)
+        seconds = time.perf_counter() - start
+    return {name: np.asarray(tensor.numpy()) for name, tensor in results.items() if outputs}, seconds
+
+
+def reopen(key: int) -> bool:
+    """Whether the model is still loaded."""
+    _idle[:] = [other for other in _idle if other != key]
+    return key in _open
+
+
+def close(key: int) -> None:
+    """The latest few stay loaded, since loading and compiling take longer than all the calls that follow."""
+    _idle.append(key)
+    while len(_idle) > _MOST_IDLE:
+        _open.pop(_idle.pop(0), None)

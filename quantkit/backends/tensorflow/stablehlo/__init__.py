@@ -1,1 +1,0 @@
-"""Writes, reads and runs StableHLO text."""

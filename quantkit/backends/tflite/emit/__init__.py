@@ -1,0 +1,1 @@
+"""Writes a plan into a copy of the prepared model."""

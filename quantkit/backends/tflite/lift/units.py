@@ -1,0 +1,190 @@
+"""Shows a prepared program to the engine as units."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from quantkit.backends.tflite.lift.edges import EDGE_OPS, Edge, find_edges
+from quantkit.backends.tflite.lift.weights import stored_weights, view_of
+from quantkit.backends.tflite.lift.windows import window_of
+from quantkit.backends.tflite.native.names import Namer
+from quantkit.backends.tflite.native.program import Node, Program, Value
+from quantkit.backends.tflite.native.schema import schema
+from quantkit.backends.tflite.ops import CLAMP_OF_OP, CLAMPS, SHAPE_READERS, Layout, Row, row_of
+from quantkit.errors import ModelError
+from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
+
+BORDER_OPS = ("QUANTIZE", "DEQUANTIZE")
+_QUANTIZED_MODES = (Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Lifted:
+    program: Program
+    graph: Graph
+    units: Mapping[Node, Unit]
+    edges: Mapping[str, Edge]  # by unit name
+
+
+def operands(node: Node, unit: Unit) -> dict[int, Value]:
+    """The unit's inputs, by their positions among the node's."""
+    names = set(unit.inputs)
+    return {place: value for place, value in enumerate(node.inputs) if value and value.name in names}
+
+
+def lift(program: Program, *, for_micro: bool) -> Lifted:
+    reached, unique = program.reached(), Namer()
+    _refuse_other_floats(program)
+    units = {
+        node: _unit(node, unique, for_micro)
+        for index in reached
+        for node in program.bodies[index].nodes
+        if node.op not in EDGE_OPS | SHAPE_READERS and _floats([*node.operands, *node.outputs])
+    }
+    edges = {unique(edge.name): edge for edge in find_edges(program) if all(value.is_float for value in edge.values)}
+    entered = [program.bodies[index] for index in dict.fromkeys(entry.body for entry in program.entries)]
+    inputs = _floats([value for body in entered for value in body.inputs])
+    outputs = _floats([value for body in entered for value in body.outputs])
+    ordered = list(_in_running_order(list(units.values()), [_state(*item) for item in edges.items()], inputs))
+    shown = {*inputs, *outputs, *(name for unit in ordered for name in (*unit.inputs, *unit.outputs))}
+    measured = {node.operands[0] for node in program.nodes() if node.op in SHAPE_READERS}
+    tensors = {
+        value.name: Tensor(
+            shape=value.shape,
+            constant=value.floats,
+            qat_qparams=value.qat_qparams,
+            measured=value in measured,
+            nested=body not in entered,
+        )
+        for body in program.bodies
+        for value in body.values()
+        if value.name in shown
+    }
+    graph = Graph(units=tuple(ordered), tensors=tensors, inputs=inputs, outputs=tuple(dict.fromkeys(outputs)))
+    return Lifted(program=program, graph=graph, units=units, edges=edges)
+
+
+def _refuse_other_floats(program: Program) -> None:
+    for node in program.nodes():
+        row, types = row_of(node), {value.type for value in node.outputs}
+        if row and row.layout and (others := types & {"BFLOAT16", "FLOAT16", "FLOAT64"}):
+            raise ModelError(f"The model computes {node.op} in {others.pop().lower()}. Export it in float32.")
+
+
+def _floats(values: list[Value]) -> tuple[str, ...]:
+    return tuple(value.name for value in values if value.is_float)
+
+
+def _state(name: str, edge: Edge) -> Unit:
+    sources = [value for value in edge.sources.values() if value not in edge.targets]
+    return Unit(
+        name=name,
+        kind=Kind.STATE,
+        op=edge.op,
+        inputs=tuple(dict.fromkeys(_floats(sources))),
+        outputs=_floats(edge.targets),
+        refusals={Mode.STATIC: edge.refusal} if edge.refusal else {},
+    )
+
+
+def _in_running_order(units: list[Unit], states: list[Unit], inputs: tuple[str, ...]) -> Iterator[Unit]:
+    """Each unit comes after those that write its inputs, except for a loop's results and a variable's writes."""
+    producers = {name: unit for unit in (*units, *states) for name in unit.outputs if name not in inputs}
+    seen: set[Unit] = set()
+
+    def earlier(unit: Unit) -> Iterator[str]:
+        return iter(unit.inputs[: {"WHILE": 1, "VAR_HANDLE": 0}.get(unit.op)])
+
+    for start in (*units, *states):
+        path = [] if start in seen else [(start, earlier(start))]
+        seen.add(start)
+        while path:
+            pending = path[-1][1]
+            before = next(
+                (producers[name] for name in pending if name in producers and producers[name] not in seen), None
+            )
+            if before:
+                seen.add(before)
+                path.append((before, earlier(before)))
+            else:
+                yield path.pop()[0]
+
+
+def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
+    op, row = node.custom or node.op, row_of(node)
+    unit = Unit(
+        name=unique(node.outputs[0].name if node.outputs else op),
+        kind=Kind.OTHER,
+        op=op,
+        inputs=_floats([value for value in node.operands if not value.is_variable and not value.is_sparse]),
+        outputs=_floats(node.outputs),
+    )
+    if node.op in BORDER_OPS and any(value.qparams for value in (*node.operands, *node.outputs)):
+        return replace(unit, kind=Kind.MOVE)
+    if row is None:
+        return unit
+    if obstacle := _obstacle(node, row):
+        activations = _floats([value for value in node.operands if value.data is None and not value.is_variable])
+        return replace(unit, inputs=activations, refusals=dict.fromkeys(_QUANTIZED_MODES, obstacle))
+    unit = replace(
+        unit,
+        kind=row.kind,
+        clamp=CLAMP_OF_OP.get(node.op, CLAMPS.get(node.activation, UNCLAMPED)),
+        keeps_channels=_has_one_channel_count(node) and row.keeps_channels(node),
+        flat_outside=row.flat_outside,
+        sixteen_bit=bool(row.int16) and (16 in row.micro or not for_micro),
+        refusals=dict(_refusals(node, row, for_micro)),
+    )
+    return _with_weights(unit, node, row, row.layout) if row.layout else unit
+
+
+def _obstacle(node: Node, row: Row) -> str | None:
+    """Why the node is not the operator that its row describes."""
+    if any(value.scales or value.parts for value in node.operands):
+        return "it is already quantized"
+    if any(value.is_sparse for value in node.operands):
+        return "its weights are sparse"
+    if row.kind is not Kind.RECURRENT and any(value.is_variable for value in node.operands):
+        return "it reads a variable tensor"
+    if not row.layout:
+        return None
+    weights, bias = stored_weights(node, row.layout).values(), node.input(row.layout.bias)
+    if not weights or any(value.floats is None for value in weights) or (bias and bias.floats is None):
+        return "its weights or its bias are computed at run time"
+    if node.op == "LSTM" and node.options.kernelType != schema.LSTMKernelType.FULL:
+        return "the basic LSTM kernel has no int8 form"
+    return None
+
+
+def _refusals(node: Node, row: Row, for_micro: bool) -> Iterator[tuple[Mode, str]]:
+    if not row.int8 or (for_micro and not row.micro):
+        yield Mode.STATIC, f"{'TFLite Micro' if for_micro else 'LiteRT'} has no int8 kernel for {node.op}"
+    elif node.activation not in CLAMPS or (node.op == "CONCATENATION" and node.activation != "NONE"):
+        yield Mode.STATIC, f"its int8 kernel ignores a fused {node.activation}"
+    if row.layout and not row.layout.hybrid:
+        yield Mode.DYNAMIC, f"LiteRT has no hybrid kernel for {node.op}"
+
+
+def _has_one_channel_count(node: Node) -> bool:
+    read = node.operands[:1] if node.op == "PRELU" else node.operands
+    values = [value for value in (*read, *node.outputs) if value.is_float]
+    counts = {value.shape[-1] if value.shape and value.data is None else None for value in values}
+    return len(counts) == 1 and None not in counts
+
+
+def _with_weights(unit: Unit, node: Node, row: Row, layout: Layout) -> Unit:
+    data, bias = node.input(layout.data), node.input(layout.bias)
+    return replace(
+        unit,
+        inputs=() if data is None else _data_inputs(node, row, data),
+        weights=view_of(node, row),
+        bias=bias.floats.ravel() if bias and bias.floats is not None else None,
+        takes_bias=layout.bias is not None,
+        window=window_of(node) if row.kind in (Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE) else None,
+        clamp=UNCLAMPED if row.kind is Kind.RECURRENT else unit.clamp,
+    )
+
+
+def _data_inputs(node: Node, row: Row, data: Value) -> tuple[str, ...]:
+    if row.kind is not Kind.RECURRENT:
+        return (data.name,)
+    return _floats([data, *(value for value in node.operands[1:] if value.data is None and not value.is_variable)])

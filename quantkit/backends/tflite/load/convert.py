@@ -1,0 +1,93 @@
+"""Turns a TensorFlow model into a float flatbuffer. The converter runs in a child process, since it can abort."""
+
+import dataclasses
+import gc
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from quantkit.backends.tensorflow.load.source import SignatureFunction, load_signatures
+from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.worker import Worker
+from quantkit.errors import ModelError
+from quantkit.model.backend import ModelSource
+from quantkit.model.graph import Shape
+from quantkit.model.signature import Signature
+
+MAX_SECONDS = 3600
+_KEEPING_SHAPE = frozenset({"Add", "AddV2", "Cast", "Identity", "MirrorPad", "Mul", "Pad", "RealDiv", "Sub"})
+_LAYERS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul"})
+
+
+def convert(source: ModelSource, path: Path) -> Sequence[Signature]:
+    """Writes the flatbuffer to `path`. It returns the source's signatures, whose order the converter does not keep."""
+    worker = Worker("TensorFlow's converter", MAX_SECONDS)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        signatures = None
+        if not isinstance(source.model, Path):
+            loaded = load_signatures(source)
+            signatures = loaded.signatures
+            source = dataclasses.replace(
+                source, model=loaded.as_saved_model(Path(scratch, "live")), inputs=(), outputs=()
+            )
+        try:
+            converted = worker.call(_convert, source, Path(scratch, "saved"), path)
+        finally:
+            worker.stop()  # it holds a gigabyte
+    return signatures or converted
+
+
+def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signature]:
+    loaded = load_signatures(source)
+    if any(port.shape is None for signature in loaded.signatures for port in signature.inputs):
+        functions = {name: _with_ranks(function) for name, function in loaded.functions.items()}
+        loaded = dataclasses.replace(loaded, functions=functions, folder=None)
+    folder, names, signatures = loaded.as_saved_model(scratch), list(loaded.functions), loaded.signatures
+    del loaded  # the converter loads a copy of its own
+    gc.collect()
+    converter = require().lite.TFLiteConverter.from_saved_model(str(folder), names)
+    try:
+        path.write_bytes(converter.convert())
+    except OSError:
+        raise
+    except Exception as error:
+        raise ModelError(f"TensorFlow cannot convert the model to TFLite: {_cause(str(error))}") from None
+    return signatures
+
+
+def _with_ranks(function: SignatureFunction) -> SignatureFunction:
+    """TFLite needs the rank of an input, which old graphs leave open. The first layer's weights tell it."""
+    tf = require()
+    frozen = require("tensorflow.python.framework.convert_to_constants").convert_variables_to_constants_v2(
+        function.concrete
+    )
+    specs = [
+        tf.TensorSpec(_shape_for_first_layer(tensor) if port.shape is None else port.shape, port.dtype, port.name)
+        for port, tensor in zip(function.signature.inputs, frozen.inputs, strict=False)
+    ]
+    traced = tf.function(lambda *feeds: function.call(*feeds), input_signature=specs, autograph=False)
+    return dataclasses.replace(function, concrete=traced.get_concrete_function())
+
+
+def _shape_for_first_layer(tensor: Any) -> Shape | None:
+    reached, seen = [tensor], set()
+    for source in reached:
+        for op in source.consumers():
+            if (op.type in _KEEPING_SHAPE or op.type.startswith("FakeQuant")) and op not in seen:
+                seen.add(op)
+                reached.append(op.outputs[0])
+            elif op.type in _LAYERS and op.inputs[0] is source and (weights := op.inputs[1].shape).rank:
+                transposed = op.type == "MatMul" and op.get_attr("transpose_b")
+                return (*[None] * (weights.rank - 1), weights[-1 if transposed else -2])
+    return None
+
+
+def _cause(message: str) -> str:
+    if "TensorList" in message:
+        return "a loop keeps a list of unknown shape. Give the model's inputs a fixed shape, the batch size too."
+    if ops := re.search(r"(?:TF Select|Custom) ops: (.+)", message):
+        return f"it has no operator for {ops[1]}. Replace these, or keep the model in TensorFlow with a .savedmodel."
+    errors = re.findall(r"error: (.+)", message) or message.strip().splitlines() or ["no reason given"]
+    return f"{errors[0][:300]}. Check that tf.lite.TFLiteConverter takes the float model."

@@ -1,0 +1,95 @@
+"""From what the user passes to a flatbuffer on disk."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from quantkit.backends.tflite.load.flatbuffer import load_program
+from quantkit.backends.tflite.load.model_file import ModelFile
+from quantkit.backends.tflite.native.program import Entry, Program, Value
+from quantkit.backends.tflite.native.storage import write_program
+from quantkit.backends.tflite.prepare.editing import drop_dead_nodes
+from quantkit.errors import ModelError, did_you_mean
+from quantkit.model.backend import ModelSource
+from quantkit.model.signature import Signature
+from quantkit.model.target import ModelFormat
+
+
+def model_file(source: ModelSource) -> ModelFile:
+    if source.format is ModelFormat.TENSORFLOW:
+        return ModelFile.temporary(lambda path: _write_converted(source, path), "the converted model")
+    if source.custom_ops:
+        raise ModelError("LiteRT's Python package cannot load operator libraries. Leave out custom_ops.")
+    model = source.model
+    if isinstance(model, bytes | bytearray | memoryview):
+        file = ModelFile.temporary(lambda path: path.write_bytes(model), "the model's bytes")
+    else:
+        file = ModelFile(Path(str(model)), str(model))
+    return ModelFile.of(_cut(file.load(), source)) if source.inputs or source.outputs else file
+
+
+def model_digest(source: ModelSource, file: ModelFile) -> str:
+    if source.format is ModelFormat.TENSORFLOW:
+        from quantkit.backends.tensorflow.load import source as tensorflow_source
+
+        return tensorflow_source.model_digest(source)
+    with file.path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def _write_converted(source: ModelSource, path: Path) -> None:
+    from quantkit.backends.tflite.load.convert import convert
+
+    raw = path.with_name("converted.tflite")
+    signatures = convert(source, raw)
+    program = load_program(raw, "the converted model")
+    if _restore_order(program, signatures):
+        write_program(program, path)
+    else:
+        raw.rename(path)
+
+
+def _restore_order(program: Program, signatures: Sequence[Signature]) -> bool:
+    """Puts inputs and outputs in the source's order, and tells whether that changed anything."""
+    by_name, changed = {signature.name: signature for signature in signatures}, False
+    for index, entry in enumerate(program.entries):
+        body, signature = program.bodies[entry.body], by_name[entry.name]
+        inputs = {port.name: body.inputs[entry.inputs[port.name]] for port in signature.inputs}
+        outputs = {port.name: body.outputs[entry.outputs[port.name]] for port in signature.outputs}
+        changed |= (body.inputs, body.outputs) != (list(inputs.values()), list(outputs.values()))
+        body.inputs, body.outputs = list(inputs.values()), list(outputs.values())
+        program.entries[index] = replace(entry, inputs=_places(list(inputs)), outputs=_places(list(outputs)))
+    return changed
+
+
+def _places(names: Sequence[str]) -> dict[str, int]:
+    return {name: place for place, name in enumerate(names)}
+
+
+def _cut(program: Program, source: ModelSource) -> Program:
+    if len(program.entries) > 1:
+        raise ModelError("A model with several signatures cannot be cut. Leave out the inputs and outputs.")
+    entry = program.entries[0]
+    body = program.bodies[entry.body]
+    activations = [value for value in body.values() if value.data is None]
+    known = {(value.native.name or b"").decode(errors="replace"): value for value in activations}
+    known |= {value.name: value for value in activations}
+
+    def find(name: str) -> Value:
+        if name not in known:
+            raise ModelError(f"The model has no tensor {name!r}.{did_you_mean(name, known)}")
+        return known[name]
+
+    old_inputs = set(body.inputs)
+    body.inputs = list(map(find, source.inputs)) or body.inputs
+    body.outputs = list(map(find, source.outputs)) or body.outputs
+    body.nodes = [node for node in body.nodes if set(body.inputs).isdisjoint(node.outputs)]
+    drop_dead_nodes(body, keep_effects=False)
+    written = {*body.inputs, *body.producers()}
+    if unfed := [value.name for value in body.values() if value in old_inputs and value not in written]:
+        raise ModelError(f"The outputs also depend on {', '.join(unfed)}. Add that to the inputs.")
+    body.inputs = [value for value in body.inputs if value in body.uses() or source.inputs]
+    inputs, outputs = (_places([value.name for value in values]) for values in (body.inputs, body.outputs))
+    program.entries = [Entry(name=entry.name, body=entry.body, inputs=inputs, outputs=outputs)]
+    return program

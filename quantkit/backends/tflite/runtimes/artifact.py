@@ -1,0 +1,43 @@
+"""A .tflite file, ours or another tool's, as the report sees it."""
+
+import shutil
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from importlib import metadata
+from pathlib import Path
+
+from quantkit.backends.tflite.load.model_file import ModelFile
+from quantkit.backends.tflite.runtimes.aggregate import expose
+from quantkit.backends.tflite.runtimes.inspection import executions
+from quantkit.backends.tflite.runtimes.session import open_session
+from quantkit.model.backend import Inspection, Runner
+from quantkit.model.graph import Graph
+from quantkit.model.signature import Sample
+
+
+class TfliteArtifact:
+    def __init__(self, file: ModelFile, notes: Sequence[str] = ()) -> None:
+        self._file, self.notes = file, notes
+        self.size = file.path.stat().st_size
+
+    @property
+    def runtime(self) -> str:
+        return f"LiteRT {metadata.version('ai-edge-litert')}"
+
+    def native(self) -> bytes:
+        return self._file.path.read_bytes()
+
+    def write(self, path: Path) -> None:
+        shutil.copyfile(self._file.path, path)
+
+    def open(
+        self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False
+    ) -> AbstractContextManager[Runner]:
+        file = ModelFile.of(expose(self._file.program, taps), scratch=True) if taps else self._file
+        return open_session(file, threads=threads, plain=plain, taps=taps)
+
+    def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
+        """LiteRT's Python package has no profiler, so there are no times."""
+        with open_session(self._file, threads=1) as session:
+            partitions = session.partitions(sample)
+        return Inspection(units=executions(self._file.program, graph, partitions), seconds_by_operator={})

@@ -1,0 +1,33 @@
+"""What a calibration run is asked to gather."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Flag, auto
+
+from quantkit.calibration.patches import Patching
+
+
+class Detail(Flag):
+    """What is kept of a tensor besides its extremes."""
+
+    EXTREMES = 0
+    CHANNELS = auto()  # a coarse histogram for each channel
+    FINE = auto()  # one fine histogram, in place of those
+    RESERVOIR = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatsRequest:
+    tensors: Mapping[str, Detail]
+    channel_axes: Mapping[str, int]  # of each of those tensors
+    moments: Mapping[Patching, int]  # the widest block of each covariance; 0 asks for the mean alone
+
+    @property
+    def whole(self) -> list[str]:
+        """The tensors whose values must leave the graph."""
+        detailed = {name for name, detail in self.tensors.items() if detail}
+        return sorted(detailed | {patching.tensor for patching in self.moments})
+
+    @property
+    def extremes(self) -> list[str]:
+        return sorted(self.tensors.keys() - self.whole)

@@ -1,0 +1,90 @@
+"""Plans, emits and verifies, and goes round once more if the runtime gets the result wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from quantkit.calibration.stats import Stats
+from quantkit.errors import DataError, RuntimeRefusal
+from quantkit.model.backend import Artifact, Backend, Splitting
+from quantkit.model.signature import Sample
+from quantkit.model.work import tensor_sizes
+from quantkit.pipeline.evaluator import RuntimeEvaluator
+from quantkit.quantizer.equalize.splitting import split_stats, splits_for
+from quantkit.quantizer.job import Choices, Job
+from quantkit.quantizer.placement.costs import Costs
+from quantkit.quantizer.planner import Planner
+from quantkit.quantizer.search.budget import Budget, Metric
+from quantkit.quantizer.search.decide import decide
+from quantkit.quantizer.search.repair import repair
+from quantkit.recipe.settings import UnitSettings
+from quantkit.report.measure.timing import made_up_samples
+from quantkit.report.report import Report
+from quantkit.report.verify import verify
+
+_SUSPECT_DB = 10.0  # below this, a wrong kernel is as likely a cause as rounding
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Evidence:
+    """The samples of one run, by their use."""
+
+    fit: Sequence[Sample] = ()
+    judged: Sequence[Sample] = ()
+    judged_on: str = "no samples"
+    warnings: Sequence[str] = ()
+
+
+def plan_and_verify(
+    backend: Backend, job: Job, stats: Stats, evidence: Evidence, metric: Metric | None
+) -> tuple[Artifact, Report]:
+    budget = Budget(min_sqnr=job.recipe.min_sqnr, max_drop=metric.max_drop if metric else None)
+    samples = evidence.fit or evidence.judged
+    if budget and not samples:
+        raise DataError("A budget is checked on samples. Give a dataset or evaluation data.")
+    backend, job, stats = _with_splits(backend, job, stats)
+    planner = Planner(job, stats)
+    costs = Costs(job, stats, tensor_sizes(job.graph, samples[0] if samples else None))
+    evaluator = (
+        RuntimeEvaluator(backend, job.recipe, samples, evidence.judged, metric, costs.in_float()) if samples else None
+    )
+
+    def finish(decided: Choices) -> tuple[Artifact, Report]:
+        decision = decide(planner, costs, evaluator, budget, decided)
+        artifact = evaluator.emit(decision.plan) if evaluator else backend.emit(decision.plan)
+        return artifact, verify(
+            backend,
+            artifact,
+            evidence.judged,
+            judged_on=evidence.judged_on,
+            recipe=job.recipe,
+            target=job.target,
+            plan=decision.plan,
+            stats=stats,
+            warnings=[*evidence.warnings, *decision.warnings],
+            trials=decision.trials,
+        )
+
+    try:
+        artifact, report = finish({})
+    except RuntimeRefusal:
+        made_up = list(made_up_samples(backend.signatures[0], job.recipe.timing_shapes))[:1]
+        return finish(
+            repair(planner, evaluator or RuntimeEvaluator(backend, job.recipe, made_up, (), None, costs.in_float()))
+        )
+    if (
+        evaluator
+        and report.sqnr_db is not None
+        and report.sqnr_db < _SUSPECT_DB
+        and (faulty := repair(planner, evaluator))
+    ):
+        return finish(faulty)
+    return artifact, report
+
+
+def _with_splits(backend: Backend, job: Job, stats: Stats) -> tuple[Backend, Job, Stats]:
+    """The same for the float model with its outlier channels split."""
+    if not (isinstance(backend, Splitting) and (splits := splits_for(job, stats))):
+        return backend, job, stats
+    wider = backend.split(splits)
+    settings = {unit.name: job.settings.get(unit.name, UnitSettings()) for unit in wider.graph.units}
+    return wider, replace(job, graph=wider.graph, settings=settings), split_stats(stats, splits)

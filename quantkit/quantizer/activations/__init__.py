@@ -1,0 +1,1 @@
+"""Chooses the scales and zero points of activations."""

@@ -1,0 +1,208 @@
+"""Chooses the grid of every tensor that a static unit reads or writes."""
+
+import math
+from collections.abc import Hashable, Mapping, MutableMapping
+
+import numpy as np
+
+from quantkit.calibration.ranges import Range, RangeQuery, choose_range
+from quantkit.calibration.stats import Stats
+from quantkit.model.arithmetic import Array, IntType, QParams
+from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.quantizer.equalize.rescaling import Rescaling
+from quantkit.quantizer.job import Choices, Job
+from quantkit.quantizer.partition import connected
+from quantkit.quantizer.placement.modes import SELECTING
+from quantkit.recipe.settings import UnitSettings
+
+_SOFTMAX_REACH = 32.0  # a score this far below the largest has no weight, so lower ones can clip
+# Pixels scaled to -1..1 all lie midway between two steps of the grid that spans them, so they round at random and by
+# the most. On a slightly wider grid the error is smaller, and alike for neighbouring values.
+_OFF_THE_TIES = 1.005
+
+
+class ActivationQParams:
+    """Tensors that a scale rule ties form a family, which has one grid for each type that is asked of it."""
+
+    def __init__(
+        self,
+        job: Job,
+        choices: Choices,
+        stats: Stats,
+        rescaling: Rescaling,
+        importance: Mapping[str, Array],
+        known_ranges: MutableMapping[Hashable, Range],
+    ) -> None:
+        self._job, self._choices, self._stats = job, choices, stats
+        self._rescaling, self._importance, self._known_ranges = rescaling, importance, known_ranges
+        static = [unit for unit in job.graph.units if choices[unit.name].mode is Mode.STATIC]
+        self._port_settings = UnitSettings(ranges=job.recipe.ranges, percentile=job.recipe.percentile)
+        self._anchors = self._find_anchors(static)
+        self._families = connected(job.graph.tensors, map(self._tied, static))
+        self._family_of = {name: index for index, family in enumerate(self._families) for name in family}
+        self._symmetric = {
+            self._family_of[unit.inputs[position]]
+            for unit in static
+            for position in job.kernel(unit).symmetric_inputs
+            if position < len(unit.inputs)
+        }
+        self._spans: dict[tuple[int, IntType, bool], QParams] = {}
+        self._least_scales: dict[tuple[int, int], float] = {}  # by family and bits
+        for unit in static * 2:  # the second round settles families that reach back along a loop
+            self._widen_output(unit)
+
+    def read(self, unit: Unit) -> tuple[QParams, ...]:
+        if self._job.kernel(unit).same_scale and unit.outputs:
+            return self.written(unit)[:1] * len(unit.inputs)
+        if unit.name in self._rescaling.entries:
+            tensor, channel_scales = unit.inputs[0], self._rescaling.entries[unit.name]
+            settings, type = self._job.settings[unit.name], self._job.activation_type(unit)
+            symmetric = self._is_symmetric(settings, type)
+            return (self._spanning(self._range(tensor, channel_scales, settings, type, symmetric), type, symmetric),)
+        needs_symmetry = self._job.kernel(unit).symmetric_inputs
+        all_qparams = [self._for_unit(name, unit) for name in unit.inputs]
+        return tuple(
+            QParams.spanning(qparams.low, qparams.high, qparams.type, symmetric=True)
+            if position in needs_symmetry and qparams.zero_point != qparams.type.middle
+            else qparams
+            for position, qparams in enumerate(all_qparams)
+        )
+
+    def written(self, unit: Unit) -> tuple[QParams, ...]:
+        return tuple(self._for_unit(name, unit) for name in unit.outputs)
+
+    def of_port(self, tensor: str, type: IntType) -> QParams:
+        own = self._job.target.activation_types[0]
+        return self._qparams(tensor, own, self._is_symmetric(self._job.recipe, own)).as_type(type)
+
+    def _for_unit(self, tensor: str, unit: Unit) -> QParams:
+        type = self._job.activation_type(unit)
+        return self._qparams(tensor, type, self._is_symmetric(self._job.settings[unit.name], type))
+
+    def _is_symmetric(self, settings: UnitSettings, type: IntType) -> bool:
+        return settings.symmetric_activations or self._job.target.symmetric_activations or type is IntType.I16
+
+    def _qparams(self, tensor: str, type: IntType, symmetric: bool) -> QParams:
+        index = self._family_of[tensor]
+        family, symmetric = self._families[index], symmetric or index in self._symmetric
+        if (index, type, symmetric) not in self._spans:
+            anchor = next((self._anchors[name] for name in family if name in self._anchors), None)
+            if anchor and anchor.type.bits == type.bits:
+                qparams = anchor.as_type(type)
+            elif anchor:
+                qparams = QParams.spanning(anchor.low, anchor.high, type, symmetric=symmetric)
+            else:
+                ranges = [self._member_range(name, type, symmetric) for name in self._deciding(family)]
+                qparams = self._spanning(
+                    (min(low for low, _ in ranges), max(high for _, high in ranges)), type, symmetric
+                )
+            self._spans[index, type, symmetric] = qparams
+        qparams, least = self._spans[index, type, symmetric], self._least_scales.get((index, type.bits), 0)
+        return (
+            QParams(type=qparams.type, scale=least, zero_point=qparams.zero_point) if least > qparams.scale else qparams
+        )
+
+    def _spanning(self, span: Range, type: IntType, symmetric: bool) -> QParams:
+        low, high = span if any(span) else (0.0, 1.0)  # any grid holds zeros; this one keeps ratios of scales tame
+        if symmetric and low >= 0 and self._job.target.unsigned_if_positive and type.bits == 8:
+            return QParams.spanning(0, high, IntType.U8)
+        return QParams.spanning(low, high, type, symmetric=symmetric)
+
+    def _deciding(self, family: list[str]) -> list[str]:
+        """A tensor that is only selected from may clip wherever the selection would."""
+        graph = self._job.graph
+
+        def decides(name: str) -> bool:
+            readers = graph.readers(name)
+            selected = all(
+                self._choices[unit.name].mode is Mode.STATIC and unit.kind in SELECTING and name in self._tied(unit)
+                for unit in readers
+            )
+            return not (readers and selected) or name in graph.outputs
+
+        return [name for name in family if decides(name)] or family
+
+    def _member_range(self, tensor: str, type: IntType, symmetric: bool) -> Range:
+        graph = self._job.graph
+        if (constant := graph.tensors[tensor].constant) is not None:
+            finite = constant[np.isfinite(constant)]
+            low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+        else:
+            writer = graph.producers.get(tensor)
+            static = (unit for unit in (writer, *graph.readers(tensor)) if unit and self._is_static(unit))
+            settings = next((self._job.settings[unit.name] for unit in static), self._port_settings)
+            channel_scales = self._rescaling.of_output(writer, tensor) if writer else None
+            low, high = self._range(tensor, channel_scales, settings, type, symmetric)
+        if tensor in graph.inputs and low < 0 and math.isclose(-low, high, rel_tol=1e-3):
+            low, high = low * _OFF_THE_TIES, high * _OFF_THE_TIES
+        if any(unit.kind is Kind.SOFTMAX for unit in graph.readers(tensor)) and low < -1e3:
+            low = -high - _SOFTMAX_REACH
+        return low, high
+
+    def _is_static(self, unit: Unit) -> bool:
+        return self._choices[unit.name].mode is Mode.STATIC
+
+    def _range(
+        self, tensor: str, channel_scales: Array | None, settings: UnitSettings, type: IntType, symmetric: bool
+    ) -> Range:
+        if tensor not in self._stats.tensors:  # a port that no sample filled
+            return 0.0, 0.0
+        key = (tensor, None if channel_scales is None else channel_scales.tobytes(), settings, type, symmetric)
+        if key not in self._known_ranges:
+            importance = self._importance.get(tensor)
+            if channel_scales is not None:
+                importance = channel_scales**2 * (1 if importance is None else importance)
+            query = RangeQuery(
+                stats=self._stats.tensors[tensor],
+                levels=type.high - type.low + 1,
+                symmetric=symmetric,
+                percentile=settings.percentile,
+                channel_scales=channel_scales,
+                importance=importance if importance is not None and importance.any() else None,
+            )
+            self._known_ranges[key] = choose_range(settings.ranges, query)
+        return self._known_ranges[key]
+
+    def _find_anchors(self, static: list[Unit]) -> dict[str, QParams]:
+        """The grids that training or a kernel's fixed output dictates, carried through units that keep the scale."""
+        anchors = {name: tensor.qat_qparams for name, tensor in self._job.graph.tensors.items() if tensor.qat_qparams}
+        for unit in static:
+            kernel = self._job.kernel(unit)
+            fixed = kernel.fixed_output_16 if self._job.activation_type(unit) is IntType.I16 else kernel.fixed_output
+            inherited = {anchors.get(name) for name in unit.inputs}
+            if fixed:
+                anchors |= dict.fromkeys(unit.outputs, fixed)
+            elif kernel.same_scale and len(inherited) == 1 and (qparams := inherited.pop()):
+                anchors |= {name: qparams for name in unit.outputs if name not in anchors}
+        return anchors
+
+    def _tied(self, unit: Unit) -> list[str]:
+        """The tensors that share a grid through this unit. An anchored input that is left out gets requantized."""
+        free = [name for name in unit.inputs if name not in self._anchors]
+        if self._job.kernel(unit).same_scale:  # a constant is stored once for each grid, and so ties none together
+            return [*unit.outputs, *(name for name in self._job.activations(unit) if name in free)]
+        if unit.kind is Kind.CONCAT:  # rounding once, on the joint grid, beats rounding twice
+            return [*unit.outputs, *(name for name in free if len(self._job.graph.readers(name)) == 1)]
+        return []
+
+    def _widen_output(self, unit: Unit) -> None:
+        """Keeps the multiplier of a kernel's requantization within what the runtime accepts."""
+        target, bits = self._job.target, self._job.activation_type(unit).bits
+        if unit.kind in (Kind.ADD, Kind.SUB) and (
+            ratio := target.max_add_ratio if bits == 8 else target.max_add_ratio_16
+        ):
+            least = max(qparams.scale for qparams in self.read(unit)) / ratio
+        elif target.max_requantize_ratio and unit.inputs and (unit.weights or unit.kind in (Kind.MUL, Kind.PRODUCT)):
+            least = math.prod(qparams.scale for qparams in self.read(unit)) / target.max_requantize_ratio
+            least *= self._widest_weight_step(unit) if unit.weights else 1
+        else:
+            return
+        for name in unit.outputs:
+            key = (self._family_of[name], bits)
+            self._least_scales[key] = max(self._least_scales.get(key, 0), float(np.float32(least * 1.01)))
+
+    def _widest_weight_step(self, unit: Unit) -> float:
+        assert unit.weights
+        rows = np.abs(unit.weights.read()).max(-1).ravel()
+        channel_scales = self._rescaling.of_output(unit, unit.outputs[0])
+        return float((rows if channel_scales is None else rows / channel_scales).max()) / 64

@@ -1,0 +1,1 @@
+"""Evens out channels before they are rounded: cross-layer equalization, SmoothQuant and outlier channel splitting."""

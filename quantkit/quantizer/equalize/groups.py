@@ -1,0 +1,153 @@
+"""Finds the tensors whose channels can be rescaled together at no cost."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantkit.calibration.ranges import RANGE_METHODS
+from quantkit.calibration.stats import Stats
+from quantkit.model.arithmetic import Array
+from quantkit.model.graph import UNCLAMPED, Kind, Mode, Unit
+from quantkit.quantizer.job import Choices, Job
+from quantkit.quantizer.partition import connected
+
+_LINEAR = (Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE, Kind.MATMUL)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ChannelGroup:
+    """Tensors that one vector of factors divides. Their writers divide by it, and their readers multiply it back."""
+
+    channels: Mapping[str, Array]  # for each tensor, the index of each of its channels in that vector
+    readers: Sequence[Unit]  # those with weights
+
+    @property
+    def size(self) -> int:
+        return 1 + max(int(indices.max()) for indices in self.channels.values())
+
+
+def may_rescale(job: Job, unit: Unit, mode: Mode) -> bool:
+    """Whether the recipe lets the channels around this unit be rescaled."""
+    settings = job.settings[unit.name]
+    if mode is Mode.STATIC and not RANGE_METHODS[settings.ranges].follows_channel_scales:
+        return False
+    return settings.smooth if unit.kind is Kind.MATMUL else settings.equalize
+
+
+def absorbs(job: Job, choices: Choices, unit: Unit, tensor: str) -> bool:
+    """Whether the unit's weights can take in factors on the channels of `tensor`, its input or its output."""
+    mode = choices[unit.name].mode
+    if unit.kind not in _LINEAR or not unit.weights or mode is Mode.FLOAT or not may_rescale(job, unit, mode):
+        return False
+    others = [other for other in job.sharers[unit.weights.key] if other is not unit]
+    # A tied table can undo the factors on its columns after the lookup.
+    undone = tensor in unit.inputs and job.target.writes_channel_scales
+    if unit.weights.qat_scale is not None or not all(undone and other.kind is Kind.EMBEDDING for other in others):
+        return False
+    if any(choices[other.name].mode is Mode.STATIC for other in others):
+        return False
+    if tensor in unit.outputs and not (job.settings[unit.name].per_channel and job.kernel(unit).per_channel):
+        return False
+    info = job.graph.tensors[tensor]
+    same_axis = info.channel_axis == unit.channel_axis or len(info.shape or ()) == 2
+    return same_axis and not info.qat_qparams and info.constant is None
+
+
+def observed_channels(stats: Stats, tensor: str) -> int:
+    """The number of channels that have a histogram each."""
+    seen = stats.tensors.get(tensor)
+    return len(seen.histogram.low) if seen and seen.histogram and seen.finite else 0
+
+
+def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelGroup]:
+    """The groups in which every writer and every reader takes the factors in."""
+    graph = job.graph
+    carried = {unit: inputs for unit in graph.units if (inputs := _carried(job, choices, stats, unit))}
+    ports = {*graph.inputs, *graph.outputs}
+
+    def is_closed(tensor: str) -> bool:
+        writer, info = graph.producers.get(tensor), graph.tensors[tensor]
+        if writer is None or tensor in ports or info.qat_qparams:
+            return False
+        folds = (
+            writer.kind is Kind.NORM and job.target.writes_channel_scales and choices[writer.name].mode is Mode.FLOAT
+        )
+        units = [*graph.readers(tensor), *([] if folds else [writer])]
+        if not all(
+            tensor in (*carried[u], *u.outputs) if u in carried else absorbs(job, choices, u, tensor) for u in units
+        ):
+            return False
+        ranged = any(choices[unit.name].mode is Mode.STATIC or (unit.weights and unit is not writer) for unit in units)
+        return bool(observed_channels(stats, tensor)) or not (ranged or _is_capped(writer))
+
+    for tensors in connected(graph.tensors, ((*inputs, *unit.outputs) for unit, inputs in carried.items())):
+        readers = [unit for tensor in tensors for unit in graph.readers(tensor) if unit.weights]
+        if readers and all(map(is_closed, tensors)):
+            inner = {unit: carried[unit] for name in tensors if (unit := graph.producers[name]) in carried}
+            channels = _number_channels(stats, tensors, inner)
+            widths = [(unit.inputs[0], input_channels(unit)) for unit in readers]
+            widths += [(name, output_channels(unit)) for name in tensors if (unit := graph.producers[name]).weights]
+            if channels and all(len(channels[name]) == width > 1 for name, width in widths):
+                yield ChannelGroup(channels=channels, readers=readers)
+
+
+def input_channels(unit: Unit) -> int:
+    assert unit.weights
+    groups, _, k = unit.weights.shape
+    return groups * k // (int(np.prod(unit.window.size)) if unit.window else 1)
+
+
+def output_channels(unit: Unit) -> int:
+    assert unit.weights
+    return unit.weights.shape[0] * unit.weights.shape[1]
+
+
+def _is_capped(unit: Unit) -> bool:
+    return any(limit != 0 and limit not in UNCLAMPED for limit in unit.clamp)
+
+
+def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
+    """The inputs whose factors come out on the unit's output."""
+    inputs = job.activations(unit)
+    if unit.weights or not (inputs and unit.outputs) or not may_rescale(job, unit, choices[unit.name].mode):
+        return []
+    if unit.mixes_rows_of:
+        return [unit.mixes_rows_of]
+    if unit.keeps_channels or unit.gates_itself:  # a constant summand would have to be divided too; a slope need not
+        return inputs if unit.kind is Kind.LEAKY_RELU or len(inputs) == len(unit.inputs) else []
+    if len({job.graph.tensors[name].channel_axis for name in (*inputs, *unit.outputs)}) > 1:
+        return []
+    counts, joined = [observed_channels(stats, name) for name in unit.inputs], observed_channels(stats, unit.outputs[0])
+    if unit.kind is Kind.MUL:  # as in squeeze-and-excite: the factors pass, and the gate stays as it is
+        gated = [name for name in inputs if not _is_gate(job.graph.producers.get(name))]
+        return gated if len(gated) == 1 and 0 < observed_channels(stats, gated[0]) == joined else []
+    # Only a concatenation along the channels makes their numbers add up.
+    return inputs if unit.kind is Kind.CONCAT and all(counts) and sum(counts) == joined else []
+
+
+def _is_gate(unit: Unit | None) -> bool:
+    return unit is not None and unit.kind in (Kind.SIGMOID, Kind.POINTWISE) and not unit.gates_itself
+
+
+def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit, list[str]]) -> dict[str, Array]:
+    """Gives one index to all channels that must share a factor. Empty if the channels do not line up."""
+    joins = [unit for unit in carried if unit.kind is Kind.CONCAT and not unit.keeps_channels]
+    links = [(*inputs, *unit.outputs) for unit, inputs in carried.items() if unit not in joins]
+    indices, total = dict[str, Array](), 0
+    for alike in connected(tensors, links):
+        counts = {observed_channels(stats, name) for name in alike} - {0}
+        if len(counts) != 1:
+            return {}
+        indices |= dict.fromkeys(alike, np.arange(total, total + max(counts)))
+        total += max(counts)
+    labels, settled = np.arange(total), False
+    while not settled:
+        settled = True
+        for unit in joins:
+            parts, whole = np.concatenate([indices[name] for name in unit.inputs]), indices[unit.outputs[0]]
+            settled &= bool((labels[parts] == labels[whole]).all())
+            np.minimum.at(labels, parts, labels[whole])
+            labels[whole] = labels[parts]
+    labels = np.unique(labels, return_inverse=True)[1]
+    return {name: labels[indices[name]] for name in tensors}

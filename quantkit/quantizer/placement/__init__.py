@@ -1,0 +1,1 @@
+"""Gives each unit its mode, and estimates what the modes cost in time."""

@@ -1,0 +1,73 @@
+"""From statistics to the plan that is kept."""
+
+from dataclasses import dataclass, field
+
+from quantkit.calibration.patches import Patching
+from quantkit.model.fidelity import Trial
+from quantkit.model.graph import Mode
+from quantkit.model.plan import Plan
+from quantkit.quantizer.job import Choices
+from quantkit.quantizer.needs import stats_request
+from quantkit.quantizer.placement.costs import Costs
+from quantkit.quantizer.placement.modes import place
+from quantkit.quantizer.planner import Planner
+from quantkit.quantizer.search.budget import Budget
+from quantkit.quantizer.search.evaluator import Evaluator
+from quantkit.quantizer.search.fastest import speed_up
+from quantkit.quantizer.search.mixed_precision import best_plan
+from quantkit.quantizer.search.per_token import per_token_choices
+from quantkit.quantizer.search.trials import Search
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Decision:
+    plan: Plan
+    trials: list[Trial] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def decide(planner: Planner, costs: Costs, evaluator: Evaluator | None, budget: Budget, decided: Choices) -> Decision:
+    """Without samples there is no `evaluator`. The `decided` choices stand."""
+    job, recipe = planner.job, planner.job.recipe
+    warnings = _missing_statistics(planner)
+    if recipe.placement == "table" and not budget:
+        return Decision(plan=planner.plan(place(job, planner.stats, decided)), warnings=warnings)
+    if evaluator is None:
+        rows = per_token_choices(planner, place(job, planner.stats, decided), costs, thrifty=True)
+        skipped = "the choice of modes by their effect on the outputs" + ", timing the candidates" * (
+            recipe.placement == "measured"
+        )
+        warnings.append(f"Without samples, these steps were skipped: {skipped}, and measuring the error.")
+        return Decision(plan=planner.plan(place(job, planner.stats, {**decided, **rows})), warnings=warnings)
+    search = Search(planner, evaluator, costs, budget)
+    kept = best_plan(search, decided)
+    if shortfall := budget.shortfall(kept.sqnr_db, kept.metric_drop):
+        warnings.append(f"No plan was found within the budget. This one, the nearest, {shortfall}.")
+    elif recipe.placement == "measured":
+        kept = speed_up(search, kept)
+    plan = search.plan(kept.decided)
+    if budget and not any(unit.weights for unit in plan.units.values()):
+        warnings.append("No quantized plan was found within the budget, so all weights stay float.")
+    trials = search.report(kept)
+    return Decision(plan=plan, trials=trials if len(trials) > 1 else [], warnings=warnings)
+
+
+def _missing_statistics(planner: Planner) -> list[str]:
+    """Statistics from another recipe may lack what this one wants."""
+    job, stats = planner.job, planner.stats
+    if not stats.samples:
+        return []
+    requested, choices = stats_request(job).moments, place(job, stats)
+    uninformed = [
+        unit
+        for unit in job.graph.units
+        if unit.weights and unit.inputs and choices[unit.name].mode is not Mode.FLOAT
+        if requested.get(patching := Patching.of(unit))
+        if not (patching.key in stats.moments and stats.moments[patching.key].hessian)
+    ]
+    if not uninformed:
+        return []
+    return [
+        f"The statistics hold no covariances for {len(uninformed)} units, such as {uninformed[0].name!r}, so their"
+        " weights were rounded to the nearest code. Calibrate with the recipe and target that you quantize with."
+    ]

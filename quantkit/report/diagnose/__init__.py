@@ -1,0 +1,1 @@
+"""Explains the measurements: where the error comes from, and what would help."""

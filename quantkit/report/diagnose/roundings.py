@@ -1,0 +1,118 @@
+"""Works out the noise that each rounding of a unit makes by itself, from the float values."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from quantkit.model.arithmetic import Array, IntType, QParams
+from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Unit, Weights
+from quantkit.model.plan import Plan
+from quantkit.report.diagnose.qparams import Rounding, inferred_qparams, spanning
+from quantkit.report.measure.probes import Probe
+
+SUMS = (Kind.ADD, Kind.SUB, Kind.CONCAT)  # their inputs' noise passes at its own size, not in proportion
+_MOVES = (Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.STATE)  # they pass codes on, and round nothing again
+_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
+
+
+class Roundings:
+    """Finds a unit's roundings in the plan, or, for another tool's file, in the values."""
+
+    def __init__(self, graph: Graph, modes: Mapping[str, Mode], probes: Mapping[str, Probe], plan: Plan | None) -> None:
+        self._graph, self._modes, self._probes = graph, modes, probes
+        self._plans, self._channel_scales = (plan.units, plan.channel_scales) if plan else ({}, {})
+        self._written = {name: qparams for unit in graph.units for name, qparams in self._output_qparams(unit)}
+
+    def maker(self, rounding: Rounding | None, unit: Unit) -> Unit:
+        """The unit to blame for one of `unit`'s roundings: a grid belongs to the unit that writes it."""
+        if rounding and rounding.qparams == self._written.get(rounding.tensor):
+            return self._graph.producers[rounding.tensor]
+        return unit
+
+    def own_noise(self, unit: Unit, magnifies: bool) -> Iterator[tuple[Rounding | None, float]]:
+        """The mean square that each rounding adds to the unit's first output. None stands for its weights.
+
+        An input's grid counts where it is written, unless this unit `magnifies` it beyond what shows there.
+        """
+        tensor, output = unit.outputs[0], self._probes[unit.outputs[0]]
+        # A fused Relu wipes out the noise where it gives zero.
+        active = 1.0 if unit.clamp == UNCLAMPED else float(np.mean(output.expected != 0))
+        read = [found for name in dict.fromkeys(unit.inputs) if (found := self._read(unit, name))]
+        for rounding in read:
+            if magnifies or rounding.qparams != self._written.get(rounding.tensor):
+                yield rounding, active * self._passed_on(rounding, unit, output)
+        if unit.weights:
+            yield None, active * self._weight_noise(unit, unit.weights)
+        if (qparams := self._written.get(tensor)) and not (unit.kind in _MOVES and read):
+            channel_scales = self._output_channel_scales(unit)
+            rounding = Rounding(
+                tensor=tensor,
+                stored=output.rescaled(channel_scales, _ZERO),
+                channel_scales=channel_scales,
+                qparams=qparams,
+            )
+            yield rounding, rounding.noise
+
+    def _output_qparams(self, unit: Unit) -> Iterator[tuple[str, QParams]]:
+        if planned := self._plans.get(unit.name):
+            yield from zip(unit.outputs, planned.outputs, strict=False)
+        elif self._modes[unit.name] is Mode.STATIC:
+            for name in unit.outputs:
+                if name in self._probes and (qparams := inferred_qparams(self._probes[name])):
+                    yield name, qparams
+
+    def _read(self, unit: Unit, name: str) -> Rounding | None:
+        planned, mode, found = self._plans.get(unit.name), self._modes[unit.name], self._probes.get(name)
+        if not (found and found.power) or mode is Mode.WEIGHT_ONLY or (planned and planned.token_floor is not None):
+            return None
+        stored, channel_scales = self._stored_input(unit, name)
+        if mode is Mode.DYNAMIC:
+            qparams: QParams | None = spanning(stored.extremes)
+        elif planned:
+            qparams = dict(zip(unit.inputs, planned.inputs, strict=False)).get(name)
+        else:
+            qparams = self._written.get(name) or inferred_qparams(found) or spanning(found.extremes)
+        return Rounding(tensor=name, stored=stored, channel_scales=channel_scales, qparams=qparams) if qparams else None
+
+    def _stored_input(self, unit: Unit, name: str) -> tuple[Probe, Array]:
+        planned, channel_scales = self._plans.get(unit.name), self._channel_scales.get(name, _ONE)
+        if planned and planned.input_channel_scales is not None:
+            channel_scales = channel_scales / planned.input_channel_scales
+        offsets = _ZERO if planned is None or planned.input_offsets is None else planned.input_offsets
+        return self._probes[name].rescaled(channel_scales, offsets), channel_scales
+
+    def _output_channel_scales(self, unit: Unit) -> Array:
+        planned, channel_scales = self._plans.get(unit.name), self._channel_scales.get(unit.outputs[0], _ONE)
+        return (
+            channel_scales
+            if planned is None or planned.output_channel_scales is None
+            else channel_scales * planned.output_channel_scales
+        )
+
+    def _passed_on(self, rounding: Rounding, unit: Unit, output: Probe) -> float:
+        """What an input's rounding becomes in the output. Large weights can bring out the loss of small channels."""
+        if unit.weights:
+            return rounding.stored_noise * gain(unit.weights, rounding.channel_scales)
+        return rounding.noise * (1 if unit.kind in SUMS else output.power / self._probes[rounding.tensor].power)
+
+    def _weight_noise(self, unit: Unit, weights: Weights) -> float:
+        planned, gains = self._plans.get(unit.name), np.square(self._output_channel_scales(unit), dtype=np.float64)
+        if planned and planned.weights:
+            steps = np.square(planned.weights.scale, dtype=np.float64).mean(-1).ravel()
+        else:
+            steps = np.square(np.abs(weights.read()).max(-1).ravel() / IntType.I8_NARROW.high, dtype=np.float64)
+        # An error that is spread evenly over one step has a twelfth of its square.
+        per_weight = float((steps * gains).mean() if gains.size == steps.size else steps.mean() * gains.mean()) / 12
+        if not unit.inputs:
+            return per_weight
+        if unit.inputs[0] not in self._probes:
+            return 0
+        return per_weight * weights.shape[2] * self._stored_input(unit, unit.inputs[0])[0].power
+
+
+def gain(weights: Weights, channel_scales: Array = _ONE) -> float:
+    """By how much the weights multiply the power of white noise in an input that is divided by `channel_scales`."""
+    (groups, out, _), values = weights.shape, weights.read()
+    gains = np.einsum("gok,gok->gk", values, values) / (groups * out)
+    per_channel = np.square(channel_scales).reshape(groups if channel_scales.size > 1 else 1, 1, -1)
+    return float((gains.reshape(groups, -1, per_channel.shape[-1]) * per_channel).sum())

@@ -1,0 +1,88 @@
+"""Traces the outputs' noise back to the roundings that made it, without another run of the model.
+
+Where the error jumps is not where it is made: a unit may only magnify what it was given. So each rounding's own noise
+is worked out from the float values. Its part of the noise measured at its unit's output is the rounding's, and the
+rest is handed back to the unit's inputs.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+from quantkit.model.graph import Graph, Mode, Unit
+from quantkit.model.plan import Plan
+from quantkit.quantizer.noise import GPTQ_NOISE_SHARE
+from quantkit.report.diagnose.qparams import Rounding
+from quantkit.report.diagnose.roundings import SUMS, Roundings, gain
+from quantkit.report.measure.probes import Probe
+
+_LEEWAY = 4  # real noise is not white, and may pass through weights this much better
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    unit: Unit
+    rounding: Rounding | None  # None: the unit's weights
+    share: float  # of the outputs' noise
+
+
+def trace(
+    graph: Graph, modes: Mapping[str, Mode], probes: Mapping[str, Probe], plan: Plan | None, uses_gptq: Set[str]
+) -> list[Source]:
+    """`modes` says how the file has each unit, even where the runtime falls back to float."""
+    roundings = Roundings(graph, modes, probes, plan)
+    relative = _relative_noise(graph, probes)
+    ends = [*graph.outputs, *(name for unit in graph.units if not unit.outputs for name in unit.inputs)]
+    shares = defaultdict(float, _split(1, {name: relative[name] for name in ends}))
+    sources = []
+    for unit in reversed(graph.units):
+        share = sum(shares[name] for name in unit.outputs)
+        output = probes.get(unit.outputs[0]) if share else None
+        passing = {name: relative[name] for name in unit.inputs}
+        if unit.kind in SUMS and all(name in probes for name in unit.inputs):
+            passing = {name: noise * probes[name].power for name, noise in passing.items()}
+        if output and output.power and modes[unit.name] is not Mode.FLOAT:
+            parts = _own_parts(unit, roundings, probes, relative, unit.name in uses_gptq)
+            sources += [Source(roundings.maker(made, unit), made, share * part) for made, part in parts.items()]
+            share *= 1 - sum(parts.values())
+        for name, part in _split(share, passing).items():
+            shares[name] += part
+    return sources
+
+
+def _own_parts(
+    unit: Unit, roundings: Roundings, probes: Mapping[str, Probe], relative: Mapping[str, float], uses_gptq: bool
+) -> dict[Rounding | None, float]:
+    """The part of the noise in the unit's output that each of its roundings makes. The inputs bring the rest."""
+    output = probes[unit.outputs[0]]
+    measured = output.noise or 0
+    in_proportion = max((relative[name] for name in unit.inputs), default=0) * output.power
+    magnifies = unit.weights is not None and measured > _LEEWAY * in_proportion
+    own = dict(roundings.own_noise(unit, magnifies))
+    if unit.weights and uses_gptq:
+        own[None] *= GPTQ_NOISE_SHARE
+    inherited = max(measured - sum(own.values()), 0) if in_proportion else 0
+    if unit.weights and magnifies and inherited and (found := probes.get(unit.inputs[0])):
+        # What the inputs cannot account for, such as a kernel that saturates, stays with this unit.
+        through_weights = relative[unit.inputs[0]] * found.power * gain(unit.weights)
+        inherited = min(inherited, _LEEWAY * max(in_proportion, through_weights))
+    total = sum(own.values()) + inherited
+    return {rounding: noise / total for rounding, noise in own.items() if noise}
+
+
+def _relative_noise(graph: Graph, probes: Mapping[str, Probe]) -> dict[str, float]:
+    """Each tensor's noise over its power. One that was not measured is taken to be like its noisiest input."""
+    relative = dict.fromkeys(graph.tensors, 0.0)
+    for unit in graph.units:
+        for name in unit.outputs:
+            found = probes.get(name)
+            inherited = max((relative[source] for source in unit.inputs), default=0.0)
+            relative[name] = (
+                found.noise / found.power if found and found.power and found.noise is not None else inherited
+            )
+    return relative
+
+
+def _split(share: float, weights: Mapping[str, float]) -> dict[str, float]:
+    total = sum(weights.values())
+    return {name: share * weight / total for name, weight in weights.items() if weight}

@@ -1,0 +1,55 @@
+"""The warnings that verification adds to a report. Each says what is wrong and what to do."""
+
+from collections.abc import Iterator, Sequence
+
+from quantkit.model.graph import Mode
+from quantkit.model.target import Target
+from quantkit.report.facts import FAR_DB, UnitFacts
+from quantkit.report.measure.comparison import Comparison
+from quantkit.report.render.wording import counted, some
+
+
+def about_results(comparison: Comparison, target: Target) -> Iterator[str]:
+    if comparison.broken_outputs:
+        yield (
+            f"The quantized model gives NaN or infinity where the float model does not, in "
+            f"{some(sorted(comparison.broken_outputs))}. Leave the units before them in float."
+        )
+    far = sorted((db, name) for name, db in comparison.outputs.items() if db < FAR_DB)
+    if far:
+        yield (
+            f"The result is far from float: {some([f'{name} has {db:.1f} dB' for db, name in far])}. Check that the "
+            "samples are preprocessed as in production, then try the diagnosis, or set min_sqnr in a recipe."
+        )
+    if comparison.speedup is not None and comparison.speedup < 1:
+        advice = target.advice_if_slow or "The recipe 'fastest' keeps only the integer kernels that pay here."
+        yield f"The result is slower than float on this machine: {comparison.speedup:.2f}x its speed. {advice}"
+
+
+def about_size(shrink: float) -> Iterator[str]:
+    if shrink < 1:
+        yield (
+            f"The result is larger than the float model: {1 / shrink:.2f}x its size. Scales outweigh the savings where "
+            "weights are few, sparse or stored in 16 bits. Keep the float model if size counts."
+        )
+
+
+def about_units(units: Sequence[UnitFacts]) -> Iterator[str]:
+    if saturating := [unit.name for unit in units if unit.saturates]:
+        yield (
+            f"The weights of {_listed(saturating)} can saturate on x86 CPUs without VNNI, where the answers will be "
+            "worse than here. The target onnxruntime prevents it with bounded_pairs = true, the default."
+        )
+    if fallen := [unit.name for unit in units if unit.fell_back]:
+        yield (
+            f"The runtime falls back to float for {_listed(fallen)} that the file has quantized. "
+            'That costs fidelity and gains no speed: give them mode = "float" in a recipe.'
+        )
+    if lost := [unit.name for unit in units if unit.weights and not unit.kernel]:
+        yield f"Could not find {_listed(lost)} in the quantized file, so their mode is not confirmed."
+    if all(unit.mode is Mode.FLOAT and not unit.fell_back for unit in units) and not lost:
+        yield "No unit is quantized. Each unit's reason says why."
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"{counted(len(names), 'unit')} ({some(names)})"

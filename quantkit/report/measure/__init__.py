@@ -1,0 +1,1 @@
+"""Runs the float and the quantized model, and measures their errors and times."""

@@ -1,0 +1,51 @@
+"""Joins what the plan, the runtime and the probes say of each unit."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from quantkit.model.backend import Execution
+from quantkit.model.graph import Graph, Mode
+from quantkit.model.plan import Plan, UnitPlan
+from quantkit.model.work import multiplies
+from quantkit.report.facts import UnitFacts
+from quantkit.report.measure.probes import Probe
+from quantkit.report.overview import unit_facts
+
+
+def describe_units(
+    graph: Graph,
+    plan: Plan | None,
+    executions: Mapping[str, Execution],
+    float_executions: Mapping[str, Execution],
+    probes: Mapping[str, Probe],
+    sizes: Mapping[str, int],
+) -> list[UnitFacts]:
+    sizes = {**sizes, **{name: math.prod(probe.shape) for name, probe in probes.items()}}
+    measured = {name: db for name, probe in probes.items() if (db := probe.sqnr_db) is not None}
+    described = []
+    for unit in graph.units:
+        execution, before = executions.get(unit.name), float_executions.get(unit.name)
+        facts = replace(
+            unit_facts(unit, *_mode_and_reason(plan.units[unit.name] if plan else None, execution)),
+            multiplies=multiplies(unit, sizes),
+            sqnr_db=min((measured[name] for name in unit.outputs if name in measured), default=None),
+            float_seconds=before.seconds if before else None,
+        )
+        if execution:
+            facts = replace(facts, kernel=execution.kernel, seconds=execution.seconds)
+            facts = replace(facts, fell_back=execution.fell_back, saturates=execution.saturates)
+        described.append(facts)
+    return described
+
+
+def _mode_and_reason(planned: UnitPlan | None, execution: Execution | None) -> tuple[Mode, str]:
+    if execution is None:
+        return (planned.mode, planned.reason) if planned else (Mode.FLOAT, "not found in the quantized file")
+    if execution.fell_back:
+        return execution.mode, "the file asks for an integer kernel, but the runtime has none for it"
+    if planned is None:
+        return execution.mode, "the file leaves it in float" if execution.mode is Mode.FLOAT else "as the file asks"
+    if planned.mode is execution.mode:
+        return planned.mode, planned.reason
+    return execution.mode, f"planned as {planned.mode}, and run by the runtime as {execution.mode}"

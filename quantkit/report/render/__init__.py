@@ -1,0 +1,1 @@
+"""Writes a report as text or as one self-contained HTML page."""

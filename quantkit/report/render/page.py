@@ -1,0 +1,46 @@
+"""Fills the page's template. Every value is escaped, so names from a model stay text."""
+
+import html
+from pathlib import Path
+
+from quantkit.model.graph import Mode
+from quantkit.report.facts import Facts
+from quantkit.report.render import plots, wording
+from quantkit.report.render.terminal import printable
+from quantkit.report.render.text import mode_counts
+
+
+def as_page(facts: Facts) -> str:
+    import jinja2  # most runs write no page
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["duration"] = wording.duration
+    modes = [unit.mode for unit in facts.units]
+    return environment.get_template("page.html").render(
+        facts=facts,
+        verdict=wording.verdict(facts),
+        shortfalls=wording.shortfalls(facts),
+        conditions=wording.conditions(facts),
+        mode_counts=mode_counts(modes),
+        modes=[mode for mode in Mode if mode in modes],
+        recipe_lines=wording.recipe_lines(facts),
+        blamed={finding.unit for finding in facts.diagnosis if finding.costs == "fidelity"},
+        error_plot=plots.error_plot(facts.units),
+        time_bars=plots.time_bars(facts.operators),
+        histograms=[plots.histogram(distribution) for distribution in facts.distributions],
+    )
+
+
+def as_frame(facts: Facts) -> str:
+    """The page for a notebook, in a frame that keeps its style and script away from the notebook's."""
+    return (
+        '<iframe title="Quantization report" sandbox="allow-scripts" style="width: 100%; height: 720px; border: 0" '
+        f'srcdoc="{html.escape(as_page(facts))}"></iframe>'
+    )

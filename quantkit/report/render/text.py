@@ -1,0 +1,58 @@
+"""The report as text: short enough to read after every run."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from quantkit.model.fidelity import Trial
+from quantkit.model.graph import Mode
+from quantkit.report.facts import Facts
+from quantkit.report.render.terminal import joined, section, table
+from quantkit.report.render.wording import conditions, counted, recipe_lines, some, verdict
+
+_MOST_ROWS = 8
+
+
+def as_text(facts: Facts) -> str:
+    outputs = sorted(facts.outputs.items(), key=lambda item: item[1]) if len(facts.outputs) > 1 else []
+    in_float = reasons((unit.name, unit.reason) for unit in facts.units if unit.mode is Mode.FLOAT)
+    findings = [line for found in facts.diagnosis for line in (f"{found.unit}: {found.evidence}", f"  {found.cause}")]
+    return joined(
+        [
+            *table([(title, *figure) for title, figure in verdict(facts).items()]),
+            "",
+            f"{mode_counts(unit.mode for unit in facts.units)}, for the target {facts.target}.",
+            conditions(facts),
+            *section("Outputs", _first(table([(name, f"{db:.1f} dB") for name, db in outputs]))),
+            *section("In float", _first(in_float)),
+            *section("Tried", _first(table([_trial(trial) for trial in facts.trials]), 3 * _MOST_ROWS)),
+            *section("Diagnosis", findings),
+            *section("Recipe lines that would change this", recipe_lines(facts)),
+            *section("Notes", facts.notes),
+            *section("Warnings", facts.warnings),
+        ]
+    )
+
+
+def mode_counts(modes: Iterable[Mode]) -> str:
+    counts = Counter(modes)
+    parts = ", ".join(f"{counts[mode]:,} {mode}" for mode in Mode if counts[mode])
+    return counted(counts.total(), "unit") + (f" ({parts})" if parts else "")
+
+
+def reasons(units: Iterable[tuple[str, str]]) -> list[str]:
+    """One line for each reason among (name, reason) pairs, the commonest first."""
+    names = defaultdict(list)
+    for name, reason in units:
+        names[reason].append(name)
+    commonest = sorted(names, key=lambda reason: -len(names[reason]))
+    return [f"{reason.rstrip('.')}: {some(names[reason], 2)}" for reason in commonest]
+
+
+def _first(lines: list[str], most: int = _MOST_ROWS) -> list[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"and {len(lines) - most:,} more in the saved report"]
+
+
+def _trial(trial: Trial) -> list[str]:
+    figures = ((trial.sqnr_db, "{:.1f} dB"), (trial.speedup, "{:.2f}x"), (trial.metric, "metric {:.4g}"))
+    cells = ["" if value is None else form.format(value) for value, form in figures]
+    return [trial.label, *cells, "kept" if trial.kept else ""]
