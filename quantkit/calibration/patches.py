@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from quantkit.model.arithmetic import Array
-from quantkit.model.graph import Unit, Window
+from quantkit.model.graph import Unit, Window, same_pads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +67,7 @@ def _draw_windows(values: Array, window: Window, count: int, rng: np.random.Gene
     places, before = [], []
     for axis, (extent, stride) in enumerate(zip(extents, window.strides, strict=True)):
         span = (window.size[axis] - 1) * window.dilations[axis] + 1
-        same = max((-(-extent // stride) - 1) * stride + span - extent, 0)
-        first, last = window.pads[axis] if window.pads else (same // 2, same - same // 2)
+        first, last = window.pads[axis] if window.pads else same_pads(extent, span, stride)
         places.append(max((extent + first + last - span) // stride + 1, 1))
         before.append(first)
     entry, *origins = np.unravel_index(_pick(batch * math.prod(places), count * batch, rng), (batch, *places))

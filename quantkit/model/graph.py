@@ -92,6 +92,12 @@ class Window:
     pads: tuple[tuple[int, int], ...] | None  # before and after, per axis. None is "same", the odd cell after.
 
 
+def same_pads(size: int, taps: int, stride: int, dilation: int = 1) -> tuple[int, int]:
+    """The cells that SAME padding puts before and after one axis, so that the output has ceil(size / stride)."""
+    total = max(0, (taps - 1) * dilation - (size - 1) % stride)
+    return total // 2, total - total // 2
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Unit:
     """A kernel with its bias and activation, under the user's name for it."""

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantkit.model.arithmetic import IntType, QParams, QuantizedWeights
-from quantkit.quantizer.weights.pairs import PAIR_BOUND, Pairing
+from quantkit.model.pairs import PAIR_BOUND, Pairing
 from quantkit.quantizer.weights.qparams import weight_qparams
 from quantkit.quantizer.weights.rounding import round_gptq, round_nearest
 

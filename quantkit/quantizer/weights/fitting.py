@@ -10,10 +10,10 @@ from quantkit.calibration.moments import Moments
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array, IntType, QuantizedWeights, per_column
 from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.model.pairs import Pairing
 from quantkit.quantizer.equalize.groups import input_channels
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.weights.hessian import Source, hessians, variances
-from quantkit.quantizer.weights.pairs import Pairing
 from quantkit.quantizer.weights.qparams import weight_qparams
 from quantkit.quantizer.weights.rounding import WeightQParams, round_gptq, round_nearest, row_chunks
 

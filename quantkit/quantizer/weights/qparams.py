@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantkit.model.arithmetic import MIN_SCALE, Array, IntType, qparams_for
-from quantkit.quantizer.weights.pairs import Pairing
+from quantkit.model.pairs import Pairing
 from quantkit.quantizer.weights.rounding import WeightQParams, row_chunks
 
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8)  # with 16 codes, clipping a block's largest weight often pays

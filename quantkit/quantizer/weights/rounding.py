@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantkit.model.arithmetic import Array, IntType, per_column
-from quantkit.quantizer.weights.pairs import Pairing, bound_against
+from quantkit.model.pairs import Pairing, bound_against
 
 _STRIDE = 64  # columns whose errors are pushed onward in one matrix product
 _CHUNK = 1 << 20  # weights rounded at once, which bounds the temporary arrays

@@ -41,6 +41,14 @@ class Pairing(Enum):
             least = np.maximum(least, np.abs(sums, out=sums).max(-1, keepdims=True, initial=0) / PAIR_BOUND)
         return least
 
+    def can_saturate(self, codes: Array) -> bool:
+        """Whether any pair of these 8-bit codes, [..., k], is over the bound."""
+        for odd, partner in self.views(codes):
+            sums = np.add(odd, partner, dtype=np.int16)
+            if sums.size and max(int(sums.max()), -int(sums.min())) > PAIR_BOUND:
+                return True
+        return False
+
     def enforce(self, codes: Array) -> None:
         """Pulls back, in place, the pairs that rounding pushed over the bound."""
         for odd, partner in self.views(codes):

@@ -1,0 +1,105 @@
+"""Every tuned number that steers the fidelity or the speed of a result, each with its reason.
+
+These are no settings: users have recipes. `benchmarks/ablation.py` changes one at a time to measure what it is worth.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    # Placement
+
+    # Attention masks add -10,000 or less, and no real score comes near a tenth of that. A value beyond this magnitude
+    # is taken for a mask's sentinel, and sets no scale: beside it all other values would round to zero.
+    mask_sentinel: float = 1e3
+    # Convolutions with under this share of a transformer's multiplications keep float activations. That takes about
+    # 3% more time, and spares the start of the residual stream a rounding.
+    minor_convolution_share: float = 0.02
+
+    # Time, counted in the multiplications of a float matrix product
+
+    pass_cost: float = 4  # of reading or writing one value
+    crossing_cost: float = 16  # of a value between float and integer: a quantizer, and often its channel's scale
+    per_token_passes: float = 4  # over a unit's input and output, to find the tokens' scales and to apply them
+    db_per_doubled_time: float = 14.0  # what the default pays for fidelity: 5% of the time for 1 dB
+
+    # Cross-layer equalization and SmoothQuant
+
+    widest_channel_spread: float = 256  # a channel under 1/256 of the largest is as good as dead, and may wake up
+    # The exponents that are tried. 0.5 shares a channel's size evenly between activations and weights.
+    equalization_strengths: tuple[float, ...] = (0.3, 0.5, 0.7, 0.85)
+    smoothing_strengths: tuple[float, ...] = (0.3, 0.5, 0.6, 0.7, 0.85, 1.0)
+    outlier_strengths: tuple[float, ...] = (0.5, 0.75, 1.0)  # these shrink only the channels above a percentile
+    weight_strengths: tuple[float, ...] = (0.25, 0.5)  # these protect the weights of busy channels, as AWQ does
+    # By how much the noise must fall to pay for one more pass at run time. Beside a matrix product a pass costs least.
+    gain_for_matmul_scales: float = 1.15
+    gain_for_conv_scales: float = 2.0
+    gain_for_centring: float = 1.1
+    # A channel that seldom fires can go far beyond its calibrated peak, so it gets the room of those that looked alike.
+    channel_headroom: bool = True
+
+    # Outlier channel splitting
+
+    most_split_growth: float = 1 / 32  # of the channels, and so of the two layers' time and size
+    gain_for_split: float = 1.25  # by which more copies must shrink the largest channel
+    least_outputs_for_gather: int = 8192  # as a language model's head has; gathering its input then costs under 2%
+
+    # Activations
+
+    clipping_weight: float = 2.0  # rare large values matter more to a network than their squared error says
+    weigh_ranges_by_readers: bool = True  # an error in a channel costs as much as the weights that read it are large
+    narrow_ranges: bool = True  # a tensor clips where its readers cannot tell, which makes its step finer
+    sigmoid_reach: float = 10.0  # beyond these, the function moves by less than a thousandth
+    tanh_reach: float = 4.0
+    softmax_reach: float = 32.0  # a score this far below the largest has no weight, so lower ones can clip
+    # Pixels scaled to -1..1 all lie midway between two steps of the range that spans them, so they round at random
+    # and by the most. In a slightly wider range the error is smaller, and alike for neighbouring values.
+    symmetric_input_margin: float = 1.005
+    gain_for_per_token: float = 1.5  # the prediction of noise is too rough to trust a smaller gain
+    # A token is never scaled up by more than this against the typical one, so a flat one cannot set the shared range.
+    token_floor: float = 0.25
+
+    # Weights
+
+    widest_hessian: int = 3072  # columns; GPTQ's time grows with their cube, so wider ones keep diagonal blocks
+    hessian_bytes: int = 1 << 30  # for all units together; past it, the blocks get narrower
+    damping: float = 0.01  # of the Hessian's mean diagonal, as in GPTQ's paper
+    # Few patches for many columns show directions that are only chance, so damping grows with columns over patches:
+    damping_per_shortfall: float = 0.03  # as a share of the mean diagonal
+    own_damping_per_shortfall: float = 0.3  # and as a share of each column's own entry
+    lookup_damping: float = 0.25  # of the median diagonal, for a tied table: its lookups feel every error alike
+    block_shrinks: tuple[float, ...] = (1.0, 0.95, 0.9, 0.85, 0.8)  # with 16 codes, clipping a block often pays
+    # Of a tensor's channels, padded with zeros: the fast kernels are two to three times as fast as the general ones.
+    most_channel_growth: float = 2.0
+    fold_stems: bool = True  # a first convolution reads several pixels as one, which fills the fast kernel's lanes
+
+    # The prediction of noise
+
+    gptq_noise_share: float = 0.4  # of the weights' rounding noise, what GPTQ leaves
+    lookup_noise_share: float = 0.1  # how much a tied table's errors count in its lookups, against the output layer
+    paired_step: float = 1.25  # how much bounded pairs widen the step of weights
+
+    # Mixed precision
+
+    floor_db: float = 17.0  # any time is spent to reach this: 15 dB, and a margin for judging on few samples
+    enough_db: float = 40.0  # and none beyond this, where the answers are float's for any task
+    most_time_for_bargains: float = 1.25  # times the plan's time, between the two
+    clear_gain_db: float = 2.0  # a smaller difference is not worth a search
+    most_float_weights: float = 1 / 20  # of all weights, without a budget: the file grows by 15% at most
+    first_stretches: int = 8  # into which the model is cut to find where the error comes from
+    most_probes: int = 24  # whatever the depth, so that time stays proportional to the model
+
+    # The recipe `fastest`
+
+    clearly_faster: float = 1.02  # timing in turns is about this steady
+    spare_db: float = 1.0  # what speed may cost where the recipe states no budget
+
+    # Kernels that the runtime gets wrong
+
+    suspect_db: float = 10.0  # below this, a wrong kernel is as likely a cause as rounding
+    wrong_kernel_db: float = 10.0  # sound fusions differ from the plain graph by a step, and so are about as faithful
+    harmless_db: float = 30.0  # above this, a result is good whatever the plain graph gives
+
+
+TUNING = Tuning()
