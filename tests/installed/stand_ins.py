@@ -1,0 +1,32 @@
+"""Tiny stand-ins for the files that the README's examples name. A new name there needs a line here."""
+
+import numpy as np
+from PIL import Image
+
+from tests.cli.small_models import images, save_classifier, save_language_model
+from tests.data.spooling import write_tokenizer
+
+WORDS = ["good", "bad", "long", "short", "film", "book"]
+# What the README's Python examples take as given.
+PYTHON_PRELUDE = "import numpy\nsamples = list(numpy.load('samples.npy'))\n"
+
+
+def write_stand_ins(folder):
+    save_classifier(folder / "model.onnx")
+    save_classifier(folder / "resnet50.onnx")
+    save_language_model(folder / "distilbert.onnx")
+    np.save(folder / "samples.npy", images())
+    write_photos(folder / "photos")
+    write_sentences(folder / "sentences.txt")
+    write_tokenizer(folder / "tokenizer.json", WORDS)
+
+
+def write_photos(folder):
+    folder.mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (24, 12, 16, 3), np.uint8)):
+        Image.fromarray(pixels).save(folder / f"{number}.jpg")
+
+
+def write_sentences(path):
+    sentences = np.random.default_rng(0).choice(WORDS, (24, 5))
+    path.write_text("\n".join(" ".join(words) for words in sentences), "utf-8")

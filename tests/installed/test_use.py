@@ -1,0 +1,91 @@
+"""Runs the README's ONNX examples, the recipes and the reports from the installed wheel."""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import onnx
+import pytest
+
+from tests.installed.packaging import ROOT, tracked_files
+from tests.installed.stand_ins import PYTHON_PRELUDE
+
+EXTRA_OF_FLAG = {"--tokenizer": "text", "--sample-rate": "audio"}
+PRESETS = [Path(name).stem for name in tracked_files("quantkit/recipe/presets")]
+QUANTIZE = ["quantkit", "quantize", "model.onnx", "--data", "samples.npy", "-o", "int8.onnx"]
+
+
+def readme_blocks(*languages):
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    return [code for language, code in blocks if language in languages]
+
+
+def readme_onnx_commands():
+    lines = "".join(readme_blocks("", "sh", "bash")).replace("\\\n", " ").splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("quantkit ")]
+    return [words for words in commands if any(word.endswith(".onnx") for word in words)]
+
+
+def assert_is_quantized(path):
+    weights = onnx.load(path).graph.initializer
+    assert any(tensor.data_type != onnx.TensorProto.FLOAT and len(tensor.dims) > 1 for tensor in weights)
+
+
+def assert_is_whole_page(path):
+    page = path.read_text("utf-8")
+    for part in ("page.css", "page.js"):
+        longest_line = max((ROOT / "quantkit/report/render" / part).read_text("utf-8").splitlines(), key=len)
+        assert longest_line in page
+
+
+def test_the_examples_are_found():
+    """With none found, pytest would skip their tests and pass."""
+    flags = {word for command in readme_onnx_commands() for word in command}
+    assert {"--normalize", "--tokenizer", "--report"} <= flags
+    assert readme_blocks("python")
+    assert "default" in PRESETS
+
+
+@pytest.mark.parametrize("command", readme_onnx_commands(), ids=" ".join)
+def test_a_command_of_the_readme(installed, folder, command):
+    extras = [extra for flag, extra in EXTRA_OF_FLAG.items() if flag in command]
+    if extras:
+        refusal = installed().run(*command, folder=folder, status=2).stderr
+        assert f'pip install ".[{extras[0]}]"' in refusal
+        assert "Traceback" not in refusal
+    before = set(folder.iterdir())
+    installed(*extras).run(*command, folder=folder)
+    written = {path.name for path in set(folder.iterdir()) - before}
+    assert written == {command[at + 1] for at, word in enumerate(command) if word in ("-o", "--output", "--report")}
+    for name in written:
+        if name.endswith(".onnx"):
+            assert_is_quantized(folder / name)
+        if name.endswith(".html"):
+            assert_is_whole_page(folder / name)
+
+
+@pytest.mark.parametrize("code", readme_blocks("python"), ids=lambda code: code.splitlines()[-1])
+def test_a_python_example_of_the_readme(installed, folder, code):
+    printed = installed().run("python", "-c", PYTHON_PRELUDE + code, folder=folder).stdout
+    if "print(result.report)" in code:
+        assert "Fidelity" in printed
+    for name in re.findall(r'\.save\("(.+\.onnx)"\)', code):
+        assert_is_quantized(folder / name)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset(installed, folder, preset):
+    installed().run(*QUANTIZE, "--recipe", preset, folder=folder)
+    onnx.checker.check_model(folder / "int8.onnx")
+    if preset != "fastest":  # which may find that float is the quickest
+        assert_is_quantized(folder / "int8.onnx")
+
+
+def test_a_recipe_file_and_the_json_report(installed, folder):
+    shutil.copy(ROOT / "recipes/keep_float.toml", folder)
+    installed().run(*QUANTIZE, "--recipe", "keep_float.toml", "--report", "report.json", folder=folder)
+    report = json.loads((folder / "report.json").read_bytes())
+    modes = {unit["name"]: unit["mode"] for unit in report["units"]}
+    assert (modes["stem"], modes["head"]) == ("float", "weight_only")
