@@ -24,6 +24,7 @@ DEEP_KEY = re.compile(rf"(?:^|[{{,\[])[ \t]*+(?:{KEY_PART}[ \t]*+\.[ \t]*+){{32}
 def read_table(path: Path, version: int, where: str, error: type[QuantkitError]) -> dict[str, Any]:
     """The file's keys, without `version`. A file that states no version is of version 1."""
     text = ""
+    not_utf8 = f"{where} is not UTF-8 text. Save it as UTF-8."
     try:
         if path.exists() and not path.is_file():
             raise error(f"{where} is not a plain file. Check the path.")
@@ -32,13 +33,15 @@ def read_table(path: Path, version: int, where: str, error: type[QuantkitError])
         if len(content) > MAX_BYTES:
             raise error(f"{where} is larger than {MAX_BYTES // 2**20} MiB. Is it the right file?")
         text = content.decode("utf-8-sig")
+        if "\0" in text:  # valid UTF-8, but no text holds it
+            raise error(not_utf8)
         if DEEP_KEY.search(text):
             raise RecursionError
         table = tomllib.loads(text)
     except OSError as cause:
         raise error(f"{where} cannot be read: {cause.strerror}. Check the path.") from cause
     except UnicodeDecodeError as cause:
-        raise error(f"{where} is not UTF-8 text. Save it as UTF-8.") from cause
+        raise error(not_utf8) from cause
     except RecursionError as cause:
         raise error(f"{where} is nested too deeply. Is it the right file?") from cause
     except ValueError as cause:
@@ -71,7 +74,8 @@ def convert_table(
         try:
             values[key] = msgspec.convert(value, types[key])
         except msgspec.ValidationError as cause:
-            if choices := _choices(types[key]):
+            choices = _choices(types[key])
+            if choices:
                 hint = did_you_mean(value, choices) if isinstance(value, str) else ""
                 raise error(f"{where}: {key} cannot be {value!r}.{hint} It takes: {', '.join(choices)}.") from cause
             raise error(f"{where}: {key} cannot be {value!r}. {cause}.") from cause

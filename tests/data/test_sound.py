@@ -52,10 +52,19 @@ def test_the_rate_is_never_guessed_silently(tmp_path):
 def test_a_damaged_recording_is_named(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", tone(16000), 16000)
     whole = path.read_bytes()
-    for content in (whole[:1000], whole[:44], whole[:20], b""):
+    for content in (whole[:44], whole[:20], b""):
         path.write_bytes(content)
         with pytest.raises(DataError, match=r"a\.wav is damaged"):
             spooled(tmp_path, OPEN, normalize="signed")
+
+
+def test_a_wav_file_that_ends_early_gives_the_sound_that_it_holds(tmp_path):
+    path = tmp_path / "a.wav"
+    soundfile.write(path, tone(16000), 16000, "PCM_16")
+    (whole,) = column(tmp_path, OPEN, normalize="signed")
+    path.write_bytes(path.read_bytes()[: 44 + 2 * 500 + 1])  # the header, 500 frames and half of the next
+    (start,) = column(tmp_path, OPEN, normalize="signed")
+    np.testing.assert_array_equal(start, whole[:, :500])
 
 
 @pytest.mark.parametrize("rate", [1, 2**31 - 1])

@@ -54,8 +54,6 @@ def test_columns_by_name_by_number_and_in_pairs(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "café".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "cafe".encode("utf-16-le"), "UTF-16"),
         pytest.param("a.txt", b"a" * (MAX_LINE + 1), "a line of over", id="endless line"),
         ("a.csv", "id,body\n1,good\n", r"no column.*'body'.*--column"),
         ("a.csv", "body,sort\ngood,review\nbad,blog\n", r"no column.*'body'"),
@@ -74,6 +72,28 @@ def test_columns_by_name_by_number_and_in_pairs(tmp_path):
 def test_a_damaged_or_ambiguous_file_is_named_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(DataError, match=f"{name}.*{message}"):
         texts(write(tmp_path, name, content))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.tsv", "a.jsonl"])
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [
+        ("latin-1", "café"),
+        ("cp1251", "привет"),
+        ("utf-16", "cafe"),  # with a byte order mark
+        ("utf-16-le", "café"),
+        # Without a mark, these bytes are valid UTF-8.
+        ("utf-16-le", "cafe"),
+        ("utf-16-be", "cafe"),
+        ("utf-16-le", "привет"),
+        ("utf-32-le", "cafe"),
+    ],
+)
+def test_another_encoding_is_refused_with_the_way_to_save_it(tmp_path, name, encoding, word):
+    content = f'"text"\n"{word}"\n'
+    assert word in texts(write(tmp_path, name, content))[-1][0]
+    with pytest.raises(DataError, match=f"{name} is not UTF-8 text. Save it as UTF-8"):
+        texts(write(tmp_path, name, content.encode(encoding)))
 
 
 def test_a_pair_fills_ids_mask_and_types(tmp_path, tokenizer):

@@ -102,6 +102,8 @@ def test_a_file_saved_on_windows(tmp_path):
         pytest.param("block_size = " + "9" * 5000, "not valid TOML", id="endless number"),
         pytest.param("#" * 2**23, "larger than 4 MiB", id="huge"),
         (b"mode = '\xff'", "not UTF-8"),
+        ("version = 1".encode("utf-16"), "Save it as UTF-8"),
+        ("version = 1".encode("utf-16-le"), "Save it as UTF-8"),
     ],
 )
 def test_a_wrong_file(tmp_path, text, message):

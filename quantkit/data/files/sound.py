@@ -1,6 +1,5 @@
 """Turns recordings into the input of a model that takes a waveform."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,13 +14,13 @@ from quantkit.model.signature import Port
 DEFAULT_SECONDS = 30
 MAX_VALUES = 2**28  # read from one file, over all its channels
 FULL_SCALE = 2**15
-# libsndfile reads a cut file without an error, and notes it in its log. Recorders that stream claim 2 GiB or more.
-CUT_SHORT = re.compile(r"^data : (\d{1,9}) \(should be \d+\)", re.MULTILINE)
 
 
 class SoundReader:
     def __init__(self, port: Port, masks: Sequence[Port], settings: CalibrationSet, warn: Warn) -> None:
-        self._port, self._masks, self._warn = port, masks, warn
+        self._port = port
+        self._masks = masks
+        self._warn = warn
         self._rate = settings.sample_rate
         self._resamples = settings.sample_rate is not None
         self._axes, stated = _axes(port)
@@ -60,14 +59,14 @@ class SoundReader:
                 rate = self._rate_for(path, file.samplerate)
                 length = self._length or DEFAULT_SECONDS * rate
                 frames = min(file.frames, -(-length * file.samplerate // rate))
-                if not 0 < frames * file.channels <= MAX_VALUES or CUT_SHORT.search(file.extra_info):
-                    raise ValueError("it is empty, cut short or too large")
+                if not 0 < frames * file.channels <= MAX_VALUES:
+                    raise ValueError("it is empty or too large")
                 if frames < file.frames:
                     self._warn(f"Only the first {length / rate:g} s of longer recordings were taken.")
                 wave = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
-                return np.asarray(soxr.resample(wave, file.samplerate, rate) if rate != file.samplerate else wave)[
-                    :length
-                ]
+                if rate != file.samplerate:
+                    wave = soxr.resample(wave, file.samplerate, rate)
+                return np.asarray(wave)[:length]
         except (RuntimeError, ValueError) as error:
             raise DataError(
                 f"{path} is damaged, or is not a recording that can be read ({error}). Remove it."
@@ -88,7 +87,7 @@ class SoundReader:
 def _axes(port: Port) -> tuple[tuple[int, ...], int | None]:
     """The shape of one sample with -1 for time, and the length that the model states."""
     shape = (None, None) if port.shape is None else port.shape
-    batch = (1,) * (len(shape) > 1)
+    batch = (1,) if len(shape) > 1 else ()
     rest = shape[len(batch) :]
     timed = [size for size in rest if size != 1]
     if len(timed) != 1:

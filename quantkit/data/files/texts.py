@@ -20,7 +20,7 @@ MAX_TITLE_LINES = 50
 
 def read_texts(path: Path, column: Columns) -> Iterator[tuple[int, Text]]:
     """Each text with its line number. Empty ones are left out."""
-    wanted = () if column is None else column if isinstance(column, tuple) else (column,)
+    wanted = _as_tuple(column)
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
         texts = _json_texts(path, wanted)
@@ -29,11 +29,19 @@ def read_texts(path: Path, column: Columns) -> Iterator[tuple[int, Text]]:
     else:
         texts = _table_texts(path, wanted)
     for number, text in texts:
-        if any(stripped := tuple(part.strip() for part in text)):
+        stripped = tuple(part.strip() for part in text)
+        if any(stripped):
             yield number, stripped
 
 
+def _as_tuple(column: Columns) -> tuple[int | str, ...]:
+    if column is None:
+        return ()
+    return column if isinstance(column, tuple) else (column,)
+
+
 def _lines(path: Path) -> Generator[str, None, None]:
+    not_utf8 = f"{path} is not UTF-8 text. Save it as UTF-8."
     try:
         with path.open(encoding="utf-8-sig") as file:
             while line := file.readline(MAX_LINE + 1):
@@ -41,11 +49,11 @@ def _lines(path: Path) -> Generator[str, None, None]:
                     raise DataError(
                         f"{path} has a line of over {MAX_LINE:,} characters. Put each text on its own line."
                     )
-                if "\0" in line:
-                    raise DataError(f"{path} holds NUL characters, so it is UTF-16 or not text. Save it as UTF-8.")
+                if "\0" in line:  # valid UTF-8, but no text holds it
+                    raise DataError(not_utf8)
                 yield line
     except UnicodeError as error:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise DataError(not_utf8) from error
 
 
 def _json_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int, Text]]:
@@ -63,7 +71,8 @@ def _json_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int, 
             continue
         if not isinstance(record, dict):
             raise DataError(f"{where} is not a JSON object or string. Put one on each line, with no array around them.")
-        names, values = list(record), list(record.values())
+        names = list(record)
+        values = list(record.values())
         places = _places(names, keys or wanted, where)
         if places is None:
             raise _no_column(where, names, keys or wanted)
@@ -81,6 +90,8 @@ def _table_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int,
     lines = itertools.islice(_lines(path), skip, None)
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     rows = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=width > 1, strict=True)
+    # A row may leave out its last cells, but in a table of several columns a lone cell is no row.
+    fewest_cells = max(max(places) + 1, min(width, 2))
     try:
         for cells in rows:
             number = skip + rows.line_num
@@ -88,7 +99,7 @@ def _table_texts(path: Path, wanted: Sequence[int | str]) -> Iterator[tuple[int,
                 continue
             if width == 1:  # a lone column needs no quotes around its commas
                 cells = [separator.join(cells)]
-            if len(cells) <= max(*places, width > 1) or _filled(cells[width:]):
+            if len(cells) < fewest_cells or _filled(cells[width:]):
                 raise DataError(
                     f"{path}, line {number} does not have the first row's {width} cells, but {len(cells)}. "
                     f"Put quotes around a text that holds {separator!r}, and remove lines that are not rows."
@@ -102,8 +113,10 @@ def _find_header(path: Path, wanted: Sequence[int | str]) -> tuple[int, str, int
     """The lines to skip, the separator, the number of columns, and the places of the wanted ones."""
     with closing(_lines(path)) as lines:
         top = list(itertools.islice(lines, MAX_TITLE_LINES))
-    headless = bool(wanted) and all(isinstance(column, int) for column in wanted)
-    separators = ("\t" if path.suffix.lower() != ".csv" else ",") + ("" if headless else SEPARATORS)
+    headless = len(wanted) > 0 and all(isinstance(column, int) for column in wanted)
+    separators = "," if path.suffix.lower() == ".csv" else "\t"
+    if not headless:
+        separators += SEPARATORS
     first: list[str] = []
     widest = dict.fromkeys(separators, 0)
     for number, line in enumerate(top, 1):
@@ -115,15 +128,19 @@ def _find_header(path: Path, wanted: Sequence[int | str]) -> tuple[int, str, int
             # Below a line of as many cells, a cell that says "review" is data and no heading.
             is_row = 1 < _filled(cells) <= widest[separator]
             widest[separator] = max(widest[separator], _filled(cells))
-            if (wanted or not is_row) and (places := _places(cells, wanted, f"{path}, line {number}")) is not None:
-                return number - headless, separator, len(cells), places
+            if is_row and not wanted:
+                continue
+            places = _places(cells, wanted, f"{path}, line {number}")
+            if places is not None:
+                skip = number - 1 if headless else number
+                return skip, separator, len(cells), places
         if headless:
             break
     raise _no_column(str(path), first, wanted)
 
 
 def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+    return sum(1 for cell in cells if cell.strip())
 
 
 def _tabs_are_quoted(path: Path, skip: int) -> bool:
@@ -131,7 +148,8 @@ def _tabs_are_quoted(path: Path, skip: int) -> bool:
     try:
         with closing(_lines(path)) as lines:
             rows = csv.reader(itertools.islice(lines, skip, None), delimiter="\t", skipinitialspace=True, strict=True)
-            return not any("\t" in cell and "\n" in cell for cells in rows for cell in cells)
+            cells = itertools.chain.from_iterable(rows)
+            return not any("\t" in cell and "\n" in cell for cell in cells)
     except csv.Error:
         return False
 
