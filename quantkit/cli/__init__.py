@@ -10,7 +10,9 @@ from quantkit.cli.console import hushed, interruptible, say
 from quantkit.cli.parser import build_parser
 from quantkit.errors import QuantkitError
 
-FELL_SHORT, USER_ERROR, INTERRUPTED = 1, 2, 130
+FELL_SHORT = 1
+USER_ERROR = 2
+INTERRUPTED = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -85,8 +85,10 @@ def _model(options: Namespace) -> ModelSource:
 
 
 def _data(path: Path | None, options: Namespace) -> DataPath | None:
-    flags = {flag: value for flag in DATA_FLAGS if (value := getattr(options, flag)) is not None}
-    return None if path is None else DataPath(path=path, flags=flags)
+    if path is None:
+        return None
+    flags = {flag: getattr(options, flag) for flag in DATA_FLAGS if getattr(options, flag) is not None}
+    return DataPath(path=path, flags=flags)
 
 
 def _judge(report: Report, options: Namespace) -> Outcome:
@@ -96,22 +98,23 @@ def _judge(report: Report, options: Namespace) -> Outcome:
         ("The SQNR", report.sqnr_db, " dB", "--min-sqnr", options.min_sqnr),
         ("The speed-up", report.speedup, "x", "--min-speedup", options.min_speedup),
     )
-    shortfalls = [
-        f"{figure} {'was not measured' if found is None else f'is {found:.2f}{unit}'}, and {flag} asks for {bar:g}."
-        for figure, found, unit, flag, bar in bars
-        if bar is not None and not (found is not None and found >= bar)
-    ]
+    shortfalls = []
+    for figure, found, unit, flag, bar in bars:
+        if bar is None or (found is not None and found >= bar):
+            continue
+        result = "was not measured" if found is None else f"is {found:.2f}{unit}"
+        shortfalls.append(f"{figure} {result}, and {flag} asks for {bar:g}.")
     if options.quiet:
         return Outcome(warnings=report.warnings, shortfalls=shortfalls)
     return Outcome(text=str(report), shortfalls=shortfalls)
 
 
 def _check_outputs(options: Namespace) -> None:
-    given = [value for name in READ_PATHS if (value := getattr(options, name, None))]
-    taken = [Path(path) for value in given for path in (value if isinstance(value, list) else [value])]
+    taken = _paths_to_read(options)
     models = [getattr(options, name) for name in ("model", "quantized") if hasattr(options, name)]
     for name, check in (("output", check_writable), ("report", check_report_path)):
-        if (path := getattr(options, name, None)) is None:
+        path = getattr(options, name, None)
+        if path is None:
             continue
         for other in taken:
             if _lies_in(other, path):
@@ -123,6 +126,17 @@ def _check_outputs(options: Namespace) -> None:
                 raise OutputError(f"{path} lies inside the model {model}. Choose a place outside it.")
         check(path)
         taken.append(path)
+
+
+def _paths_to_read(options: Namespace) -> list[Path]:
+    paths: list[Path] = []
+    for name in READ_PATHS:
+        value = getattr(options, name, None)
+        if isinstance(value, list):
+            paths.extend(map(Path, value))
+        elif value:
+            paths.append(Path(value))
+    return paths
 
 
 def _lies_in(inner: Path, outer: Path) -> bool:

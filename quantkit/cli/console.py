@@ -45,5 +45,6 @@ def interruptible() -> Iterator[None]:
     """Treats a request to terminate as Ctrl-C, so that temporary files are removed."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, previous)
         yield

@@ -126,7 +126,8 @@ def _path(text: str) -> Path:
 
 def _number(text: str) -> float:
     try:
-        if math.isfinite(number := float(text)):
+        number = float(text)
+        if math.isfinite(number):
             return number
     except ValueError:
         pass

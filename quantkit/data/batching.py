@@ -52,7 +52,8 @@ class Batcher:
 
     def finish(self) -> Iterator[Feeds]:
         """Fills the last fixed batch by repeating its rows, so that no sample is lost."""
-        if rows := self._waiting:
+        rows = self._waiting
+        if rows:
             self._waiting = [rows[index % len(rows)] for index in range(self._size)]
             yield self._join("The last batch")
 
@@ -69,8 +70,10 @@ class Batcher:
         heights = {len(array) if array.ndim else None for array in arrays.values()}
         for name, array in arrays.items():
             shape = _shape(self._ports[name])
-            is_whole = shape is not None and array.ndim == len(shape) and shape[:1] != (None,) and _fits(array, shape)
-            if is_whole or (shape is not None and (array.ndim < len(shape) or self._is_one_signal(array, shape))):
+            if shape is None:
+                continue
+            is_whole = shape[:1] != (None,) and _fits(array, shape)
+            if is_whole or array.ndim < len(shape) or self._is_one_signal(array, shape):
                 return None
         return heights.pop() if len(heights) == 1 else None
 
@@ -80,7 +83,8 @@ class Batcher:
     def fit(self, arrays: Feeds, origin: str) -> Iterator[Feeds]:
         feeds = {}
         for name, array in arrays.items():
-            port, where = self._ports[name], _where(origin, name)
+            port = self._ports[name]
+            where = _where(origin, name)
             shape = _shape(port)
             given = cast(array, port, where, self._warn)
             feeds[name] = given[None] if shape and given.ndim == len(shape) - 1 else given
@@ -93,7 +97,8 @@ class Batcher:
         shapes = [_shape(self._ports[name]) or () for name in feeds]
         sizes = {shape[0] if len(shape) > 1 else None for shape in shapes}
         heights = {array.shape[:1] for array in feeds.values()}
-        if len(sizes) > 1 or len(heights) > 1 or not (size := sizes.pop()):
+        size = sizes.pop() if len(sizes) == 1 else None
+        if not size or len(heights) > 1:
             raise _shape_error(_where(origin, misfits[0]), arrays[misfits[0]], _shape(self._ports[misfits[0]]) or ())
         if size > MAX_BATCH:
             raise DataError(f"The model takes batches of {size:,}, and {origin} is not one. Give whole batches.")
@@ -104,7 +109,8 @@ class Batcher:
                 yield self._join(origin)
 
     def _join(self, origin: str) -> Feeds:
-        rows, self._waiting = self._waiting, []
+        rows = self._waiting
+        self._waiting = []
         if len({_layout(row) for row in rows}) > 1:
             raise DataError(
                 f"{origin}: the model takes batches of {self._size}, and samples of different shapes cannot be "

@@ -31,7 +31,7 @@ def cast(array: Array, port: Port, where: str, warn: Warn) -> Array:
     if array.dtype == object and array.size:  # as pandas gives for columns of mixed types
         array = as_array(array.tolist(), where)
     if array.dtype.kind in TEXT_KINDS or not np.can_cast(array.dtype, np.result_type(port.dtype, np.longdouble)):
-        found = "text" if array.dtype.kind in "SUT" else type(array.flat[0]).__name__ if array.size else array.dtype
+        found = _name_of_content(array)
         raise DataError(f"{where} holds {found}, and the model takes {port.dtype} numbers. Preprocess it first.")
     if not np.isfinite(array).all():
         raise DataError(f"{where} holds {'NaN' if np.isnan(array).any() else 'inf'}. Mend or drop that sample.")
@@ -51,6 +51,12 @@ def cast(array: Array, port: Port, where: str, warn: Warn) -> Array:
             "If the model expects normalized values, normalize them first."
         )
     return result
+
+
+def _name_of_content(array: Array) -> str:
+    if array.dtype.kind in "SUT":
+        return "text"
+    return type(array.flat[0]).__name__ if array.size else str(array.dtype)
 
 
 def _as_text(array: Array, where: str) -> Array:

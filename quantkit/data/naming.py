@@ -47,8 +47,9 @@ def _by_position(values: Sequence[Any], ports: Sequence[Port], origin: str, warn
     if len(values) == len(ports) and len(values) > len(needed) + MAX_EXTRAS:
         needed = list(ports)
     if not len(needed) <= len(values) <= len(needed) + MAX_EXTRAS:
+        noun = "value" if len(values) == 1 else "values"
         raise DataError(
-            f"{origin} holds {len(values)} value{'s' * (len(values) != 1)}, and the model takes {len(needed)}: "
+            f"{origin} holds {len(values)} {noun}, and the model takes {len(needed)}: "
             f"{show_ports(needed)}. Give a dict by input name, or a tuple in this order."
         )
     extras = values[len(needed) :]
@@ -60,11 +61,14 @@ def _by_position(values: Sequence[Any], ports: Sequence[Port], origin: str, warn
 
 
 def _by_name(values: Mapping[Any, Any], ports: Sequence[Port], origin: str, warn: Warn) -> dict[str, Any]:
-    names = {alias: port.name for port in ports for alias in port.aliases} | {port.name: port.name for port in ports}
+    names: dict[str, str] = {}
+    for port in ports:
+        names |= dict.fromkeys(port.aliases, port.name)
+    names |= {port.name: port.name for port in ports}  # an input's own name wins over another's alias
     found = {names[key]: value for key, value in values.items() if key in names}
-    if len(found) < sum(key in names for key in values):
-        raise DataError(f"{origin} gives one input twice, under two of its names: {list(values)}. Keep one.")
     unknown = [key for key in values if key not in names]
+    if len(found) + len(unknown) < len(values):
+        raise DataError(f"{origin} gives one input twice, under two of its names: {list(values)}. Keep one.")
     strangers = [key for key in unknown if str(key).casefold() not in LABEL_KEYS]
     needed = required(ports)
     missing = [port for port in needed if port.name not in found]

@@ -17,7 +17,8 @@ TF_INFINITE = -1
 def read_dataset(dataset: object, signatures: Sequence[Signature], warn: Warn) -> Iterator[tuple[Signature, Item]]:
     by_name = {signature.name: signature for signature in signatures}
     fed = [signature for signature in signatures if signature.inputs]
-    if parts := _parts_by_signature(dataset, signatures):
+    parts = _parts_by_signature(dataset, signatures)
+    if parts:
         for name, part in parts.items():
             yield from ((by_name[name], item) for item in _items(part, by_name[name].inputs, warn, f" for {name!r}"))
         return
@@ -36,13 +37,19 @@ def paths_by_signature(dataset: object, signatures: Sequence[Signature]) -> dict
     """Where the data lies, or nothing if any of it is in memory."""
     only = next((signature for signature in signatures if signature.inputs), signatures[0])
     parts = _parts_by_signature(dataset, signatures) or {only.name: dataset}
-    paths = {name: path.absolute() for name, part in parts.items() if (path := _as_path(part))}
-    return paths if len(paths) == len(parts) else {}
+    paths = {}
+    for name, part in parts.items():
+        path = _as_path(part)
+        if path is None:
+            return {}
+        paths[name] = path.absolute()
+    return paths
 
 
 def _parts_by_signature(dataset: object, signatures: Sequence[Signature]) -> Mapping[str, object]:
     fed = [signature for signature in signatures if signature.inputs]
-    if len(fed) > 1 and (folder := _as_path(dataset)):
+    folder = _as_path(dataset)
+    if folder and len(fed) > 1:
         dataset = _parts_of_folder(folder, fed)
     if not (isinstance(dataset, Mapping) and (len(fed) > 1 or _is_by_signature(dataset, signatures))):
         return {}
@@ -64,16 +71,17 @@ def _as_path(dataset: object) -> DataPath | None:
 
 def _parts_of_folder(folder: DataPath, signatures: Sequence[Signature]) -> dict[str, DataPath]:
     """A subfolder or a file for each signature, under the signature's name."""
-    return {
-        signature.name: DataPath(path=entry, flags=folder.flags)
-        for entry in sorted(folder.path.glob("*"))  # a calibration set comes after the folder that it describes
-        for signature in signatures
-        if signature.name in (entry.name, entry.stem)
-    }
+    parts = {}
+    for entry in sorted(folder.path.glob("*")):  # a calibration set comes after the folder that it describes
+        for signature in signatures:
+            if signature.name in (entry.name, entry.stem):
+                parts[signature.name] = DataPath(path=entry, flags=folder.flags)
+    return parts
 
 
 def _signature_error(signatures: Sequence[Signature], given: Iterable[object]) -> DataError:
-    names, given = [signature.name for signature in signatures], list(given)
+    names = [signature.name for signature in signatures]
+    given = list(given)
     missing = [name for name in names if name not in given]
     cause = f"No data is given for {', '.join(map(repr, missing))}" if missing else f"The data has the keys {given}"
     return DataError(
@@ -83,7 +91,8 @@ def _signature_error(signatures: Sequence[Signature], given: Iterable[object]) -
 
 
 def _items(dataset: Any, ports: Sequence[Port], warn: Warn, suffix: str) -> Iterator[Item]:
-    if path := _as_path(dataset):
+    path = _as_path(dataset)
+    if path:
         yield from read_selection(select(path, ports, warn), ports, warn)
     elif _is_stacked(dataset, ports):
         yield Item(value=dataset, origin=f"the data{suffix}", stacked=True)

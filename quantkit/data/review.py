@@ -41,18 +41,20 @@ def review(
     if starved or not records:
         which = f" for the signature {starved[0]!r}" if records else ""
         raise DataError(f"The {data}{which} is empty. Give some samples; a generator that was read before is spent.")
-    return *(f"Evaluation data: {text}" if judged else text for text in notes), *_flaws(records, judged)
+    if judged:
+        notes = [f"Evaluation data: {text}" for text in notes]
+    return (*notes, *_flaws(records, judged))
 
 
 def _flaws(records: Sequence[Record], judged: bool) -> Iterator[str]:
     for signature in dict.fromkeys(record.signature for record in records):
         own = [record for record in records if record.signature == signature]
         which = f" for {signature!r}" if len(own) < len(records) else ""
-        samples = f"samples{' of the evaluation data' * judged}{which}"
+        samples = f"samples of the evaluation data{which}" if judged else f"samples{which}"
         distinct = len({record.seed for record in own})
         rows = sum(record.rows for record in own)
-        few = f"has only {rows} sample{'s' * (rows > 1)}"
-        if distinct == 1 < len(own):
+        few = f"has only {rows} samples" if rows > 1 else f"has only {rows} sample"
+        if distinct == 1 and len(own) > 1:
             yield f"All {len(own)} {samples} are alike. Give different ones, like those that the model will see."
         elif distinct < min(FEW_SAMPLES, len(own) // 2):
             more = "more" if judged else "100 or more"

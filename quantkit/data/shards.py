@@ -20,7 +20,8 @@ def shard_length(samples: int) -> int:
 
 def cut(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Selection]:
     may_end = list(_may_end(chosen, ports, warn))
-    length, start = shard_length(len(may_end)), 0
+    length = shard_length(len(may_end))
+    start = 0
     for end, allowed in enumerate(may_end, 1):
         if end == len(may_end) or (allowed and end - start >= length):
             yield chosen.part(slice(start, end))

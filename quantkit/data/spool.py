@@ -27,7 +27,7 @@ class _Store:
     def __init__(self, file: IO[bytes], signatures: Sequence[Signature]) -> None:
         self._file = file
         self._lock = threading.Lock()
-        self._dtypes = {s.name: {port.name: port.dtype for port in s.inputs} for s in signatures}
+        self._inputs = {signature.name: signature.inputs for signature in signatures}
 
     def append(self, signature: str, feeds: Mapping[str, Array]) -> Record:
         packed = msgspec.msgpack.encode([(name, array.shape, _pack(array)) for name, array in feeds.items()])
@@ -51,7 +51,7 @@ class _Store:
         with self._lock:
             self._file.seek(record.offset)
             packed = self._file.read(record.size)
-        dtypes = self._dtypes[record.signature]
+        dtypes = {port.name: port.dtype for port in self._inputs[record.signature]}
         feeds = {
             name: _unpack(data, dtypes[name]).reshape(shape) for name, shape, data in msgspec.msgpack.decode(packed)
         }

@@ -87,7 +87,9 @@ def _check_idle(recipe: Recipe, where: str) -> None:
     tables = [vars(recipe), *(rule.settings for rule in recipe.rules)]
     for key, (needed, value) in NEEDS.items():
         default = getattr(UnitSettings, key)
-        if any(table.get(key, default) != default for table in tables) and all(t.get(needed) != value for t in tables):
+        is_set = any(table.get(key, default) != default for table in tables)
+        counts = any(table.get(needed) == value for table in tables)
+        if is_set and not counts:
             raise RecipeError(f'{where}: {key} counts only with {needed} = "{value}". Add that, or drop {key}.')
 
 

@@ -25,7 +25,8 @@ def resolve_recipe(recipe: str | os.PathLike[str] | Recipe | None) -> Recipe:
         raise RecipeError(
             f"A {type(recipe).__name__} is not a recipe. Give a preset's name, a TOML file or a quantkit.Recipe."
         )
-    if isinstance(recipe, str) and (preset := _preset(recipe)):
+    preset = _preset(recipe) if isinstance(recipe, str) else None
+    if preset:
         return _read(preset)
     path = Path(recipe).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long

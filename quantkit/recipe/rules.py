@@ -29,7 +29,12 @@ def settings_by_unit(recipe: Recipe, graph: Graph) -> dict[str, UnitSettings]:
 
 
 def _matches(rule: Rule, units: Mapping[str, Unit]) -> list[str]:
-    names = list(units) if rule.name is None else [rule.name] if rule.name in units else []
+    if rule.name is None:
+        names = list(units)
+    elif rule.name in units:
+        names = [rule.name]
+    else:
+        return []
     if rule.pattern is not None:
         pattern = rule.pattern.replace("[", "[[]")  # brackets occur in names, and mean themselves
         names = [name for name in names if fnmatch.fnmatchcase(name, pattern)]
@@ -38,7 +43,8 @@ def _matches(rule: Rule, units: Mapping[str, Unit]) -> list[str]:
 
 def _explain_miss(number: int, rule: Rule, units: Mapping[str, Unit]) -> str:
     asked = " and ".join(f"{key} {getattr(rule, key)!r}" for key in MATCH_KEYS if getattr(rule, key) is not None)
-    if found := _matches(Rule(name=rule.name, pattern=rule.pattern), units):
+    found = _matches(Rule(name=rule.name, pattern=rule.pattern), units)
+    if found:
         hint = f" Without the kind it matches: {', '.join(sorted({units[name].kind for name in found}))}."
     elif rule.name is not None and _matches(Rule(pattern=rule.name), units):
         hint = " For wildcards, write pattern in place of name."

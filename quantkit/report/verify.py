@@ -25,7 +25,8 @@ from quantkit.report.measure.units import describe_units
 from quantkit.report.render.terminal import printable
 from quantkit.report.report import Report
 
-_MOST_SAMPLES, _FEWEST_SAMPLES = 256, 4
+_MOST_SAMPLES = 256
+_FEWEST_SAMPLES = 4
 _MOST_MULTIPLIES = 250e9  # over all judged samples: a few seconds in float on one core
 _MOST_INPUT_BYTES = 64e6
 _PROBED_SAMPLES = 2
@@ -46,7 +47,8 @@ def verify(
 ) -> Report:
     """Without a `plan`, the file is another tool's. Raises `RuntimeRefusal` if the quantized model does not run."""
     check_timing_shapes(backend.signatures, recipe.timing_shapes)
-    graph, original = backend.graph, backend.original
+    graph = backend.graph
+    original = backend.original
     sizes = tensor_sizes(graph, samples[0] if samples else None)
     judged = _affordable(samples, graph, sizes)
     comparison = compare_models(backend, quantized, judged, recipe)
@@ -57,7 +59,7 @@ def verify(
     notes = list(quantized.notes)
     if len(judged) < len(samples):
         notes.append(f"To stay quick, verification took {len(judged)} of the {len(samples)} samples, evenly spread.")
-    if judged and any(graph.tensors[name].nested for unit in graph.units if unit.weights for name in unit.outputs):
+    if judged and _has_nested_weights(graph):
         notes.append("Units inside loops and branches get no error figure, so the diagnosis cannot name them.")
     probed = _spread(judged, _PROBED_SAMPLES)
     try:
@@ -67,7 +69,8 @@ def verify(
         notes.append(f"The error of each unit could not be measured: {refusal}")
     units = describe_units(graph, plan, inspection.units, before.units, probes, sizes)
     diagnosis = Diagnosis(graph, units, probes, plan, recipe, target)
-    sqnr, shrink = min(comparison.outputs.values(), default=None), original.size / quantized.size
+    sqnr = min(comparison.outputs.values(), default=None)
+    shrink = original.size / quantized.size
     found = [
         *warnings,
         *(plan.warnings if plan else ()),
@@ -112,6 +115,11 @@ def _affordable(samples: Sequence[Sample], graph: Graph, sizes: Mapping[str, int
 def _spread(samples: Sequence[Sample], count: int) -> list[Sample]:
     """From the first sample to the last, so that a data set sorted by class or signature is met all over."""
     return [samples[round(index)] for index in np.linspace(0, len(samples) - 1, min(count, len(samples))).tolist()]
+
+
+def _has_nested_weights(graph: Graph) -> bool:
+    nested = {name for name, tensor in graph.tensors.items() if tensor.nested}
+    return any(nested.intersection(unit.outputs) for unit in graph.units if unit.weights)
 
 
 def _integer_share(units: Sequence[UnitFacts]) -> float | None:

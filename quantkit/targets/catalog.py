@@ -35,13 +35,13 @@ def target_for_output(path: Path, name: str | None) -> Target:
 
 def target_for_result(format: ModelFormat) -> Target:
     """The target whose runtime judges a quantized model of the format."""
-    return TARGETS[
-        {ModelFormat.ONNX: "onnxruntime", ModelFormat.TFLITE: "litert", ModelFormat.TENSORFLOW: "xla"}[format]
-    ]
+    names = {ModelFormat.ONNX: "onnxruntime", ModelFormat.TFLITE: "litert", ModelFormat.TENSORFLOW: "xla"}
+    return TARGETS[names[format]]
 
 
 def _named(name: str) -> Target:
-    if (target := TARGETS.get(name.strip().lower())) is None:
+    target = TARGETS.get(name.strip().lower())
+    if target is None:
         hint = did_you_mean(name, TARGETS) or f" The targets are: {', '.join(TARGETS)}."
         raise RecipeError(f"There is no target {name!r}.{hint}")
     return target

@@ -27,7 +27,8 @@ MAX_MODEL_PIXELS = 2**26
 
 class ImageReader:
     def __init__(self, port: Port, settings: CalibrationSet) -> None:
-        self._port, self._settings = port, settings
+        self._port = port
+        self._settings = settings
         self._layout, stated = _axes(port, settings)
         self._size = _size(port, stated[1:], settings)
         self._channels = _channels(port, stated[0], settings)
@@ -59,10 +60,12 @@ class ImageReader:
             canvas = Image.new(image.mode, (width, height))
             canvas.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
             return canvas
-        if resize := self._settings.resize:
+        resize = self._settings.resize
+        if resize:
             # Resizing just the box that is kept costs the same for a panorama as for a square.
             shorter = min(image.size)
-            left, top = (image.width - width * shorter / resize) / 2, (image.height - height * shorter / resize) / 2
+            left = (image.width - width * shorter / resize) / 2
+            top = (image.height - height * shorter / resize) / 2
             return image.resize((width, height), method, box=(left, top, image.width - left, image.height - top))
         return ImageOps.fit(image, (width, height), method)
 
@@ -98,7 +101,7 @@ def _axes(port: Port, settings: CalibrationSet) -> tuple[str, tuple[int | None, 
 
 def _size(port: Port, stated: tuple[int | None, ...], settings: CalibrationSet) -> tuple[int, int]:
     asked = (settings.size, settings.size) if not isinstance(settings.size, tuple) else settings.size
-    height, width = (side or wish for side, wish in zip(stated, asked, strict=True))
+    height, width = (own or given for own, given in zip(stated, asked, strict=True))
     if height is None or width is None:
         raise DataError(
             f"The model's input {show_ports([port])} does not state the size of an image. "
@@ -127,12 +130,15 @@ def _normalization(port: Port, channels: str, settings: CalibrationSet) -> tuple
         raise DataError(f"normalize already sets {spelt_out[0]}. Give normalize, or else scale, mean and deviation.")
     if spelt_out and settings.scale is None:
         raise DataError(f"{spelt_out[0]} needs scale: 0.00392156862745 if it is for 0..1, or 1 if it is for 0..255.")
+    name = settings.normalize or ("none" if port.dtype == np.uint8 else "")
     if settings.scale is not None:
         scale = settings.scale
         mean = np.atleast_1d(settings.mean or 0.0)
         deviation = np.atleast_1d(1.0 if settings.deviation is None else settings.deviation)
-    elif named := NORMALIZATIONS.get(settings.normalize or ("none" if port.dtype == np.uint8 else "")):
-        scale, mean, deviation = named[0], np.array(named[1]), np.array(named[2])
+    elif name in NORMALIZATIONS:
+        scale, means, deviations = NORMALIZATIONS[name]
+        mean = np.array(means)
+        deviation = np.array(deviations)
     else:
         raise DataError(
             "Say how the model's pixels are normalized, with --normalize or in a calibration set: imagenet "

@@ -40,7 +40,8 @@ def list_samples(path: Path, pattern: str, likely: Collection[Medium], warn: War
     files = sorted(_matching(path, pattern) if pattern else _walk(path))
     by_medium = defaultdict(list)
     for file in files:
-        if (medium := MEDIA.get(file.suffix.lower())) and not _is_stray(file.relative_to(path), medium):
+        medium = MEDIA.get(file.suffix.lower())
+        if medium and not _is_stray(file.relative_to(path), medium):
             by_medium[medium].append(file)
     if not by_medium:
         found = f"holds no samples, only {_name_some(files)}" if files else "is empty"
@@ -48,13 +49,16 @@ def list_samples(path: Path, pattern: str, likely: Collection[Medium], warn: War
     media = [medium for medium in by_medium if medium in likely] or list(by_medium)
     first, *others = sorted(media, key=lambda medium: -len(by_medium[medium]))
     samples = by_medium[first]
-    if others and len(by_medium[others[0]]) > max(min(MAX_STRAYS_OF_A_MEDIUM, len(samples) - 1), len(samples) // 10):
+    most_strays = max(min(MAX_STRAYS_OF_A_MEDIUM, len(samples) - 1), len(samples) // 10)
+    if others and len(by_medium[others[0]]) > most_strays:
         raise DataError(
             f"The data {path} holds both {first} and {others[0]}. Move one of them away, "
             f'or choose in a calibration set, as in: files = "{path.name}/*{samples[0].suffix}"'
         )
-    if strays := sorted(set(files) - set(samples)):
-        warn(f"Skipped {len(strays)} stray file{'s' * (len(strays) > 1)} in {path}: {_name_some(strays)}.")
+    strays = sorted(set(files) - set(samples))
+    if strays:
+        noun = "file" if len(strays) == 1 else "files"
+        warn(f"Skipped {len(strays)} stray {noun} in {path}: {_name_some(strays)}.")
     return first, samples
 
 
@@ -67,7 +71,9 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 def _walk(folder: Path) -> Iterator[Path]:
     """Follows links to folders, each folder once."""
-    seen, waiting, count = {folder.resolve()}, [folder], 0
+    seen = {folder.resolve()}
+    waiting = [folder]
+    count = 0
     while waiting:
         for entry in sorted(waiting.pop().iterdir()):
             if not entry.is_dir():

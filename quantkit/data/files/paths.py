@@ -53,16 +53,24 @@ def select(data: DataPath, ports: Sequence[Port], warn: Warn) -> Selection:
         likely = (Medium.TEXT,) if takes_text(ports) else (Medium.IMAGES, Medium.SOUND)
         medium, files = list_samples(path, pattern, (Medium.ARRAYS, *likely), warn)
         _check_keys(data, medium, settings, warn)
-        if special := next((file for file in files if not file.is_file()), None):
-            raise DataError(f"{special} is a broken link, or not a plain file. Remove it.")
-        counts = (sum(1 for _ in read_texts(file, settings.column)) if medium == Medium.TEXT else 1 for file in files)
+        for file in files:
+            if not file.is_file():
+                raise DataError(f"{file} is a broken link, or not a plain file. Remove it.")
+        counts = (_count_samples(file, medium, settings) for file in files)
         starts = [0, *itertools.accumulate(counts)]
     count = settings.count or (None if medium == Medium.ARRAYS else DEFAULT_COUNT)
     chosen = pick(starts[-1], count)
     if settings.count is None and len(chosen) < starts[-1]:
         warn(f"Took {DEFAULT_COUNT} of the {starts[-1]:,} samples in {path}. Give --count for another number.")
-    places = [(files[at := bisect.bisect(starts, index) - 1], index - starts[at]) for index in chosen]
+    places = []
+    for index in chosen:
+        file_number = bisect.bisect(starts, index) - 1
+        places.append((files[file_number], index - starts[file_number]))
     return Selection(path=path, medium=medium, settings=settings, places=places, lead=places[0][0] if places else path)
+
+
+def _count_samples(file: Path, medium: Medium, settings: CalibrationSet) -> int:
+    return sum(1 for _ in read_texts(file, settings.column)) if medium == Medium.TEXT else 1
 
 
 def read_selection(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
@@ -85,7 +93,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _check_keys(data: DataPath, medium: Medium, settings: CalibrationSet, warn: Warn) -> None:
     """A flag serves both the data to fit and the data to judge on, so one that is idle is only a warning."""
-    for key in sorted({key for keys in KEYS.values() for key in keys} - set(KEYS[medium])):
+    all_keys = set(itertools.chain.from_iterable(KEYS.values()))
+    for key in sorted(all_keys - set(KEYS[medium])):
         if key in data.flags:
             warn(f"--{key.replace('_', '-')} was not applied to {data.path}, which holds {medium}.")
         elif getattr(settings, key) is not None:
@@ -114,7 +123,9 @@ def _signal_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Itera
     from quantkit.data.files.images import ImageReader
     from quantkit.data.files.sound import SoundReader
 
-    medium, settings, needed = chosen.medium, chosen.settings, required(ports)
+    medium = chosen.medium
+    settings = chosen.settings
+    needed = required(ports)
     masks = [port for port in needed if medium == Medium.SOUND and "mask" in port.name.casefold()]
     signals = [port for port in needed if port not in masks]
     if len(signals) != 1:

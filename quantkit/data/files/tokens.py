@@ -71,12 +71,11 @@ def text_encoder(
             "types": tokens.type_ids + padding,
             "positions": range(len(tokens) + len(padding)),
         }
-        return {
-            port.name: _empty_cache(port)
-            if roles[port.name] == "cache"
-            else _batch_of_one(rows[roles[port.name]], port)
-            for port in needed
-        }
+        feeds = {}
+        for port in needed:
+            role = roles[port.name]
+            feeds[port.name] = _empty_cache(port) if role == "cache" else _batch_of_one(rows[role], port)
+        return feeds
 
     return encode
 
@@ -88,10 +87,14 @@ def _takes_strings(ports: Sequence[Port]) -> bool:
 def _roles(ports: Sequence[Port]) -> dict[str, str]:
     if len(ports) == 1 and ports[0].dtype in (np.int32, np.int64) and len(ports[0].shape or ()) <= 2:
         return {ports[0].name: "ids"}
-    return {
-        port.name: next((role for role, mark in ROLES.items() if re.search(mark, port.name, re.IGNORECASE)), "unknown")
-        for port in ports
-    }
+    return {port.name: _role(port.name) for port in ports}
+
+
+def _role(name: str) -> str:
+    for role, mark in ROLES.items():
+        if re.search(mark, name, re.IGNORECASE):
+            return role
+    return "unknown"
 
 
 def _load_tokenizer(path: Path, name: str | None, length: int) -> Any:
@@ -124,5 +127,7 @@ def _batch_of_one(row: Sequence[int], port: Port) -> Array:
 
 def _empty_cache(port: Port) -> Array:
     """A decoder's keys or values before the first token, or the flag that says so."""
-    sizes = [size or int(axis == 0) for axis, size in enumerate(port.shape or ())]
+    sizes = [size or 0 for size in port.shape or ()]
+    if sizes and sizes[0] == 0:
+        sizes[0] = 1  # the batch
     return np.zeros(sizes, port.dtype)

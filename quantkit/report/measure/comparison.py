@@ -30,10 +30,12 @@ class Comparison:
 
 
 def compare_models(backend: Backend, quantized: Artifact, samples: Sequence[Sample], recipe: Recipe) -> Comparison:
-    comparison, times = Comparison(), []
+    comparison = Comparison()
+    times = []
     with ExitStack() as sessions:
         runners = [sessions.enter_context(backend.original.open(threads=recipe.timing_threads))]
-        timed = comparison.timed_sample = _sample_to_time(backend, runners[0], samples, recipe)
+        timed = _sample_to_time(backend, runners[0], samples, recipe)
+        comparison.timed_sample = timed
         expected: Iterable[Mapping[str, Array]] = map(runners[0].run, samples)
         if backend.original.size > LARGE_MODEL:
             expected = list(expected)
@@ -42,13 +44,14 @@ def compare_models(backend: Backend, quantized: Artifact, samples: Sequence[Samp
             sessions.close()
         runners.append(sessions.enter_context(quantized.open(threads=recipe.timing_threads)))
         meter = NoiseMeter()
-        for sample, wanted in zip(samples, expected, strict=True):
+        for sample, float_outputs in zip(samples, expected, strict=True):
             prefix = f"{sample.signature}/" if len(backend.signatures) > 1 else ""
-            wanted, got = ({prefix + k: v for k, v in side.items()} for side in (wanted, runners[-1].run(sample)))
+            wanted = {prefix + name: values for name, values in float_outputs.items()}
+            got = {prefix + name: values for name, values in runners[-1].run(sample).items()}
             meter.add(wanted, got)
-            comparison.broken_outputs |= {
-                k for k in wanted.keys() & got if _non_finite(got[k]) > _non_finite(wanted[k])
-            }
+            for name in wanted.keys() & got.keys():
+                if _non_finite(got[name]) > _non_finite(wanted[name]):
+                    comparison.broken_outputs.add(name)
         comparison.outputs = meter.by_name()
         if timed:
             before, after = times + time_in_turns(runners, timed)

@@ -38,9 +38,11 @@ def _against(backend: Backend, samples: Sequence[Sample], ranges: Mapping[str, t
 
 
 def _about(name: str, fed: Sequence[Array], low: float, high: float) -> Iterator[str]:
-    margin, total = _MARGIN * (high - low), sum(values.size for values in fed)
+    margin = _MARGIN * (high - low)
+    total = sum(values.size for values in fed)
     outside = sum(np.count_nonzero((values < low - margin) | (values > high + margin)) for values in fed)
-    least, greatest = min(float(values.min()) for values in fed), max(float(values.max()) for values in fed)
+    least = min(float(values.min()) for values in fed)
+    greatest = max(float(values.max()) for values in fed)
     spans = (
         f"the judged samples span {least:.4g} to {greatest:.4g}, but calibration saw {low:.4g} to {high:.4g}. "
         "Preprocess both alike."

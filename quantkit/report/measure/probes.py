@@ -19,7 +19,7 @@ from quantkit.model.signature import Sample
 _MOST_TAPPED = 48_000_000  # values that one call hands out
 _MOST_KEPT = 1_000_000  # values over all tensors and samples
 _FEWEST_PICKS = 256
-_SENTINEL = 1e30  # masks hold such values in place of infinity
+_AS_GOOD_AS_INFINITE = 1e30  # values from here on stand for infinity, as in masks, and would swamp every figure
 _STRIDE = 2_654_435_761  # a prime, so that the picks meet all channels and positions
 
 
@@ -86,9 +86,13 @@ def probe(
 
 def _worth_tapping(graph: Graph, sizes: Mapping[str, int]) -> list[str]:
     """All that fit the budget. The tensors of units with weights come first, and small ones before large ones."""
-    weighted = {name for unit in graph.units if unit.weights for name in (*unit.inputs, *unit.outputs)}
+    weighted: set[str] = set()
+    for unit in graph.units:
+        if unit.weights:
+            weighted.update(unit.inputs, unit.outputs)
     names = [name for name in (*graph.inputs, *graph.producers) if not graph.tensors[name].nested]
-    chosen, total = [], 0
+    chosen = []
+    total = 0
     for name in sorted(dict.fromkeys(names), key=lambda name: (name not in weighted, sizes[name])):
         if total + sizes[name] <= _MOST_TAPPED:
             chosen.append(name)
@@ -112,9 +116,10 @@ def _picks(tensors: Mapping[str, Array], graph: Graph, count: int) -> dict[str, 
         if not values.size:
             continue
         axis = graph.tensors[name].channel_axis % max(values.ndim, 1)
-        channels, inner = math.prod(values.shape[axis : axis + 1]), math.prod(values.shape[axis + 1 :])
+        channels = math.prod(values.shape[axis : axis + 1])
+        inner = math.prod(values.shape[axis + 1 :])
         places = np.arange(min(count, values.size)) * _STRIDE % values.size
-        places = places[np.abs(np.take(values, places)) < _SENTINEL]
+        places = places[np.abs(np.take(values, places)) < _AS_GOOD_AS_INFINITE]
         grouped = values.reshape(-1, channels, inner)
         extremes = np.stack([grouped.min((0, 2)), grouped.max((0, 2))])
         probes[name] = Probe(
@@ -123,7 +128,7 @@ def _picks(tensors: Mapping[str, Array], graph: Graph, count: int) -> dict[str, 
             places=places,
             channels=places // inner % channels,
             expected=np.take(values, places),
-            extremes=np.where(np.abs(extremes) < _SENTINEL, extremes, 0),
+            extremes=np.where(np.abs(extremes) < _AS_GOOD_AS_INFINITE, extremes, 0),
         )
     return probes
 
@@ -131,7 +136,8 @@ def _picks(tensors: Mapping[str, Array], graph: Graph, count: int) -> dict[str, 
 def _with_actual(probes: Mapping[str, Probe], tensors: Mapping[str, Array], plan: Plan) -> dict[str, Probe]:
     compared = {}
     for name, values in tensors.items():
-        if (found := probes.get(name)) is None:
+        found = probes.get(name)
+        if found is None:
             continue
         if values.ndim == len(found.shape) > 0:  # an emitter may append zero channels for its fast kernels
             values = values[(slice(None),) * found.axis + (slice(found.shape[found.axis]),)]

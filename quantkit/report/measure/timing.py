@@ -20,7 +20,9 @@ Shapes = Mapping[str, Sequence[int]]
 _MOST_ROUNDS = 200
 _FEWEST_ROUNDS = 5
 _PATIENCE = 8  # times the budget, to reach the fewest rounds
-_TOKENS, _PIXELS = 128, 224  # for the sizes that a model leaves open
+# For the sizes that a model leaves open.
+_TOKENS = 128
+_PIXELS = 224
 
 
 def time_in_turns(runners: Sequence[Runner], sample: Sample, budget: float = 0.3) -> list[list[float]]:
@@ -81,7 +83,10 @@ def _filled(port: Port, open_size: int | None) -> list[int]:
     shape = (None,) if port.shape is None else port.shape
     if open_size is None:
         open_size = _PIXELS if len(shape) == 4 else _TOKENS
-    return [size if size is not None else open_size if axis else 1 for axis, size in enumerate(shape)]
+    sizes = [open_size if size is None else size for size in shape]
+    if shape[:1] == (None,):
+        sizes[0] = 1  # the batch
+    return sizes
 
 
 def _made_up(port: Port, shape: tuple[int, ...]) -> Array:

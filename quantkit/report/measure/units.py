@@ -22,10 +22,11 @@ def describe_units(
     sizes: Mapping[str, int],
 ) -> list[UnitFacts]:
     sizes = {**sizes, **{name: math.prod(probe.shape) for name, probe in probes.items()}}
-    measured = {name: db for name, probe in probes.items() if (db := probe.sqnr_db) is not None}
+    measured = {name: probe.sqnr_db for name, probe in probes.items() if probe.sqnr_db is not None}
     described = []
     for unit in graph.units:
-        execution, before = executions.get(unit.name), float_executions.get(unit.name)
+        execution = executions.get(unit.name)
+        before = float_executions.get(unit.name)
         facts = replace(
             unit_facts(unit, *_mode_and_reason(plan.units[unit.name] if plan else None, execution)),
             multiplies=multiplies(unit, sizes),

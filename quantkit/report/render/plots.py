@@ -53,11 +53,11 @@ def time_bars(operators: Sequence[OperatorTime]) -> dict[str, list[Bar]]:
         "Quantized": _costliest({entry.operator: entry.quantized_seconds for entry in operators}),
     }
     longest = max((seconds for rows in sides.values() for _, seconds in rows), default=1)
-    return {
-        side: [Bar(label, seconds, round(100 * seconds / longest, 2)) for label, seconds in rows]
-        for side, rows in sides.items()
-        if rows
-    }
+    bars = {}
+    for side, rows in sides.items():
+        if rows:
+            bars[side] = [Bar(label, seconds, round(100 * seconds / longest, 2)) for label, seconds in rows]
+    return bars
 
 
 def _costliest(seconds: dict[str, float]) -> list[tuple[str, float]]:

@@ -15,7 +15,9 @@ _MOST_ROWS = 8
 def as_text(facts: Facts) -> str:
     outputs = sorted(facts.outputs.items(), key=lambda item: item[1]) if len(facts.outputs) > 1 else []
     in_float = reasons((unit.name, unit.reason) for unit in facts.units if unit.mode is Mode.FLOAT)
-    findings = [line for found in facts.diagnosis for line in (f"{found.unit}: {found.evidence}", f"  {found.cause}")]
+    findings = []
+    for found in facts.diagnosis:
+        findings += [f"{found.unit}: {found.evidence}", f"  {found.cause}"]
     return joined(
         [
             *table([(title, *figure) for title, figure in verdict(facts).items()]),

@@ -46,7 +46,8 @@ def shortfalls(facts: Facts) -> list[str]:
 
 
 def _speed(facts: Facts) -> tuple[str, str]:
-    speedup, timing = facts.speedup, facts.timing
+    speedup = facts.speedup
+    timing = facts.timing
     if speedup is None or timing is None:
         return "not timed", "the model takes no made-up input; give samples, or timing_shapes in a recipe"
     times = f"{duration(timing.float_seconds)} to {duration(timing.quantized_seconds)}"
