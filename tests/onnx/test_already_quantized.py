@@ -17,7 +17,8 @@ def network():
 def assert_rounds_once(outcome):
     """No QuantizeLinear reads a DequantizeLinear."""
     for node in nodes(outcome.model.graph):
-        if node.op_type == "QuantizeLinear" and (source := outcome.producer(node.input[0])):
+        source = outcome.producer(node.input[0]) if node.op_type == "QuantizeLinear" else None
+        if source:
             assert source.op_type != "DequantizeLinear"
 
 
@@ -59,14 +60,16 @@ def test_scales_from_training_are_kept(zero, dtype, with_data):
         r = Relu(c) {fake("r", "b", f"second{zero}")} {fake("V", "v", "steps, zeros", "<axis=0>")} [two] d = Conv(b, v)
         {fake("d", "y", f"third{zero}")} }}"""
     steps = np.array([0.02, 0.03, 0.04, 0.05], np.float32)
-    all_qparams = {
+    quantizer_constants = {
         "first": 0.01,
         "second": 0.02,
         "third": 0.03,
         "zero": np.zeros((), dtype),
         "zeros": np.zeros(4, np.int8),
     }
-    model = spell(text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), B=normal(4) / 4, steps=steps, **all_qparams)
+    model = spell(
+        text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), B=normal(4) / 4, steps=steps, **quantizer_constants
+    )
     data = samples(low=0, x=(1, 4, 4, 4))
     outcome = quantized(model, data if with_data else None, eval_data=data, close=0.04)
     assert outcome.kernels["QLinearConv"] == 2 and outcome.largest_float_constant <= 4
@@ -80,8 +83,8 @@ def test_float_weights_between_trained_activations(zero):
     text = f"""(float[1,4,4,4] x) => (float[1,4,4,4] y) {{
         {fake("x", "a", f"step{zero}")} [one] c = Conv(a, W) r = Relu(c) {fake("r", "b", f"other{zero}")}
         p = MaxPool<kernel_shape=[1,1]>(b) [two] y = Conv(p, V) }}"""
-    all_qparams = {"step": 0.005, "other": 0.01, "zero": np.zeros((), np.uint8)}
-    model = spell(text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), **all_qparams)
+    quantizer_constants = {"step": 0.005, "other": 0.01, "zero": np.zeros((), np.uint8)}
+    model = spell(text, W=weight(4, 4, 1, 1), V=weight(4, 4, 1, 1, seed=1), **quantizer_constants)
     outcome = quantized(model, samples(low=0, x=(1, 4, 4, 4)))
     assert outcome.kernels["QLinearConv"] == 2
     assert [outcome.dequantized(name, 0)[1] for name in ("one", "two")] == [np.float32(0.005), np.float32(0.01)]

@@ -107,7 +107,7 @@ def test_integer_ports_take_and_give_float():
     assert artifact.inspect(graph_of(FLOAT_DENSE), sample(x=X)).units["fc"].mode == Mode.STATIC
 
 
-def test_a_port_may_state_its_grid():
+def test_a_port_may_state_its_qparams():
     model = spell("(uint8[N,128] x) => (uint8[128,N] y) { y = Transpose(x) }")
     for port in (model.graph.input[0], model.graph.output[0]):
         onnx.helper.set_metadata_props(port, {"scale": "0.05", "zero_point": "128"})

@@ -180,7 +180,7 @@ def test_ports_keep_their_names_order_and_open_sizes(io):
         assert (after.name, after.type.tensor_type.shape) == (before.name, before.type.tensor_type.shape)
         assert after.type.tensor_type.elem_type == dtype
     assert outcome.report.sqnr_db > 30 and not outcome.float_products
-    if io != "float":  # a caller needs nothing but the grids that the ports state
+    if io != "float":  # a caller needs nothing but the qparams that the ports state
         z, a, y2 = ({entry.key: float(entry.value) for entry in port.metadata_props} for port in ports[:3])
         feeds = {
             name: np.rint(data[0][name] / qparams["scale"] + qparams["zero_point"])

@@ -8,15 +8,11 @@ from functools import cached_property
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.units import emit
-from quantkit.backends.onnx.lift.qat import (
-    clamp_after_rounding,
-    holds_integers,
-    store_trained_weights,
-    unsign_activations,
-)
+from quantkit.backends.onnx.lift.qat import holds_integers
 from quantkit.backends.onnx.lift.units import lift
 from quantkit.backends.onnx.load.source import load_model, open_artifact
 from quantkit.backends.onnx.prepare.passes import prepare
+from quantkit.backends.onnx.prepare.qat import clamp_after_rounding, store_trained_weights, unsign_activations
 from quantkit.backends.onnx.prepare.split import split_channels
 from quantkit.backends.onnx.runtimes.aggregate import observe
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
@@ -40,7 +36,8 @@ def open_model(source: ModelSource, target: Target) -> Backend:
 class _OnnxBackend:
     def __init__(self, source: ModelSource, target: Target) -> None:
         self._loaded = load_model(source)
-        self._for_onnxruntime, self._integer_only = target.name == "onnxruntime", target.integer_only
+        self._for_onnxruntime = target.name == "onnxruntime"
+        self._integer_only = target.integer_only
 
     @property
     def signatures(self) -> Sequence[Signature]:
@@ -58,7 +55,8 @@ class _OnnxBackend:
     def graph(self) -> Graph:
         model, trained_weights = self._prepared
         graph = lift(model, integer_only=self._integer_only)
-        if not (trained_weights or any(unit.weights for unit in graph.units)) and holds_integers(self._loaded.model):
+        has_weights = trained_weights > 0 or any(unit.weights for unit in graph.units)
+        if not has_weights and holds_integers(self._loaded.model):
             raise ModelError("This model is already quantized: it has no float weights left. Pass the float model.")
         return graph
 
@@ -71,21 +69,24 @@ class _OnnxBackend:
         types |= {unit.weights.type for unit in plan.units.values() if unit.weights}
         if types & {IntType.I4, IntType.I16} and prepared.opset_imports[""] < _WIDE_AND_NARROW_TYPES_OPSET:
             raise RecipeError("4 and 16 bits need opset 21, to which this model does not convert. Export it again.")
-        notes = ["ONNX Runtime's CPU runs units with 16-bit activations in float."] * (IntType.I16 in types)
+        notes = []
+        if IntType.I16 in types:
+            notes.append("ONNX Runtime's CPU runs units with 16-bit activations in float.")
         if not self._for_onnxruntime:
             notes.append("ONNX Runtime judged this file. It runs some i8 patterns in float that other runtimes fuse.")
         model = emit(prepared, self.graph, plan, for_onnxruntime=self._for_onnxruntime)
         return OnnxArtifact(model, custom_ops=self._loaded.custom_ops, notes=notes)
 
     def split(self, splits: Sequence[Split]) -> Backend:
-        wider, (model, trained_weights) = copy.copy(self), self._prepared
+        model, trained_weights = self._prepared
+        wider = copy.copy(self)
         wider._prepared = split_channels(model, splits), trained_weights
         wider.graph = lift(wider._prepared[0], integer_only=self._integer_only)
         return wider
 
     @cached_property
     def _prepared(self) -> tuple[ir.Model, int]:
-        """With the number of its weights that training had put on a grid."""
+        """The prepared model, and the number of its weights that came with qparams from QAT."""
         model = prepare(self._loaded.model, contrib_ops=self._for_onnxruntime and not self._integer_only)
         trained_weights = store_trained_weights(model)
         if self._for_onnxruntime:

@@ -18,6 +18,10 @@ def constant(node: ir.Node, position: int) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def producer_of(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()
+
+
 def rank(value: ir.Value | None) -> int | None:
     return None if value is None or value.shape is None else len(value.shape)
 
@@ -56,8 +60,10 @@ def _moves_channel_axis(node: ir.Node, axes: Axes) -> bool:
 
 def _pads_space(node: ir.Node, axes: Axes) -> bool:
     pads, fill = constant(node, 1), constant(node, 2)
-    plain = pads is not None and len(node.inputs) < 4 and (fill is None or not fill.any())
-    return axes == (1, 1) and plain and pads is not None and not pads.reshape(2, -1)[:, 1].any()
+    if axes != (1, 1) or pads is None or len(node.inputs) >= 4:
+        return False
+    fills_with_zeros = fill is None or not fill.any()
+    return fills_with_zeros and not pads.reshape(2, -1)[:, 1].any()
 
 
 def _resizes_space(node: ir.Node, axes: Axes) -> bool:
@@ -90,7 +96,8 @@ def _pad_obstacle(node: ir.Node) -> str | None:
 
 
 def _resize_obstacle(node: ir.Node) -> str | None:
-    mode, coordinates = (node.attributes.get_string(key) for key in ("mode", "coordinate_transformation_mode"))
+    mode = node.attributes.get_string("mode")
+    coordinates = node.attributes.get_string("coordinate_transformation_mode")
     if mode == "cubic" or coordinates == "tf_crop_and_resize" or node.attributes.get_int("antialias"):
         return "only plain nearest and linear Resize take integers"
     return None
@@ -123,7 +130,7 @@ _POINTWISE = Op(
     Kind.POINTWISE, obstacle=lambda node: f"the target has no integer kernel for {node.op_type}", same_layout=True
 )
 
-# Whether a MatMul, Gather or norm has weights depends on its inputs: see lift_weights.py.
+# Whether a MatMul, Gather or norm has weights depends on its inputs: see lift/weights.py.
 OPS: Mapping[str, Op] = {
     "Conv": Op(Kind.OTHER, None, takes_clamp=True, channels_first=True),
     "ConvTranspose": Op(Kind.OTHER, None, takes_clamp=True, channels_first=True),

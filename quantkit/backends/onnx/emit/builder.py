@@ -1,4 +1,4 @@
-"""Adds nodes and constants to a model, and converts tensors between float and their grids."""
+"""Adds nodes and constants to a model, and converts tensors between float and integer codes."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -26,11 +26,15 @@ class Builder:
     node: ir.Node
 
     def __init__(self, model: ir.Model, *, for_onnxruntime: bool) -> None:
-        self.model, self.for_onnxruntime = model, for_onnxruntime
+        self.model = model
+        self.for_onnxruntime = for_onnxruntime
         self.nodes = {node.name: node for node in model.graph.all_nodes()}
-        given = (value for graph in graphs_of(model) for value in (*graph.inputs, *graph.initializers.values()))
-        made = (value for node in self.nodes.values() for value in node.outputs)
-        self.values = {value.name: value for value in (*given, *made)}
+        values: list[ir.Value] = []
+        for graph in graphs_of(model):
+            values += [*graph.inputs, *graph.initializers.values()]
+        for node in self.nodes.values():
+            values += node.outputs
+        self.values = {value.name: value for value in values}
         self._taken = {*self.nodes, *self.values}
         self._numbers = itertools.count()
         self._made: dict[Hashable, ir.Value] = {}
@@ -85,40 +89,44 @@ class Builder:
         attributes = {**node.attributes, **options}
         return self.ops(op or node.op_type, *inputs, *rest, count=len(node.outputs), name=node.name, **attributes)
 
-    def qparams(self, qparams: QParams) -> tuple[ir.Value, ir.Value]:
+    def scale_and_zero_point(self, qparams: QParams) -> tuple[ir.Value, ir.Value]:
         return self.constant(np.float32(qparams.scale)), self.constant(np.array(qparams.zero_point, qparams.type.dtype))
 
     def codes(self, value: ir.Value, qparams: QParams) -> ir.Value:
-        """The value as integers on the grid."""
+        """The value as integers, quantized with `qparams`."""
         producer = value.producer()
         if value.const_value is not None:
             return self.constant(qparams.quantize(value.const_value.numpy()), key=(value, qparams))
         if producer and qparams_of(producer) == qparams and producer.inputs[0]:
             return producer.inputs[0]
-        return self.shared_op("QuantizeLinear", value, *self.qparams(qparams))[0]
+        return self.shared_op("QuantizeLinear", value, *self.scale_and_zero_point(qparams))[0]
 
     def dequantized(self, codes: ir.Value, qparams: QParams) -> ir.Value:
         """In the current graph: the runtime fuses no DequantizeLinear from outside a body."""
-        return self.shared_op("DequantizeLinear", codes, *self.qparams(qparams))[0]
+        return self.shared_op("DequantizeLinear", codes, *self.scale_and_zero_point(qparams))[0]
 
     def scaled(self, value: ir.Value, channel_scales: Array | None, trailing_axes: int) -> ir.Value:
         if channel_scales is None:
             return value
-        key = ("factors", trailing_axes, channel_scales.tobytes())
-        return self.shared_op("Mul", value, self.constant(channel_scales.reshape(-1, *[1] * trailing_axes), key))[0]
+        key = ("channel scales", trailing_axes, channel_scales.tobytes())
+        per_channel = channel_scales.reshape((-1,) + (1,) * trailing_axes)
+        return self.shared_op("Mul", value, self.constant(per_channel, key))[0]
 
     def clamped(self, value: ir.Value, clamp: tuple[float, float]) -> ir.Value:
         if clamp == UNCLAMPED:
             return value
         if clamp == (0, np.inf):
             return self.op("Relu", value)
-        return self.op("Clip", value, *(np.float32(limit) if np.isfinite(limit) else None for limit in clamp))
+        limits = [np.float32(limit) if np.isfinite(limit) else None for limit in clamp]
+        return self.op("Clip", value, *limits)
 
     def rounded(self, value: ir.Value, qparams: QParams, clamp: tuple[float, float]) -> ir.Value:
         """The codes of a kernel's float result, with its clamp where the runtime can still fuse the kernel."""
         if self.for_onnxruntime and qparams.type.bits == 8:
-            return self.clamped_codes(self.op("QuantizeLinear", value, *self.qparams(qparams)), qparams, clamp)
-        return self.op("QuantizeLinear", self.clamped(value, clamp), *self.qparams(qparams))
+            return self.clamped_codes(
+                self.op("QuantizeLinear", value, *self.scale_and_zero_point(qparams)), qparams, clamp
+            )
+        return self.op("QuantizeLinear", self.clamped(value, clamp), *self.scale_and_zero_point(qparams))
 
     def clamped_codes(self, codes: ir.Value, qparams: QParams, clamp: tuple[float, float]) -> ir.Value:
         low, high = qparams.quantize(np.array(clamp))
@@ -128,7 +136,8 @@ class Builder:
         """Makes `value` the tensor `name` for all its readers."""
         old = self.values[name]
         old.name = self.fresh()
-        value.name, value.type, value.shape, value.doc_string = name, old.type, old.shape, old.doc_string
+        value.name = name
+        value.type, value.shape, value.doc_string = old.type, old.shape, old.doc_string
         old.replace_all_uses_with(value, replace_graph_outputs=True)
         self.values[name] = value
 
@@ -139,7 +148,8 @@ class Builder:
             for quantizer in old.consumers():
                 if not quantizer.outputs[0].is_graph_output():
                     quantizer.outputs[0].replace_all_uses_with(codes)
-        codes.name, codes.dtype = self.fresh(f"{name}/q"), ir.DataType.from_numpy(qparams.type.dtype)
+        codes.name = self.fresh(f"{name}/q")
+        codes.dtype = ir.DataType.from_numpy(qparams.type.dtype)
         for use in list(old.uses()):
             if use.node.op_type in SHAPE_READERS:
                 use.node.replace_input_with(use.idx, codes)

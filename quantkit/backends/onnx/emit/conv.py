@@ -45,41 +45,57 @@ def _stored(builder: Builder, unit: Unit, weights: QuantizedWeights, window: Win
 
 def _float_weights(builder: Builder, unit: Unit, weights: QuantizedWeights) -> ir.Value:
     assert unit.window
-    codes, (groups, _, k) = _stored(builder, unit, weights, unit.window), weights.codes.shape
-    transposed, ones = unit.kind is Kind.CONV_TRANSPOSE, (1,) * len(unit.window.size)
+    codes = _stored(builder, unit, weights, unit.window)
+    groups, _, k = weights.codes.shape
+    transposed = unit.kind is Kind.CONV_TRANSPOSE
     if not builder.for_onnxruntime and not (transposed and groups > 1):
-        return dequantized_rows(builder, weights, codes, axis=int(transposed))
+        return dequantized_rows(builder, weights, codes, axis=_output_axis(unit))
     layout = conv_transpose_layout if transposed else conv_layout
     # The stored weights of a grouped ConvTranspose run over all input channels, so each needs its group's scales.
     repeats = k // int(np.prod(unit.window.size)) if transposed and groups > 1 else 1
-    scale, zero_point = (layout(np.repeat(part, repeats, -1), ones) for part in (weights.scale, weights.zero_point))
+    one_cell = (1,) * len(unit.window.size)
+    scale = layout(np.repeat(weights.scale, repeats, -1), one_cell)
+    zero_point = layout(np.repeat(weights.zero_point, repeats, -1), one_cell)
     return folded_at_load(builder, codes, scale, offsets(zero_point))
+
+
+def _output_axis(unit: Unit) -> int:
+    """The axis of the stored weights that runs over the output channels."""
+    return 1 if unit.kind is Kind.CONV_TRANSPOSE else 0
 
 
 def _float_kernel(builder: Builder, unit: Unit, plan: UnitPlan, codes: ir.Value, window: Window) -> ir.Value:
     """The float operator between DequantizeLinear nodes."""
     assert plan.weights
     stored = _stored(builder, unit, plan.weights, window)
-    weights = dequantized_rows(builder, plan.weights, stored, axis=int(unit.kind is Kind.CONV_TRANSPOSE))
+    weights = dequantized_rows(builder, plan.weights, stored, axis=_output_axis(unit))
     source = builder.dequantized(codes, plan.inputs[0])
     return builder.like_original(source, weights, static_bias(builder, plan), **_geometry(plan))[0]
 
 
 def _to_codes(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
     assert unit.window and plan.weights
-    (reads,), (writes,) = plan.inputs, plan.outputs
+    reads, writes = plan.inputs[0], plan.outputs[0]
     relayout = plan.relayout or Relayout(window=unit.window)
-    codes, axes = builder.codes(source, reads), len(unit.window.size)
+    codes = builder.codes(source, reads)
+    axes = len(unit.window.size)
     if relayout.extra_channels:
         pads = np.zeros((2, axes + 2), np.int64)
         pads[1, 1] = relayout.extra_channels
-        codes = builder.op("Pad", codes, pads.ravel(), builder.qparams(reads)[1])
+        _, zero_point = builder.scale_and_zero_point(reads)
+        codes = builder.op("Pad", codes, pads.ravel(), zero_point)
     _, outputs, k = plan.weights.codes.shape
     if relayout.input_cells > 1:
         codes = _recut(builder, codes, axes, k // int(np.prod(relayout.window.size)))
     if as_operator:
         weights = _stored(builder, unit, plan.weights, relayout.window)
-        operands = (codes, *builder.qparams(reads), weights, *channel_qparams(plan.weights), *builder.qparams(writes))
+        operands = (
+            codes,
+            *builder.scale_and_zero_point(reads),
+            weights,
+            *channel_qparams(plan.weights),
+            *builder.scale_and_zero_point(writes),
+        )
         codes = builder.like_original(*operands, plan.bias_codes, op="QLinearConv", **_geometry(plan))[0]
         codes = builder.clamped_codes(codes, writes, unit.clamp)
     else:
@@ -89,16 +105,18 @@ def _to_codes(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as
 
 def _to_float(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
     assert unit.window and plan.weights
-    (reads,), weights = plan.inputs, plan.weights
+    reads = plan.inputs[0]
+    weights = plan.weights
     codes = builder.codes(source, reads)
     if not as_operator or np.ptp(weights.zero_point):  # ConvInteger takes one zero point for all weights
         return _float_kernel(builder, unit, plan, codes, unit.window)
     # ConvInteger pairs its products in another order than the plan bounds. u8 weights cannot saturate.
     shift = 128 if weights.type.dtype.kind == "i" else 0
     unsigned = (conv_layout(weights.codes, unit.window.size).astype(np.int16) + shift).astype(np.uint8)
-    zero_points = builder.qparams(reads)[1], np.uint8(weights.zero_point.flat[0] + shift)
-    sums = builder.like_original(codes, unsigned, *zero_points, op="ConvInteger")[0]
-    per_channel = (-1, *[1] * len(unit.window.size))
+    _, input_zero_point = builder.scale_and_zero_point(reads)
+    weight_zero_point = np.uint8(weights.zero_point.flat[0] + shift)
+    sums = builder.like_original(codes, unsigned, input_zero_point, weight_zero_point, op="ConvInteger")[0]
+    per_channel = (-1,) + (1,) * len(unit.window.size)
     if plan.bias_codes is not None:
         sums = builder.op("Add", sums, plan.bias_codes.reshape(per_channel))
     return folded_at_load(builder, sums, (np.float32(reads.scale) * weights.scale).reshape(per_channel), None)
@@ -109,12 +127,14 @@ def _geometry(plan: UnitPlan) -> dict[str, Any]:
     assert plan.weights
     groups = plan.weights.codes.shape[0]
     attributes: dict[str, Any] = {"group": groups if groups > 1 else None}
-    if plan.relayout and (window := plan.relayout.window).pads and plan.relayout.input_cells > 1:
-        pads = [pad for side in zip(*window.pads, strict=True) for pad in side]
+    if plan.relayout is None or plan.relayout.input_cells <= 1:
+        return attributes
+    window = plan.relayout.window
+    if window.pads:
         attributes |= {
             "kernel_shape": list(window.size),
             "strides": list(window.strides),
-            "pads": pads,
+            "pads": [before for before, _ in window.pads] + [after for _, after in window.pads],
             "auto_pad": None,
         }
     return attributes
@@ -123,5 +143,5 @@ def _geometry(plan: UnitPlan) -> dict[str, Any]:
 def _recut(builder: Builder, codes: ir.Value, axes: int, channels: int) -> ir.Value:
     """Cuts each line of cells into cells of `channels`. The runtime works channels-last and cancels the transposes."""
     last = builder.op("Transpose", codes, perm=[0, *range(2, axes + 2), 1])
-    cut = builder.op("Reshape", last, np.array([*[0] * axes, -1, channels], np.int64))
+    cut = builder.op("Reshape", last, np.array([0] * axes + [-1, channels], np.int64))
     return builder.op("Transpose", cut, perm=[0, axes + 1, *range(1, axes + 1)])

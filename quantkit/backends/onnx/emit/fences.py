@@ -42,9 +42,11 @@ def _dequantizer(value: ir.Value | None) -> ir.Node | None:
 
 
 def _reading_operators(node: ir.Node) -> Iterator[str]:
-    pending, seen = [node], set[ir.Node]()
+    pending = [node]
+    seen: set[ir.Node] = set()
     while pending:
         for reader in set(pending.pop().successors()) - seen:
             seen.add(reader)
             yield reader.op_type
-            pending += [reader] * (reader.op_type in _CROSSED)
+            if reader.op_type in _CROSSED:
+                pending.append(reader)

@@ -45,18 +45,25 @@ def write_matmul(
         matrix = _float_weights(builder, weights, codes, is_table, is_shared)
         result = _weight_only_bias(builder, unit, plan, builder.op("MatMul", source, matrix, name=unit.name))
     elif as_operator and plan.outputs and (plan.bias is None or (builder.for_onnxruntime and rank(original) == 2)):
-        (reads,), (writes,) = plan.inputs, plan.outputs
-        operands = (builder.codes(source, reads), *builder.qparams(reads), codes, *channel_qparams(weights))
+        reads, writes = plan.inputs[0], plan.outputs[0]
+        operands = (
+            builder.codes(source, reads),
+            *builder.scale_and_zero_point(reads),
+            codes,
+            *channel_qparams(weights),
+        )
         if plan.bias is None:
-            result = builder.op("QLinearMatMul", *operands, *builder.qparams(writes), name=unit.name)
+            result = builder.op("QLinearMatMul", *operands, *builder.scale_and_zero_point(writes), name=unit.name)
         else:
-            ending = (plan.bias_codes, *builder.qparams(writes))
+            ending = (plan.bias_codes, *builder.scale_and_zero_point(writes))
             result = builder.op("QGemm", *operands, *ending, name=unit.name, domain=MICROSOFT)
         builder.define_codes(unit.outputs[0], builder.clamped_codes(result, writes, unit.clamp), writes)
         return
     elif as_operator:
         (reads,) = plan.inputs
-        product = _integer_product(builder, unit, weights, codes, builder.codes(source, reads), *builder.qparams(reads))
+        product = _integer_product(
+            builder, unit, weights, codes, builder.codes(source, reads), *builder.scale_and_zero_point(reads)
+        )
         result = _plus(builder, product, plan)
     else:
         source = builder.dequantized(builder.codes(source, plan.inputs[0]), plan.inputs[0])
@@ -68,7 +75,8 @@ def write_matmul(
             result = builder.op("Gemm", source, matrix, bias, name=unit.name)
         else:
             result = builder.op("MatMul", source, matrix, name=unit.name)
-            result = result if bias is None else builder.op("Add", result, bias)
+            if bias is not None:
+                result = builder.op("Add", result, bias)
     if plan.outputs:
         builder.define_codes(unit.outputs[0], builder.rounded(result, plan.outputs[0], unit.clamp), plan.outputs[0])
     else:
@@ -107,7 +115,8 @@ def _dynamic(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, cod
     assert plan.weights
     peaks = None
     if plan.token_floor is not None:
-        highs, lows = (_row_reduction(builder, op, source) for op in ("ReduceMax", "ReduceMin"))
+        highs = _per_token_reduction(builder, "ReduceMax", source)
+        lows = _per_token_reduction(builder, "ReduceMin", source)
         (peaks,) = builder.shared_op("Max", highs, builder.shared_op("Neg", lows)[0], np.float32(plan.token_floor))
         (source,) = builder.shared_op("Mul", source, builder.shared_op("Reciprocal", peaks)[0])
     quantized = builder.shared_op("DynamicQuantizeLinear", source, count=3)
@@ -115,7 +124,7 @@ def _dynamic(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, cod
     return _plus(builder, product if peaks is None else builder.op("Mul", product, peaks), plan)
 
 
-def _row_reduction(builder: Builder, op: str, source: ir.Value) -> ir.Value:
+def _per_token_reduction(builder: Builder, op: str, source: ir.Value) -> ir.Value:
     if builder.model.opset_imports[""] < 18:
         return builder.shared_op(op, source, axes=(-1,))[0]
     return builder.shared_op(op, source, LAST_AXIS)[0]
@@ -133,6 +142,9 @@ def _float_weights(
             scale, zero_point = channel_qparams(weights)
             return folded_at_load(builder, codes, builder.constant(scale, key=(weights, "scales")), offsets(zero_point))
         return dequantized_rows(builder, weights, codes, axis=1)
-    qparams = block_qparams(builder, weights, by_rows=is_table)
-    turned = (builder.op("Transpose", part, perm=[1, 0]) if part and is_table else part for part in qparams)
-    return builder.op("DequantizeLinear", codes, *turned, axis=0, block_size=weights.block_size)
+    scales, zero_points = block_qparams(builder, weights, by_rows=is_table)
+    if is_table:
+        scales = builder.op("Transpose", scales, perm=[1, 0])
+        if zero_points is not None:
+            zero_points = builder.op("Transpose", zero_points, perm=[1, 0])
+    return builder.op("DequantizeLinear", codes, scales, zero_points, axis=0, block_size=weights.block_size)

@@ -10,22 +10,22 @@ from quantkit.model.plan import UnitPlan
 
 
 def write_operand(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
-    weights, operands = plan.weights, list(builder.node.inputs)
-    position, tensor = next((at, v.const_value) for at, v in enumerate(operands) if v and v.const_value is not None)
+    weights = plan.weights
     assert weights
-    codes, scale, zero_point = (
-        operand_layout(part, tensor.shape.numpy(), position)
-        for part in (weights.codes, weights.scale, weights.zero_point)
-    )
-    operands[position] = folded_at_load(
-        builder, stored_codes(builder, weights, codes, "operand"), scale, offsets(zero_point)
-    )
+    operands = list(builder.node.inputs)
+    position, tensor = next((at, v.const_value) for at, v in enumerate(operands) if v and v.const_value is not None)
+    shape = tensor.shape.numpy()
+    codes = stored_codes(builder, weights, operand_layout(weights.codes, shape, position), "operand")
+    scale = operand_layout(weights.scale, shape, position)
+    zero_point = operand_layout(weights.zero_point, shape, position)
+    operands[position] = folded_at_load(builder, codes, scale, offsets(zero_point))
     builder.define(unit.outputs[0], builder.clamped(builder.like_original(*operands)[0], unit.clamp))
 
 
 def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
-    weights, indices = plan.weights, builder.node.inputs[1]
+    weights = plan.weights
     assert weights
+    indices = builder.node.inputs[1]
     table = stored_codes(builder, weights, weights.codes[0], "rows")
     if weights.block_size:
         qparams = block_qparams(builder, weights, by_rows=True)
@@ -34,9 +34,12 @@ def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
     else:
         scale, zero_point = channel_qparams(weights)
         scales: ir.Value = builder.constant(scale, key=(weights, "lookup scales"))  # MatMulNBits shares none
-        shift = None if (values := offsets(zero_point)) is None else builder.constant(values)
+        offset = offsets(zero_point)
+        shift = None if offset is None else builder.constant(offset)
         if scale.ndim:
-            scales, shift = _per_row(builder, scales, indices), shift and _per_row(builder, shift, indices)
+            scales = _per_row(builder, scales, indices)
+            if shift is not None:
+                shift = _per_row(builder, shift, indices)
         rows = folded_at_load(builder, builder.op("Gather", table, indices, name=unit.name), scales, shift)
     builder.define(unit.outputs[0], builder.scaled(rows, plan.output_channel_scales, 0))
 
@@ -46,23 +49,26 @@ def _per_row(builder: Builder, vector: ir.Value, indices: ir.Value | None) -> ir
 
 
 def write_recurrent(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
-    weights, node = plan.weights, builder.node
+    weights = plan.weights
     assert weights
-    matrices, all_qparams = [], []
+    node = builder.node
+    matrices = []
+    scales_and_zero_points = []
     for group, value in enumerate(node.inputs[1:3]):
         assert value and value.const_value
         directions, rows, k = value.const_value.shape.numpy()
         codes = weights.codes[group, :, :k].reshape(directions, rows, k)
-        scale, zero_point = (part[group].reshape(directions, rows) for part in (weights.scale, weights.zero_point))
+        scale = weights.scale[group].reshape(directions, rows)
+        zero_point = weights.zero_point[group].reshape(directions, rows)
         if plan.mode is Mode.DYNAMIC:
             matrices.append(stored_codes(builder, weights, codes.swapaxes(1, 2), f"columns {group}"))
-            all_qparams += [scale, zero_point.astype(codes.dtype)]
+            scales_and_zero_points += [scale, zero_point.astype(codes.dtype)]
         else:
             stored = stored_codes(builder, weights, codes, f"rows {group}")
             matrices.append(folded_at_load(builder, stored, scale[..., None], offsets(zero_point[..., None])))
-    if all_qparams:
-        rest = [*node.inputs[3:], *[None] * (8 - len(node.inputs))]
-        operands = (node.inputs[0], *matrices, *rest, *all_qparams)
+    if plan.mode is Mode.DYNAMIC:
+        omitted = [None] * (8 - len(node.inputs))  # the scales follow all eight inputs of an LSTM
+        operands = (node.inputs[0], *matrices, *node.inputs[3:], *omitted, *scales_and_zero_points)
         results = builder.like_original(*operands, op="DynamicQuantizeLSTM", domain=MICROSOFT, layout=None)
     else:
         results = builder.like_original(node.inputs[0], *matrices)

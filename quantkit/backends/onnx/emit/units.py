@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.emit.builder import Builder, Operand
+from quantkit.backends.onnx.emit.builder import Builder
 from quantkit.backends.onnx.emit.conv import write_conv
 from quantkit.backends.onnx.emit.fences import fence_float_units
 from quantkit.backends.onnx.emit.gates import write_hard_function
@@ -30,7 +30,8 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
     tables = {plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.EMBEDDING}
     uses = Counter(plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.MATMUL)
     for unit in graph.units:
-        unit_plan, builder.node = plan.units[unit.name], builder.nodes[unit.name]
+        unit_plan = plan.units[unit.name]
+        builder.node = builder.nodes[unit.name]
         # The integer operators take 8 bits only.
         as_operator = plan.form == "operators" and all(qparams.type.bits == 8 for qparams in unit_plan.inputs)
         if unit.kind is Kind.POINTWISE and (unit_plan.inputs or unit_plan.gate_channel_scales is not None):
@@ -41,7 +42,8 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
         elif unit.window:
             write_conv(builder, unit, unit_plan, as_operator and unit.op == "Conv")
         elif unit.kind is Kind.MATMUL:
-            is_table, is_shared = unit_plan.weights in tables, uses[unit_plan.weights] > 1
+            is_table = unit_plan.weights in tables
+            is_shared = uses[unit_plan.weights] > 1
             write_matmul(builder, unit, unit_plan, as_operator, is_table=is_table, is_shared=is_shared)
         elif unit.kind is Kind.EMBEDDING:
             write_lookup(builder, unit, unit_plan)
@@ -70,13 +72,14 @@ def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator:
     if qparams and one_scale and unit.kind in _TAKE_CODES and builder.for_onnxruntime and qparams.type.bits == 8:
         results = _on_codes(builder, unit, codes, qparams)
     elif qparams and unit.kind is Kind.PRODUCT and as_operator:
-        operands = [
-            part for side, own in zip(codes, plan.inputs, strict=True) for part in (side, *builder.qparams(own))
-        ]
-        product = builder.like_original(*operands, *builder.qparams(qparams), op="QLinearMatMul")[0]
+        operands: list[ir.Value] = []
+        for side, own in zip(codes, plan.inputs, strict=True):
+            operands += [side, *builder.scale_and_zero_point(own)]
+        product = builder.like_original(*operands, *builder.scale_and_zero_point(qparams), op="QLinearMatMul")[0]
         results = [builder.clamped_codes(product, qparams, unit.clamp)]
     else:
-        results = list(builder.like_original(*map(builder.dequantized, codes, plan.inputs)))
+        floats = [builder.dequantized(side, own) for side, own in zip(codes, plan.inputs, strict=True)]
+        results = list(builder.like_original(*floats))
         if not qparams:
             builder.define(unit.outputs[0], builder.clamped(results[0], unit.clamp))
             return
@@ -89,18 +92,25 @@ def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], qparams: QPar
     if unit.kind is Kind.CLAMP:
         low, high = qparams.quantize(np.array(unit.clamp))
         return list(builder.like_original(*codes, low, high, op="Clip"))
-    padding: list[Operand] = [builder.node.inputs[1], builder.qparams(qparams)[1]] if unit.kind is Kind.PAD else []
-    return list(builder.like_original(*codes, *padding))
+    if unit.kind is Kind.PAD:
+        _, zero_point = builder.scale_and_zero_point(qparams)
+        return list(builder.like_original(*codes, builder.node.inputs[1], zero_point))
+    return list(builder.like_original(*codes))
 
 
 def _share_equal_operands(builder: Builder, graph: Graph) -> None:
     """Exporters store a constant, such as a detector's anchors, once for each use. Beside int8 weights that shows."""
     first: dict[tuple[object, ...], ir.Value] = {}
     for name, tensor in graph.tensors.items():
-        if tensor.constant is not None and not (value := builder.values[name]).is_graph_output():
-            kept = first.setdefault((tensor.constant.shape, hashlib.sha256(tensor.constant.tobytes()).digest()), value)
-            if kept is not value:
-                value.replace_all_uses_with(kept)
+        if tensor.constant is None:
+            continue
+        value = builder.values[name]
+        if value.is_graph_output():
+            continue
+        content = (tensor.constant.shape, hashlib.sha256(tensor.constant.tobytes()).digest())
+        kept = first.setdefault(content, value)
+        if kept is not value:
+            value.replace_all_uses_with(kept)
 
 
 def _scale_norm(builder: Builder, channel_scales: Array) -> None:
@@ -110,27 +120,35 @@ def _scale_norm(builder: Builder, channel_scales: Array) -> None:
 
 
 def _integer_port(old: ir.Value, codes: ir.Value, qparams: QParams, spare_name: str) -> None:
-    """Hands the name and the shape of a float port to its codes, and states their grid for the caller."""
+    """Hands the name and the shape of a float port to its codes, and states their qparams for the caller."""
     codes.doc_string = old.doc_string
     codes.metadata_props.update(old.metadata_props, scale=repr(qparams.scale), zero_point=str(qparams.zero_point))
-    name, old.name = old.name, spare_name
-    codes.name, codes.shape, codes.dtype = name, old.shape, ir.DataType.from_numpy(qparams.type.dtype)
+    name = old.name
+    old.name = spare_name
+    codes.name = name
+    codes.shape = old.shape
+    codes.dtype = ir.DataType.from_numpy(qparams.type.dtype)
 
 
 def _take_integers(builder: Builder, name: str, qparams: QParams) -> None:
-    graph, old, codes = builder.model.graph, builder.values[name], ir.Value(name=builder.fresh())
+    graph = builder.model.graph
+    old = builder.values[name]
+    codes = ir.Value(name=builder.fresh())
     builder.node = graph[0]
     _integer_port(old, codes, qparams, builder.fresh())
     graph.inputs[graph.inputs.index(old)] = codes
-    builder.values[name] = builder.op("DequantizeLinear", codes, *builder.qparams(qparams))
+    builder.values[name] = builder.op("DequantizeLinear", codes, *builder.scale_and_zero_point(qparams))
     builder.values[name].shape = old.shape
     graph.outputs[:] = [codes if value is old else value for value in graph.outputs]
     old.replace_all_uses_with(builder.values[name])
 
 
 def _give_integers(builder: Builder, name: str, qparams: QParams) -> None:
-    graph, old = builder.model.graph, builder.values[name]
+    graph = builder.model.graph
+    old = builder.values[name]
     codes = ir.Value(name=builder.fresh())
-    graph.append(ir.node("QuantizeLinear", [old, *builder.qparams(qparams)], outputs=[codes], name=builder.fresh()))
+    graph.append(
+        ir.node("QuantizeLinear", [old, *builder.scale_and_zero_point(qparams)], outputs=[codes], name=builder.fresh())
+    )
     graph.outputs[:] = [codes if value is old else value for value in graph.outputs]
     _integer_port(old, codes, qparams, builder.fresh())

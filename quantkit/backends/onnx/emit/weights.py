@@ -22,7 +22,9 @@ def channel_qparams(weights: QuantizedWeights) -> tuple[Array, Array]:
 
 
 def block_qparams(builder: Builder, weights: QuantizedWeights, *, by_rows: bool) -> tuple[ir.Value, ir.Value | None]:
-    scale, zero_point = (part[0] if by_rows else part[0].T for part in (weights.scale, weights.zero_point))
+    scale, zero_point = weights.scale[0], weights.zero_point[0]
+    if not by_rows:
+        scale, zero_point = scale.T, zero_point.T
     scales = builder.constant(scale, key=(weights, "block scales", by_rows))
     if not zero_point.any():
         return scales, None

@@ -18,15 +18,18 @@ _LARGEST_OPERAND = 1 << 24  # values of a constant that an Add or a Concat may h
 
 def lift(model: ir.Model, *, integer_only: bool) -> Graph:
     nodes = list(_in_running_order(model.graph))
-    weighted = {node: found for node in nodes if (found := weights_of(node, integer_only=integer_only))}
-    first = _channels_first(nodes, weighted)
-    units, values, taken = [], dict.fromkeys(filter(_is_shown, model.graph.inputs)), set[ir.Node]()
+    weighted = {}
     for node in nodes:
-        if (
-            node in taken
-            or (node.op_type in SHAPE_READERS and node.domain == "")
-            or _only_lays_out_weights(node, weighted)
-        ):
+        found = weights_of(node, integer_only=integer_only)
+        if found:
+            weighted[node] = found
+    first = _channels_first(nodes, weighted)
+    units = []
+    values = dict.fromkeys(filter(_is_shown, model.graph.inputs))  # a set that keeps its order
+    taken: set[ir.Node] = set()
+    for node in nodes:
+        reads_only_a_shape = node.op_type in SHAPE_READERS and node.domain == ""
+        if node in taken or reads_only_a_shape or _only_lays_out_weights(node, weighted):
             continue
         members = _members(node, weighted.get(node))
         taken.update(members)
@@ -102,15 +105,21 @@ def _sole_reader(node: ir.Node) -> ir.Node | None:
 def _members(node: ir.Node, weighted: Weighted | None) -> list[ir.Node]:
     """The node, and the bias Add and the clamp that only it feeds."""
     members = [node]
-    lacks_bias = weighted and weighted.kind is Kind.MATMUL and node.op_type == "MatMul"
-    if weighted and lacks_bias and (reader := _sole_reader(node)) and reader.op_type == "Add":
-        operands = [value.const_value for value in reader.inputs if value and value.const_value is not None]
-        if operands and operands[0].shape == weighted.weights.shape[1:2]:
-            members.append(reader)
+    if weighted and weighted.kind is Kind.MATMUL and node.op_type == "MatMul":
+        adder = _sole_reader(node)
+        if adder and _adds_bias(adder, weighted.weights.shape[1]):
+            members.append(adder)
     reader = _sole_reader(members[-1]) if op_of(node).takes_clamp else None
     if reader and op_of(reader).kind is Kind.CLAMP and not op_of(reader).obstacle(reader):
         members.append(reader)
     return members
+
+
+def _adds_bias(node: ir.Node, channels: int) -> bool:
+    if node.op_type != "Add":
+        return False
+    constants = [value.const_value for value in node.inputs if value and value.const_value is not None]
+    return bool(constants) and constants[0].shape == (channels,)
 
 
 def _clamp(node: ir.Node) -> tuple[float, float]:
@@ -118,8 +127,10 @@ def _clamp(node: ir.Node) -> tuple[float, float]:
         return UNCLAMPED
     if node.op_type == "Relu":
         return 0.0, math.inf
-    low, high = (constant(node, position) for position in (1, 2))
-    return -math.inf if low is None else float(low.item()), math.inf if high is None else float(high.item())
+    low, high = constant(node, 1), constant(node, 2)
+    lowest = -math.inf if low is None else float(low.item())
+    highest = math.inf if high is None else float(high.item())
+    return lowest, highest
 
 
 def _unit(
@@ -129,7 +140,8 @@ def _unit(
     outputs: list[ir.Value],
     first: set[ir.Value],
 ) -> Unit:
-    node, op = members[0], op_of(members[0])
+    node = members[0]
+    op = op_of(node)
     unit = Unit(
         name=node.name or "",
         kind=op.kind,
@@ -142,8 +154,10 @@ def _unit(
         gates_itself=node.op_type == "HardSwish" and node.inputs[0] in first and (rank(node.inputs[0]) or 0) > 2,
     )
     if weighted:
-        added = [constant(member, side) for member in members[1:2] if member.op_type == "Add" for side in (0, 1)]
-        bias = next((values for values in added if values is not None), weighted.bias)
+        bias = weighted.bias
+        if len(members) > 1 and members[1].op_type == "Add":
+            left, right = constant(members[1], 0), constant(members[1], 1)
+            bias = right if left is None else left
         return dataclasses.replace(
             unit,
             kind=weighted.kind,
@@ -153,11 +167,13 @@ def _unit(
             window=weighted.window,
             refusals=weighted.refusals,
         )
-    if values := _attended_values(node):
+    values = _attended_values(node)
+    if values:
         return dataclasses.replace(unit, mixes_rows_of=_name(values))
     if _is_foldable_norm(node) and len(outputs) == 1:
         return dataclasses.replace(unit, kind=Kind.NORM)
-    if obstacle := _obstacle(node, inputs, outputs):
+    obstacle = _obstacle(node, inputs, outputs)
+    if obstacle:
         unit = dataclasses.replace(unit, refusals={Mode.STATIC: obstacle})
     if op.kind is Kind.OTHER or len(outputs) != 1 or inputs != list(node.inputs[: op.data]):
         return unit
@@ -176,7 +192,7 @@ def _obstacle(node: ir.Node, inputs: list[ir.Value], outputs: list[ir.Value]) ->
     if op.kind is Kind.OTHER:
         return None
     if not outputs or inputs != list(node.inputs[: op.data]):
-        return "it has an operand that cannot be put on a grid"
+        return "it has an operand that cannot be given a scale and zero point"
     if all(value.const_value is not None for value in inputs):
         return "it only reads constants"
     return op.obstacle(node)
@@ -186,12 +202,11 @@ def _attended_values(node: ir.Node) -> ir.Value | None:
     """The values of an attention whose output has their very channels."""
     if (node.domain, node.op_type) != ("", "Attention") or len(node.outputs) > 1 or any(node.inputs[4:]):
         return None
-    values, (heads, own_heads) = node.inputs[2], map(node.attributes.get_int, ("q_num_heads", "kv_num_heads"))
-    return (
-        values
-        if values and _is_shown(values) and heads and heads == own_heads and node.inputs.count(values) == 1
-        else None
-    )
+    values = node.inputs[2]
+    if values is None or not _is_shown(values) or node.inputs.count(values) != 1:
+        return None
+    heads = node.attributes.get_int("q_num_heads")
+    return values if heads and heads == node.attributes.get_int("kv_num_heads") else None
 
 
 def _is_foldable_norm(node: ir.Node) -> bool:
@@ -203,25 +218,33 @@ def _is_foldable_norm(node: ir.Node) -> bool:
 
 def _channels_first(nodes: list[ir.Node], weighted: dict[ir.Node, Weighted]) -> set[ir.Value]:
     """The tensors around convolutions and pools, and all that share their layout."""
-    rows = {v for node, found in weighted.items() if not found.window for v in (*found.data, *node.outputs)}
-    rows |= {node.outputs[0] for node in nodes if node.op_type in _NORMS}
-    pending = [value for node in nodes if op_of(node).channels_first for value in (node.inputs[0], node.outputs[0])]
-    first = set[ir.Value]()
+    rows = {node.outputs[0] for node in nodes if node.op_type in _NORMS}
+    for product, found in weighted.items():
+        if not found.window:
+            rows.update(found.data, product.outputs)
+    pending: list[ir.Value | None] = []
+    for spatial in nodes:
+        if op_of(spatial).channels_first:
+            pending += [spatial.inputs[0], spatial.outputs[0]]
+    first: set[ir.Value] = set()
     while pending:
         value = pending.pop()
         if value is None or value in first or value in rows or value.const_value is not None:
             continue
         first.add(value)
         for node in (value.producer(), *value.consumers()):
-            if node and (op := op_of(node)).same_layout:
-                pending += [v for v in (*node.inputs[: op.data], *node.outputs) if rank(v) in (None, rank(value))]
+            if node and op_of(node).same_layout:
+                neighbours = (*node.inputs[: op_of(node).data], *node.outputs)
+                pending += [other for other in neighbours if rank(other) in (None, rank(value))]
     return first
 
 
 def _tensor(value: ir.Value, main: ir.Graph, first: set[ir.Value]) -> Tensor:
-    shape = value.shape and tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
+    shape = None
+    if value.shape is not None:
+        shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in value.shape)
     return Tensor(
-        shape=None if value.shape is None else tuple(shape or ()),
+        shape=shape,
         channel_axis=1 if value in first else -1,
         constant=None if value.const_value is None else value.const_value.numpy(),
         qat_qparams=qparams_of(value.producer()) or qparams_of_readers(value),

@@ -29,9 +29,13 @@ class Weighted:
 def weights_of(node: ir.Node, *, integer_only: bool) -> Weighted | None:
     """None unless the node's weights, and its bias if it has one, are float constants."""
     reader = _READERS.get(node.op_type) if node.domain == "" else None
-    found = reader(node) if reader else None
+    if reader is None:
+        return None
+    found = reader(node)
     # Under integer_only such a constant is rounded as an activation is, which has a kernel but only one scale.
-    return _constant_operand(node) if reader is _product and not (found or integer_only) else found
+    if found is None and reader is _product and not integer_only:
+        return _constant_operand(node)
+    return found
 
 
 def operand_layout(view: Array, shape: Sequence[int], position: int) -> Array:
@@ -61,12 +65,14 @@ def _bias(node: ir.Node, count: int) -> tuple[bool, Array | None]:
     if len(node.inputs) < 3 or node.inputs[2] is None:
         return True, None
     values = constant(node, 2)
-    usable = values is not None and values.size in (1, count) and values.shape[-1:] in ((), (1,), (count,))
-    return usable, np.broadcast_to(values.ravel(), count) if usable and values is not None else None
+    if values is None or values.size not in (1, count) or values.shape[-1:] not in ((), (1,), (count,)):
+        return False, None
+    return True, np.broadcast_to(values.ravel(), count)
 
 
 def _window(node: ir.Node, size: tuple[int, ...]) -> Window:
-    axes, padding = len(size), node.attributes.get_string("auto_pad", "NOTSET")
+    axes = len(size)
+    padding = node.attributes.get_string("auto_pad", "NOTSET")
     pads = node.attributes.get_ints("pads", [0] * 2 * axes) if padding == "NOTSET" else [0] * 2 * axes
     return Window(
         size=size,
@@ -78,10 +84,12 @@ def _window(node: ir.Node, size: tuple[int, ...]) -> Window:
 
 def _convolution(node: ir.Node) -> Weighted | None:
     source, value = node.inputs[:2]
-    if source is None or value is None or (tensor := _stored(value)) is None:
+    tensor = _stored(value)
+    if source is None or value is None or tensor is None:
         return None
     first, second, *size = tensor.shape.numpy()
-    groups, transposed = node.attributes.get_int("group", 1), node.op_type == "ConvTranspose"
+    groups = node.attributes.get_int("group", 1)
+    transposed = node.op_type == "ConvTranspose"
     out, channels = (second, first // groups) if transposed else (first // groups, second)
     shape = (groups, out, math.prod(size) * channels)
 
@@ -90,10 +98,17 @@ def _convolution(node: ir.Node) -> Weighted | None:
         return np.moveaxis(grouped, 1 if transposed else 2, -1).reshape(shape)
 
     usable, bias = _bias(node, groups * out)
-    # Only the runtime's depthwise kernel is free of saturation, and it takes one output for each input.
-    kind = Kind.CONV_TRANSPOSE if transposed else Kind.DEPTHWISE if channels == out == 1 < groups else Kind.CONV
+    if not usable:
+        return None
+    if transposed:
+        kind = Kind.CONV_TRANSPOSE
+    elif groups > 1 and channels == out == 1:
+        # Only the runtime's depthwise kernel is free of saturation, and it takes one output for each input.
+        kind = Kind.DEPTHWISE
+    else:
+        kind = Kind.CONV
     refusals = {Mode.STATIC: "no axis of a grouped ConvTranspose's weights holds its output channels"}
-    weighted = Weighted(
+    return Weighted(
         kind=kind,
         weights=Weights(key=f"{value.name}|{node.op_type}|{groups}", shape=shape, read=read),
         data=(source,),
@@ -101,7 +116,6 @@ def _convolution(node: ir.Node) -> Weighted | None:
         window=_window(node, tuple(size)),
         refusals=refusals if transposed and groups > 1 else {},
     )
-    return weighted if usable else None
 
 
 def _matrix(value: ir.Value | None, *, by_rows: bool, most_axes: int = 2) -> Weights | None:
@@ -109,12 +123,13 @@ def _matrix(value: ir.Value | None, *, by_rows: bool, most_axes: int = 2) -> Wei
     producer = value.producer() if value else None
     if producer and producer.op_type == "Transpose" and list(producer.attributes.get_ints("perm", [1, 0])) == [1, 0]:
         return _matrix(producer.inputs[0], by_rows=not by_rows)
-    if value is None or (tensor := _stored(value)) is None or not 2 <= len(tensor.shape) <= most_axes:
+    tensor = _stored(value)
+    if value is None or tensor is None or not 2 <= len(tensor.shape) <= most_axes:
         return None
     shape = tensor.shape.numpy()[-2:]
     if math.prod(shape) != tensor.size:
         return None
-    out, k = shape[:: 1 if by_rows else -1]
+    out, k = shape if by_rows else shape[::-1]
     return Weights(
         key=f"{value.name}|{'rows' if by_rows else 'columns'}",
         shape=(1, out, k),
@@ -124,26 +139,26 @@ def _matrix(value: ir.Value | None, *, by_rows: bool, most_axes: int = 2) -> Wei
 
 def _product(node: ir.Node) -> Weighted | None:
     attributes = node.attributes
-    source, by_rows = node.inputs[0], bool(attributes.get_int("transB"))
+    source = node.inputs[0]
+    by_rows = bool(attributes.get_int("transB"))
     weights = _matrix(node.inputs[1], by_rows=by_rows, most_axes=max(rank(source) or 0, 2))
     plain = attributes.get_float("alpha", 1) == attributes.get_float("beta", 1) == 1
     if source is None or weights is None or not plain or attributes.get_int("transA"):
         return None
     usable, bias = _bias(node, weights.shape[1])
+    if not usable:
+        return None
     # On more axes a bias is a separate float Add, which costs a pass over the output.
     takes_bias = node.op_type == "Gemm" or rank(source) == 2
-    return (
-        Weighted(kind=Kind.MATMUL, weights=weights, data=(source,), bias=bias, takes_bias=takes_bias)
-        if usable
-        else None
-    )
+    return Weighted(kind=Kind.MATMUL, weights=weights, data=(source,), bias=bias, takes_bias=takes_bias)
 
 
 def _constant_operand(node: ir.Node) -> Weighted | None:
     """A constant on the left of a product, or a stack of matrices on its right."""
     position = 0 if _stored(node.inputs[0]) is not None else 1
     value = node.inputs[position]
-    if value is None or (tensor := _stored(value)) is None or tensor.size < _LEAST_VALUES:
+    tensor = _stored(value)
+    if value is None or tensor is None or tensor.size < _LEAST_VALUES:
         return None
     if len(tensor.shape) < 2 + position or node.attributes.get_int("transA"):
         return None
@@ -175,7 +190,7 @@ def _lookup(node: ir.Node) -> Weighted | None:
 
 def _recurrent(node: ir.Node) -> Weighted | None:
     """The input and the recurrent matrix are two groups, the narrower one padded with zeros."""
-    matrices = [tensor for value in node.inputs[1:3] if (tensor := _stored(value)) is not None]
+    matrices = [tensor for tensor in map(_stored, node.inputs[1:3]) if tensor is not None]
     if len(matrices) != 2:
         return None
     directions, rows, _ = matrices[0].shape.numpy()
@@ -186,11 +201,10 @@ def _recurrent(node: ir.Node) -> Weighted | None:
         return np.stack([np.pad(matrix, ((0, 0), (0, k - matrix.shape[1]))) for matrix in flat])
 
     has_kernel = node.op_type == "LSTM" and not node.attributes.get_int("layout")
+    key = "|".join(str(value.name) for value in node.inputs[1:3] if value)
     return Weighted(
         kind=Kind.RECURRENT,
-        weights=Weights(
-            key="|".join(str(v and v.name) for v in node.inputs[1:3]), shape=(2, directions * rows, k), read=read
-        ),
+        weights=Weights(key=key, shape=(2, directions * rows, k), read=read),
         data=tuple(value for value in (node.inputs[0], *node.inputs[3:]) if value and value.const_value is None),
         takes_bias=False,
         refusals={} if has_kernel else {Mode.DYNAMIC: f"the runtime has no integer kernel for this {node.op_type}"},

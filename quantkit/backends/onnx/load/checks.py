@@ -47,8 +47,12 @@ def check_tensor_size(tensor: onnx.TensorProto, raw_bytes: int | None, label: st
             fits = raw_bytes == packed_bytes
         else:
             entries = len(getattr(tensor, onnx.helper.tensor_dtype_to_field(tensor.data_type)))
-            complex_type = dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128)
-            fits = entries == (packed_bytes if dtype.bitwidth in (2, 4) else count * (1 + complex_type))
+            if dtype.bitwidth in (2, 4):
+                fits = entries == packed_bytes
+            elif dtype in (ir.DataType.COMPLEX64, ir.DataType.COMPLEX128):
+                fits = entries == 2 * count
+            else:
+                fits = entries == count
     if not fits:
         raise ModelError(
             f"{label} is damaged: the data of {tensor.name!r} does not fit its type and its shape "
@@ -69,8 +73,9 @@ def check_graph(model: ir.Model, *, has_custom_ops: bool) -> None:
             graph.sort()
         except ValueError as error:
             raise ModelError("The model's graph has a cycle, so it cannot run. Export it again.") from error
-        for value in (value for scope in (graph, *graph.subgraphs()) for value in scope.outputs):
-            _check_defined(value, "An output")
+        for scope in (graph, *graph.subgraphs()):
+            for value in scope.outputs:
+                _check_defined(value, "An output")
         for node in graph.all_nodes():
             _check_text(node.name, node.op_type, node.domain, *node.attributes, *(v.name for v in node.outputs))
             for operand in filter(None, node.inputs):
@@ -117,7 +122,9 @@ def _check_against_schema(node: ir.Node, opset: int) -> None:
     for name, formal in schema.attributes.items():
         attribute = node.attributes.get(name)
         kind = ir.AttributeType(formal.type.value)  # type: ignore[attr-defined]
-        if formal.required if attribute is None else attribute.type != kind:
+        is_missing = attribute is None and formal.required
+        is_mistyped = attribute is not None and attribute.type != kind
+        if is_missing or is_mistyped:
             faults.append(f"needs its attribute {name!r} as {kind.name}")
     if faults:
         raise ModelError(

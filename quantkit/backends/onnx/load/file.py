@@ -101,7 +101,8 @@ def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]
 
 @contextmanager
 def _quiet(logger: logging.Logger) -> Iterator[None]:
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:
@@ -183,8 +184,11 @@ def _attach_external_data(model: ir.Model, path: Path | None, label: str) -> int
     roots = [model.graph, *(function.graph for function in model.functions.values())]
     graphs = [graph for root in roots for graph in (root, *root.subgraphs())]
     nodes = [node for graph in graphs for node in graph]
-    values = [v for g in graphs for v in g.initializers.values() if isinstance(v.const_value, ir.ExternalTensor)]
-    attributes = [(n, a) for n in nodes for a in n.attributes.values() if isinstance(a.value, ir.ExternalTensor)]
+    initializers = [value for graph in graphs for value in graph.initializers.values()]
+    values = [value for value in initializers if isinstance(value.const_value, ir.ExternalTensor)]
+    attributes: list[tuple[ir.Node, ir.Attr]] = []
+    for node in nodes:
+        attributes += [(node, item) for item in node.attributes.values() if isinstance(item.value, ir.ExternalTensor)]
     tensors = [*(value.const_value for value in values), *(attribute.value for _, attribute in attributes)]
     if not tensors:
         return 0
@@ -196,7 +200,8 @@ def _attach_external_data(model: ir.Model, path: Path | None, label: str) -> int
 
     def checked(tensor: object) -> ir.TensorProtocol:
         assert isinstance(tensor, ir.ExternalTensor)
-        data_path, offset = paths[str(tensor.location)], tensor.offset or 0
+        data_path = paths[str(tensor.location)]
+        offset = tensor.offset or 0
         file, span = places[data_path]
         if offset < 0 or offset + tensor.nbytes > span.length or tensor.length not in (None, 0, tensor.nbytes):
             raise ModelError(

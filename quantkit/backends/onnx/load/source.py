@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.load.checks import check_graph
 from quantkit.backends.onnx.load.file import read_model
-from quantkit.backends.onnx.native.storage import Layout, chunks
+from quantkit.backends.onnx.native.storage import Layout, chunks, values_of
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.backends.onnx.prepare.inference import annotated
 from quantkit.backends.onnx.prepare.precision import widened
@@ -124,5 +124,4 @@ def _cut(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None
 
 
 def _values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    values = (*graph.inputs, *graph.initializers.values(), *(output for node in graph for output in node.outputs))
-    return {value.name: value for value in values if value.name}
+    return {value.name: value for value in values_of(graph) if value.name}

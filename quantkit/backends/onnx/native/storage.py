@@ -117,6 +117,14 @@ def graphs_of(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *model.graph.subgraphs()]
 
 
+def values_of(graph: ir.Graph) -> list[ir.Value]:
+    """The inputs, the initializers and the nodes' outputs of one graph, without those of its bodies."""
+    values = [*graph.inputs, *graph.initializers.values()]
+    for node in graph:
+        values += node.outputs
+    return values
+
+
 class Layout:
     """A model as a small protobuf without inner type annotations, and its large tensors. It writes either form."""
 
@@ -124,7 +132,7 @@ class Layout:
         self._model = model.clone()
         self._large: list[tuple[ir.Value, ir.TensorProtocol]] = []
         for graph in graphs_of(self._model):
-            for value in [*graph.initializers.values(), *(output for node in graph for output in node.outputs)]:
+            for value in values_of(graph):
                 if not (value.is_graph_input() or value.is_graph_output()):
                     value.type = value.shape = None
             for value in graph.initializers.values():
@@ -187,14 +195,16 @@ class Layout:
             proto = ir.serde.serialize_model(self._model)
         except ir.serde.SerdeError as error:
             raise ModelError(f"The model cannot be written: {root_cause(error)}") from error
+        declared = self._model.graph.meta.get(MAP_OUTPUTS, {})
         for output in proto.graph.output:
-            if declared := self._model.graph.meta.get(MAP_OUTPUTS, {}).get(output.name):
-                output.type.CopyFrom(declared)
+            if output.name in declared:
+                output.type.CopyFrom(declared[output.name])
         return proto
 
     def _offsets(self) -> list[int]:
         """Where each large tensor starts, and where the last one ends."""
-        offsets, end = [], 0
+        offsets = []
+        end = 0
         for tensor in self.tensors:
             offsets.append(end + -end % _ALIGNMENT)
             end = offsets[-1] + tensor.nbytes
@@ -214,7 +224,8 @@ class Layout:
         proto = self._serialize()
         weights: list[bytes | ir.TensorProtocol] = []
         for initializer in proto.graph.initializer:
-            if (large := streamed.get(initializer.name)) is None:
+            large = streamed.get(initializer.name)
+            if large is None:
                 body = initializer.SerializeToString()
                 weights.append(wire.header(wire.INITIALIZER, len(body)) + body)
             else:

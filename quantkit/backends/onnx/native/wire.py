@@ -45,7 +45,9 @@ def split_weights(file: mmap.mmap, least_bytes: int) -> tuple[onnx.ModelProto, d
         for part in _fields(file, field.payload, field.end):
             if part.number != INITIALIZER or part.payload is None or part.end - part.payload < least_bytes:
                 model.graph.MergeFromString(file[part.start : part.end])
-            elif span := _split_tensor(file, part.payload, part.end, model.graph.initializer.add()):
+                continue
+            span = _split_tensor(file, part.payload, part.end, model.graph.initializer.add())
+            if span is not None:
                 spans[len(model.graph.initializer) - 1] = span
     return model, spans
 
@@ -65,7 +67,8 @@ def _fields(file: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
     for _ in range(_MOST_FIELDS):
         if position == end:
             return
-        start, payload = position, None
+        start = position
+        payload = None
         tag, position = _decode(file, position, end)
         if tag & 7 == _VARINT:
             _, position = _decode(file, position, end)

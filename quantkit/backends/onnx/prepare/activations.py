@@ -47,19 +47,23 @@ def _fuse_function(editor: Editor, node: ir.Node) -> bool:
     output = node.outputs[0]
     if output.dtype != ir.DataType.FLOAT:
         return False
-    region, sources = [node], []
+    region = [node]
+    sources = []
     for member in region:
         for value in member.inputs:
             if value and scalar(value) is None and value not in sources:
                 sources.append(value)
-                if len(region) < _MOST_NODES and (producer := made_by(value, *_POINTWISE)):
+                producer = made_by(value, *_POINTWISE)
+                if producer and len(region) < _MOST_NODES:
                     region.append(producer)
     if not any(member.op_type in _CURVED for member in region):
         return False
     for source in sources:
         curve = _curve(output, {source: _PROBES}, region, rank(source) or 0)
-        for op, attributes, expected in _FUNCTIONS if curve is not None else ():
-            if curve is not None and np.allclose(curve, expected, rtol=_TOLERANCE / 8, atol=_TOLERANCE):
+        if curve is None:
+            continue
+        for op, attributes, expected in _FUNCTIONS:
+            if np.allclose(curve, expected, rtol=_TOLERANCE / 8, atol=_TOLERANCE):
                 return editor.replace(output, editor.add(op, source, **attributes))
     return False
 
@@ -68,12 +72,13 @@ def _curve(value: ir.Value, known: dict[ir.Value, Any], region: list[ir.Node], m
     """`value` as a function of the one tensor that `known` starts with, or None if it depends on more."""
     if value not in known:
         node = value.producer()
-        if (number := scalar(value)) is not None:
+        number = scalar(value)
+        if number is not None:
             known[value] = number if (rank(value) or 0) <= most_axes else None
         elif node is None or node not in region:
             known[value] = None
         else:
-            operands = [item and _curve(item, known, region, most_axes) for item in node.inputs]
+            operands = [None if item is None else _curve(item, known, region, most_axes) for item in node.inputs]
             complete = all(item is None or curve is not None for item, curve in zip(node.inputs, operands, strict=True))
             attributes = {name: node.attributes[name].value for name in ("alpha", "beta") if name in node.attributes}
             with np.errstate(all="ignore"):
@@ -107,8 +112,10 @@ def _merge_clamps(editor: Editor, node: ir.Node) -> bool:
         return False
     source, low, high = outer
     earlier = made_only_for(node, source, "Relu", "Clip")
-    if earlier and (inner := _bounds(earlier)):
-        source, low, high = inner[0], min(max(inner[1], low), high), min(max(inner[2], low), high)
+    inner = _bounds(earlier) if earlier else None
+    if inner is not None:
+        source, inner_low, inner_high = inner
+        low, high = min(max(inner_low, low), high), min(max(inner_high, low), high)
     is_relu = low == 0 and high >= float(np.finfo(np.float32).max)
     if source is outer[0] and node.op_type == ("Relu" if is_relu else "Clip"):
         return False

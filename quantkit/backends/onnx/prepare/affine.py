@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.native.storage import derived
-from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_only_for
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_only_for, scaling_orders
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import array, rank, scalar, sizes
 from quantkit.model.arithmetic import Array
@@ -45,36 +45,45 @@ class _Layer:
     def least_rank(self) -> int:
         return (rank(self.node.outputs[0]) or 1) if self.node.op_type == "MatMul" else len(self.shape)
 
-    def spread(self, factors: Array) -> Array:
-        """Factors per output channel, shaped to multiply the weights."""
+    def spread(self, channel_scales: Array) -> Array:
+        """One scale for each output channel, shaped to multiply the weights."""
         if self.node.op_type == "ConvTranspose":
             groups = self.node.attributes.get_int("group", 1)
-            factors = np.repeat(factors.reshape(groups, -1), self.shape[0] // groups, axis=0)
+            matrix = np.repeat(channel_scales.reshape(groups, -1), self.shape[0] // groups, axis=0)
         else:
-            factors = factors[:, None] if self._channels_first else factors[None]
-        return factors.reshape(factors.shape + (1,) * self.trailing_axes)
+            matrix = channel_scales[:, None] if self._channels_first else channel_scales[None]
+        return matrix.reshape(matrix.shape + (1,) * self.trailing_axes)
 
 
 def _as_layer(node: ir.Node | None, adder: ir.Node | None = None, bias: ir.Value | None = None) -> _Layer | None:
     weights = operand(node, 1) if node else None
     if node is None or weights is None or weights.const_value is None or weights.dtype != ir.DataType.FLOAT:
         return None
-    shape, bias = weights.const_value.shape.numpy(), bias or operand(node, 2)
-    if (len(shape) > 2) != node.op_type.startswith("Conv") or len(shape) < 2 or 0 in shape:
+    shape = weights.const_value.shape.numpy()
+    bias = bias or operand(node, 2)
+    rank_fits = len(shape) > 2 if node.op_type.startswith("Conv") else len(shape) == 2
+    if not rank_fits or 0 in shape:
         return None
     if node.attributes.get_float("alpha", 1) != 1 or node.attributes.get_float("beta", 1) != 1:
         return None
     groups = node.attributes.get_int("group", 1)
     layer = _Layer(node=node, weights=weights, shape=tuple(shape), bias=array(bias), adder=adder)
-    fits = groups > 0 and shape[0] % groups == 0
-    return layer if fits and (bias is None or (layer.bias is not None and sizes(bias) == (layer.channels,))) else None
+    if groups <= 0 or shape[0] % groups != 0:
+        return None
+    if bias is not None and (layer.bias is None or sizes(bias) != (layer.channels,)):
+        return None
+    return layer
 
 
 def _layer_before(reader: ir.Node, value: ir.Value | None) -> _Layer | None:
-    if adder := made_only_for(reader, value, "Add"):
-        layers = (_as_layer(made_only_for(adder, first, "MatMul"), adder, bias) for first, bias in both_orders(adder))
-        return next(filter(None, layers), None)
-    return _as_layer(made_only_for(reader, value, *_LAYERS))
+    adder = made_only_for(reader, value, "Add")
+    if adder is None:
+        return _as_layer(made_only_for(reader, value, *_LAYERS))
+    for product, bias in both_orders(adder):
+        layer = _as_layer(made_only_for(adder, product, "MatMul"), adder, bias)
+        if layer is not None:
+            return layer
+    return None
 
 
 def _per_channel(constant: ir.Value, layer: _Layer) -> Array | None:
@@ -87,25 +96,26 @@ def _per_channel(constant: ir.Value, layer: _Layer) -> Array | None:
     return np.broadcast_to(np.asarray(constant.const_value, np.float64).ravel(), layer.channels)
 
 
-def _scaled_weights(editor: Editor, layer: _Layer, factors: Array) -> ir.Value | None:
+def _scaled_weights(editor: Editor, layer: _Layer, channel_scales: Array) -> ir.Value | None:
     """None where the layer shares its weights: scaling them would store them twice."""
-    if (factors == 1).all():
+    if (channel_scales == 1).all():
         return layer.weights
     tensor = layer.weights.const_value
     if tensor is None or len(layer.weights.uses()) > 1:
         return None
-    spread = layer.spread(factors.astype(np.float32))
+    spread = layer.spread(channel_scales.astype(np.float32))
     scaled = derived(tensor, lambda weights: weights * spread, ir.DataType.FLOAT, layer.shape)
     return editor.constant(scaled, f"{layer.node.name}/weights")
 
 
-def _fold(editor: Editor, node: ir.Node, layer: _Layer, factors: Array, shifts: Array) -> bool:
-    """Replaces `node`, which computes the layer's output times `factors` plus `shifts`."""
+def _fold(editor: Editor, node: ir.Node, layer: _Layer, channel_scales: Array, shifts: Array) -> bool:
+    """Replaces `node`, which computes the layer's output times `channel_scales` plus `shifts`."""
     with np.errstate(all="ignore"):
-        bias = np.asarray((0 if layer.bias is None else layer.bias) * factors + shifts, np.float32)
-        if not np.isfinite(bias).all() or not np.isfinite(factors.astype(np.float32)).all():
+        bias = np.asarray((0 if layer.bias is None else layer.bias) * channel_scales + shifts, np.float32)
+        if not np.isfinite(bias).all() or not np.isfinite(channel_scales.astype(np.float32)).all():
             return False
-    if (weights := _scaled_weights(editor, layer, factors)) is None:
+    weights = _scaled_weights(editor, layer, channel_scales)
+    if weights is None:
         return False
     biases = [editor.constant(bias, f"{layer.node.name}/bias")] if bias.any() else []
     if layer.node.op_type != "MatMul":
@@ -124,13 +134,17 @@ def _fold_arithmetic(editor: Editor, node: ir.Node) -> bool:
             continue
         ones = np.ones_like(values)
         if node.op_type in ("Mul", "Div"):
-            return _fold(editor, node, layer, values if node.op_type == "Mul" else 1 / values, 0 * ones)
+            return _fold(editor, node, layer, values if node.op_type == "Mul" else 1 / values, np.zeros_like(values))
         is_own_bias = layer.node.op_type == "MatMul" and layer.adder is None and node.op_type == "Add"
-        if (is_own_bias and order == 0 and sizes(constant) == (layer.channels,)) or np.abs(values).max() >= _MASKING:
+        if is_own_bias and order == 0 and sizes(constant) == (layer.channels,):
+            return False
+        if np.abs(values).max() >= _MASKING:
             return False
         if node.op_type == "Add":
             return _fold(editor, node, layer, ones, values)
-        return _fold(editor, node, layer, *((ones, -values) if order == 0 else (-ones, values)))
+        if order == 0:  # x - constant
+            return _fold(editor, node, layer, ones, -values)
+        return _fold(editor, node, layer, -ones, values)
     return False
 
 
@@ -140,26 +154,30 @@ def _fold_batch_norm(editor: Editor, node: ir.Node) -> bool:
         return False
     if layer.node.op_type == "MatMul" and rank(node.inputs[0]) != 2:  # its channels are the last axis, not the second
         return False
-    statistics = [values for value in node.inputs[1:] if (values := array(value)) is not None]
+    statistics = [values for values in map(array, node.inputs[1:]) if values is not None]
     if [values.shape for values in statistics] != [(layer.channels,)] * 4:
         return False
     gain, bias, mean, variance = (values.astype(np.float64) for values in statistics)
     with np.errstate(all="ignore"):
-        factors = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return _fold(editor, node, layer, factors, bias - mean * factors)
+        channel_scales = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        return _fold(editor, node, layer, channel_scales, bias - mean * channel_scales)
 
 
 def _fold_input_factor(editor: Editor, node: ir.Node) -> bool:
     """A number that multiplies or divides the layer's input."""
-    layer, scaling = _as_layer(node), made_only_for(node, node.inputs[0], "Mul", "Div")
+    layer = _as_layer(node)
+    scaling = made_only_for(node, node.inputs[0], "Mul", "Div")
     if layer is None or scaling is None:
         return False
-    for source, constant in both_orders(scaling)[: 1 + (scaling.op_type == "Mul")]:
+    for source, constant in scaling_orders(scaling):
         number = scalar(constant)
         if number and 1e-9 < abs(number) < 1e9 and (rank(constant) or 0) <= (rank(source) or 0):
-            factors = np.full(layer.channels, number if scaling.op_type == "Mul" else 1 / number)
-            weights = _scaled_weights(editor, layer, factors)
-            return weights is not None and editor.set_input(node, 1, weights) and editor.set_input(node, 0, source)
+            channel_scales = np.full(layer.channels, number if scaling.op_type == "Mul" else 1 / number)
+            weights = _scaled_weights(editor, layer, channel_scales)
+            if weights is None:
+                return False
+            editor.set_input(node, 1, weights)
+            return editor.set_input(node, 0, source)
     return False
 
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from quantkit.backends.onnx.native.storage import derived
-from quantkit.backends.onnx.prepare.editor import Editor, Rule, is_read, made_by
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_by
 from quantkit.backends.onnx.prepare.inference import bodies
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import integers, scalar, sizes, static
@@ -27,22 +27,26 @@ _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 
 def _drop_identity(editor: Editor, node: ir.Node) -> bool:
     """Identity, Dropout at inference, x + 0, x * 1, and operators of one operand."""
-    output = node.outputs[0]
-    kept = node.inputs[:1]
+    kept = node.inputs[0] if node.inputs else None
     if node.op_type == "Dropout":
         if any(map(is_read, node.outputs[1:])) or (operand(node, 2) and scalar(node.inputs[2]) != 0):
             return False
     elif node.op_type in _NEUTRAL:
-        orders = [node.inputs, node.inputs[::-1]][: 1 + (node.op_type in ("Add", "Mul"))]
-        kept = [
-            order[0]
-            for order in orders
-            if scalar(order[-1]) == _NEUTRAL[node.op_type]
-            and (sizes(order[-1]) == () or (sizes(output) is not None and sizes(order[0]) == sizes(output)))
-        ]
+        kept = _unchanged_operand(node)
     elif len(node.inputs) != 1:
         return False
-    return bool(kept) and kept[0] is not None and editor.replace(output, kept[0])
+    return kept is not None and editor.replace(node.outputs[0], kept)
+
+
+def _unchanged_operand(node: ir.Node) -> ir.Value | None:
+    """The x of x + 0 or x * 1, unless the constant broadcasts it to another shape."""
+    orders = both_orders(node) if node.op_type in ("Add", "Mul") else both_orders(node)[:1]
+    shape = sizes(node.outputs[0])
+    for source, other in orders:
+        keeps_shape = sizes(other) == () or (shape is not None and sizes(source) == shape)
+        if keeps_shape and scalar(other) == _NEUTRAL[node.op_type]:
+            return source
+    return None
 
 
 def _drop_known_choice(editor: Editor, node: ir.Node) -> bool:
@@ -66,7 +70,7 @@ def _fold_known_entries(editor: Editor, node: ir.Node) -> bool:
 def _fold_constants(editor: Editor, node: ir.Node) -> bool:
     operands = [value for value in dict.fromkeys(node.inputs) if value]
     tensors = [value.const_value for value in operands if value.const_value is not None]
-    if not operands or len(tensors) < len(operands) or node.meta.get("unfoldable") or any(True for _ in bodies(node)):
+    if not operands or len(tensors) < len(operands) or node.meta.get("unfoldable") or list(bodies(node)):
         return False
     if node.op_type in _RANDOM or node.op_type in _QUANTIZERS or node.op_type == "Identity":
         return False
@@ -77,10 +81,15 @@ def _fold_constants(editor: Editor, node: ir.Node) -> bool:
         return False
     elements = sum(math.prod(shape or ()) for shape in shapes)
     # A large constant that others still read stays in the file, as a tied embedding does.
-    freed = sum(t.size for v, t in zip(operands, tensors, strict=True) if t.size <= _MOST_GROWTH or _is_freed(v, node))
+    freed = 0
+    for value, tensor in zip(operands, tensors, strict=True):
+        if tensor.size <= _MOST_GROWTH or _is_freed(value, node):
+            freed += tensor.size
     if elements > freed + _MOST_GROWTH or any(tensor.dtype == ir.DataType.STRING for tensor in tensors):
         return False
-    results = _rearranged(node, tensors[0]) or (_evaluated(editor, node) if elements <= _MOST_EVALUATED else None)
+    results = _rearranged(node, tensors[0])
+    if results is None and elements <= _MOST_EVALUATED:
+        results = _evaluated(editor, node)
     if results is None:
         node.meta["unfoldable"] = True
         return False
@@ -106,7 +115,8 @@ def _is_freed(constant: ir.Value, node: ir.Node) -> bool:
 
 
 def _replace_by_constant(editor: Editor, output: ir.Value, values: Array | ir.TensorProtocol) -> bool:
-    name, is_port = output.name, output.is_graph_output()
+    name = output.name
+    is_port = output.is_graph_output()
     constant = editor.constant(values, f"{name}/constant")
     editor.replace(output, constant)
     if not is_port and output.graph is None:
@@ -131,9 +141,8 @@ def _evaluated(editor: Editor, node: ir.Node) -> list[ir.TensorProtocol] | None:
     """The runtime computes it, so that the constant is the one that it would have used."""
     operands = {value: ir.Value(name=value.name, type=value.type, shape=value.shape) for value in node.inputs if value}
     outputs = [ir.Value(name=f"{node.name}/result{position}") for position in range(len(node.outputs))]
-    duplicate = ir.node(
-        node.op_type, [value and operands[value] for value in node.inputs], node.attributes, outputs=outputs
-    )
+    inputs = [None if value is None else operands[value] for value in node.inputs]
+    duplicate = ir.node(node.op_type, inputs, node.attributes, outputs=outputs)
     graph = ir.Graph(
         list(operands.values()), outputs, nodes=[duplicate], name="fold", opset_imports=editor.model.opset_imports
     )
@@ -155,7 +164,8 @@ def _inline_known_branch(editor: Editor, node: ir.Node) -> bool:
     if condition is None:
         return False
     branch = node.attributes["then_branch" if condition else "else_branch"].as_graph()
-    results, moved = list(branch.outputs), list(branch)
+    results = list(branch.outputs)
+    moved = list(branch)
     branch.outputs.clear()
     branch.remove(moved)
     assert node.graph is not None
@@ -166,7 +176,7 @@ def _inline_known_branch(editor: Editor, node: ir.Node) -> bool:
     return True
 
 
-def _merge_duplicate_signatures(editor: Editor, node: ir.Node) -> bool:
+def _merge_duplicates(editor: Editor, node: ir.Node) -> bool:
     """Two nodes that compute the same from the same."""
     key = _computation(node)
     if key is None:
@@ -220,13 +230,17 @@ def _simplify_cast(editor: Editor, node: ir.Node) -> bool:
     before, between = origin.dtype.numpy(), source.dtype.numpy()
     # NumPy counts int64 to float64 as safe. And an integer that is too large wraps, where a float does not.
     lossless = np.can_cast(before, between) and (before.kind in ("b", between.kind) or before == output.dtype.numpy())
-    return lossless and before.itemsize < between.itemsize + (before.kind == "b") and editor.set_input(node, 0, origin)
+    widens = before.kind == "b" or before.itemsize < between.itemsize
+    return lossless and widens and editor.set_input(node, 0, origin)
 
 
 def _drop_default_attributes(editor: Editor, node: ir.Node) -> bool:
     """The integer AveragePool refuses any `dilations`."""
     dilations = node.attributes.get_ints("dilations")
-    return dilations is not None and set(dilations) <= {1} and bool(node.attributes.pop("dilations"))
+    if dilations is None or any(dilation != 1 for dilation in dilations):
+        return False
+    del node.attributes["dilations"]
+    return True
 
 
 RULES = (
@@ -236,6 +250,6 @@ RULES = (
     Rule({"Cast", "CastLike"}, _simplify_cast),
     Rule((), _fold_constants),
     Rule({"If"}, _inline_known_branch),
-    Rule((), _merge_duplicate_signatures),
+    Rule((), _merge_duplicates),
     Rule({"AveragePool"}, _drop_default_attributes),
 )

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native.storage import graphs_of
+from quantkit.backends.onnx.native.storage import graphs_of, values_of
 from quantkit.backends.onnx.prepare.inference import Inference, bodies
 from quantkit.model.arithmetic import Array
 
-_MOST_SWEEPS = 12  # real models settle within five; stopping early only leaves a rewrite undone
+_MOST_SWEEPS = 12  # real models stop changing within five; stopping early only leaves a rewrite undone
 
 
 class Rule(NamedTuple):
@@ -20,6 +20,11 @@ class Rule(NamedTuple):
     operators: Collection[str]
     apply: Callable[["Editor", ir.Node], bool]
 
+    def covers(self, node: ir.Node) -> bool:
+        if not self.operators:
+            return node.domain == ""
+        return (f"{node.domain}.{node.op_type}" if node.domain else node.op_type) in self.operators
+
 
 class Names:
     """Hands out names that no node or value of a model has, in any scope."""
@@ -27,8 +32,7 @@ class Names:
     def __init__(self, model: ir.Model) -> None:
         graphs = graphs_of(model)
         self._nodes = Counter(node.name for graph in graphs for node in graph)
-        self._values = Counter(output.name for graph in graphs for node in graph for output in node.outputs)
-        self._values.update(value.name for graph in graphs for value in (*graph.inputs, *graph.initializers.values()))
+        self._values = Counter(value.name for graph in graphs for value in values_of(graph))
 
     def for_node(self, stem: str) -> str:
         return self._unused(stem, self._nodes)
@@ -75,8 +79,7 @@ class Editor:
             self._inference.infer(node)
             changed |= self._inference.equate_inputs(node)
             self.visit(node)
-            op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-            changed |= any(apply(self, node) for wanted, apply in rules if op in wanted or not (wanted or node.domain))
+            changed |= any(rule.apply(self, node) for rule in rules if rule.covers(node))
         return changed
 
     def visit(self, node: ir.Node) -> None:
@@ -156,14 +159,16 @@ class Editor:
             new.meta["inherited"] = True
         name_is_free = node.graph is None and all(added.name != node.name for added in self._added)
         if source in self._added and not source.meta["named"] and name_is_free:
-            source.name, source.meta["named"] = node.name, True
+            source.name = node.name
+            source.meta["named"] = True
         return True
 
     def set_input(self, node: ir.Node, position: int, value: ir.Value | None) -> bool:
         node.resize_inputs(max(len(node.inputs), position + 1))
         former = node.inputs[position]
         node.replace_input_with(position, value)
-        if former and (producer := former.producer()):
+        producer = former.producer() if former else None
+        if producer is not None:
             self.prune(producer)
         return True
 
@@ -206,6 +211,12 @@ def both_orders(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
     """The operands of a commutative operator, each first in turn."""
     operands = [value for value in node.inputs if value]
     return [(operands[0], operands[1]), (operands[1], operands[0])] if len(operands) == 2 else []
+
+
+def scaling_orders(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
+    """Each way to read a Mul or a Div as a tensor and what scales it."""
+    orders = both_orders(node)
+    return orders if node.op_type == "Mul" else orders[:1]
 
 
 def remove_dead_code(model: ir.Model) -> None:

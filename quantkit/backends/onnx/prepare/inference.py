@@ -78,7 +78,7 @@ class Inference:
         """
         if node.op_type not in ELEMENTWISE and node.op_type not in ("MatMul", "Concat"):
             return False
-        shapes = [shape[::-1] for value in node.inputs if (shape := sizes(value))]
+        shapes = [shape[::-1] for shape in map(sizes, node.inputs) if shape]
         equated = False
         for axis, column in enumerate(itertools.zip_longest(*shapes), 1):
             if node.op_type == "MatMul" and axis <= 2:
@@ -90,9 +90,13 @@ class Inference:
                 if self._declared_names[size] == self._declared_names[named[0]]:
                     equated = True
                     del self._declared_names[size]
-                    for value in (value for value in self._inputs if size in value.meta.get("sizes", ())):
-                        value.meta["sizes"] = tuple(named[0] if own == size else own for own in value.meta["sizes"])
+                    self._replace_input_size(size, named[0])
         return equated
+
+    def _replace_input_size(self, old: Size, new: Size) -> None:
+        for value in self._inputs:
+            if old in value.meta.get("sizes", ()):
+                value.meta["sizes"] = tuple(new if size == old else size for size in value.meta["sizes"])
 
     def _unknown(self) -> Symbolic:
         return Symbolic((f"?{next(self._counter)}",))
@@ -109,19 +113,19 @@ class Inference:
     def infer(self, node: ir.Node) -> None:
         """Annotates the node's outputs, unless nothing has changed since it last did."""
         sources = [*node.inputs, *(output for body in bodies(node) for output in body.outputs)]
-        facts = [v and (v.dtype, sizes(v), entries(v), v.const_value is None) for v in sources]
+        facts = [None if v is None else (v.dtype, sizes(v), entries(v), v.const_value is None) for v in sources]
         if node.meta.get("inferred_from") == facts:
             return
         node.meta["inferred_from"] = facts
-        standard = self._from_bodies(node) if any(True for _ in bodies(node)) else self._from_schema(node)
+        standard = self._from_bodies(node) if list(bodies(node)) else self._from_schema(node)
         for position, output in enumerate(node.outputs):
             kind, shape = standard.get(position, (None, None))
             output.type = kind or output.type or self._type_by_table(node)
             if position in _LIKE_INPUT.get(node.domain, {}).get(node.op_type, ()) and node.inputs[0]:
-                output.type, shape = node.inputs[0].type, sizes(node.inputs[0])
-            elif position == 0 and node.domain == "" and (proved := output_sizes(node)) is not None:
-                fallback = shape if shape is not None and len(shape) == len(proved) else proved
-                shape = [size if size is not None else other for size, other in zip(proved, fallback, strict=True)]
+                output.type = node.inputs[0].type
+                shape = sizes(node.inputs[0])
+            elif position == 0 and node.domain == "":
+                shape = _refined(shape, output_sizes(node))
             self._annotate(output, shape if isinstance(output.type, ir.TensorType) else None)
         if node.domain == "" and len(node.outputs) == 1:
             node.outputs[0].meta["entries"] = _entries_of(node)
@@ -135,9 +139,13 @@ class Inference:
         earlier = value.meta.get("sizes") or ()
         if len(earlier) != len(shape):
             earlier = [None] * len(shape)
-        pairs = zip(shape, earlier, strict=True)
-        known = tuple(size if _is_size(size) else before or self._unknown() for size, before in pairs)
-        value.meta["sizes"] = known
+        known = []
+        for size, before in zip(shape, earlier, strict=True):
+            if _is_size(size):
+                known.append(size)
+            else:
+                known.append(before or self._unknown())
+        value.meta["sizes"] = tuple(known)
         value.shape = ir.Shape([size if isinstance(size, int) else None for size in known])
 
     @staticmethod
@@ -156,14 +164,16 @@ class Inference:
                     shape = [a if a == b else None for a, b in zip(first, second, strict=True)]
                 results[position] = (pair[0].type or pair[-1].type, shape)
         elif node.op_type in ("Loop", "Scan"):
-            skipped = int(node.op_type == "Loop")  # the condition
-            carried = len(node.inputs) - (2 if skipped else node.attributes.get_int("num_scan_inputs", 0))
-            for position, value in enumerate(next(bodies(node)).outputs[skipped:]):
+            if node.op_type == "Loop":
+                outputs = next(bodies(node)).outputs[1:]  # the first is the condition
+                carried = len(node.inputs) - 2
+            else:
+                outputs = next(bodies(node)).outputs[:]
+                carried = len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
+            for position, value in enumerate(outputs):
                 inner = sizes(value)
-                results[position] = (
-                    value.type,
-                    None if inner is None else [None] * (len(inner) + (position >= carried)),
-                )
+                stacked_axes = 0 if position < carried else 1  # what is not carried is stacked over the passes
+                results[position] = (value.type, None if inner is None else [None] * (len(inner) + stacked_axes))
         return results
 
     def _from_schema(self, node: ir.Node) -> dict[int, tuple[ir.TypeProtocol | None, Sequence[Entry] | None]]:
@@ -196,6 +206,15 @@ class Inference:
         return {int(position): _read_type(kind, by_name) for position, kind in outputs.items() if position}
 
 
+def _refined(shape: Sequence[Entry] | None, proved: Sequence[Entry] | None) -> Sequence[Entry] | None:
+    """The sizes that shape arithmetic proved, with its gaps filled from ONNX's own inference."""
+    if proved is None:
+        return shape
+    if shape is None or len(shape) != len(proved):
+        return proved
+    return [other if size is None else size for size, other in zip(proved, shape, strict=True)]
+
+
 def _is_size(entry: Entry) -> bool:
     return isinstance(entry, Symbolic) or (entry is not None and 0 <= entry < 2**62)
 
@@ -225,7 +244,8 @@ def _type_proto(value: ir.Value, symbols: dict[Size, str]) -> onnx.TypeProto:
     proto = onnx.TypeProto()
     assert value.type is not None
     ir.serde.serialize_type_into(proto, value.type)
-    if (shape := sizes(value)) is not None and isinstance(value.type, ir.TensorType):
+    shape = sizes(value)
+    if shape is not None and isinstance(value.type, ir.TensorType):
         proto.tensor_type.shape.SetInParent()
         for size in shape:
             if isinstance(size, int):

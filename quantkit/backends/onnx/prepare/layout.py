@@ -22,19 +22,20 @@ def permutation(transpose: ir.Node) -> list[int] | None:
 
 
 def _merge_transposes(editor: Editor, node: ir.Node) -> bool:
-    source, order = node.inputs[0], permutation(node)
+    source = node.inputs[0]
+    order = permutation(node)
     if source is None or order is None:
         return False
     if order == sorted(order):
         return editor.replace(node.outputs[0], source)
     earlier = made_by(source, "Transpose")
     first = permutation(earlier) if earlier else None
-    if earlier is None or first is None or len(first) != len(order) or (origin := earlier.inputs[0]) is None:
+    origin = earlier.inputs[0] if earlier else None
+    if origin is None or first is None or len(first) != len(order):
         return False
     merged = [first[axis] for axis in order]
-    return editor.replace(
-        node.outputs[0], origin if merged == sorted(merged) else editor.copy(node, origin, perm=merged)
-    )
+    result = origin if merged == sorted(merged) else editor.copy(node, origin, perm=merged)
+    return editor.replace(node.outputs[0], result)
 
 
 def _unwrap_transpose(editor: Editor, node: ir.Node) -> bool:
@@ -65,7 +66,8 @@ def _sink_transposes(editor: Editor, node: ir.Node) -> bool:
     if any((rank(value) or 0) > len(order) for value in data):
         return False
     back = np.argsort(order).tolist()
-    inputs, attributes = list(node.inputs), {}
+    inputs = list(node.inputs)
+    attributes = {}
     if node.op_type == "Concat":
         attributes["axis"] = order[node.attributes.get_int("axis", 0) % len(order)]
     elif node.op_type == "Pad":
@@ -74,7 +76,8 @@ def _sink_transposes(editor: Editor, node: ir.Node) -> bool:
             return False
         inputs[1] = editor.ints(widths[axis + side] for side in (0, len(order)) for axis in back)
     for position, value in enumerate(data):
-        if (transpose := value.producer()) is not None:
+        transpose = value.producer()
+        if transpose is not None:
             inputs[position] = transpose.inputs[0]
         elif rank(value):
             padded = np.array(value.const_value, ndmin=len(order))
@@ -85,7 +88,8 @@ def _sink_transposes(editor: Editor, node: ir.Node) -> bool:
 
 def _drop_unchanged_shape(editor: Editor, node: ir.Node) -> bool:
     """An operator that can only change the shape, and does not."""
-    source, shape = node.inputs[0], sizes(node.outputs[0])
+    source = node.inputs[0]
+    shape = sizes(node.outputs[0])
     if node.op_type == "Slice" and operand(node, 4) and set(integers(node.inputs[4]) or [0]) != {1}:
         return False
     if node.op_type == "Pad" and set(integers(operand(node, 1)) or [1]) != {0}:
@@ -95,7 +99,8 @@ def _drop_unchanged_shape(editor: Editor, node: ir.Node) -> bool:
 
 
 def _drop_unit_resize(editor: Editor, node: ir.Node) -> bool:
-    source, scales = node.inputs[0], array(operand(node, 2))
+    source = node.inputs[0]
+    scales = array(operand(node, 2))
     if source is None or scales is None or node.attributes.get_string("coordinate_transformation_mode") != "asymmetric":
         return False
     return scales.size > 0 and bool((scales == 1).all()) and editor.replace(node.outputs[0], source)
@@ -105,12 +110,15 @@ def _simplify_reshape(editor: Editor, node: ir.Node) -> bool:
     """Skips a reshape just before it, and spells a computed shape as a constant with 0 or -1 for unknown sizes."""
     output = node.outputs[0]
     earlier = made_by(node.inputs[0], *RESHAPES)
-    for source in [earlier.inputs[0]] if earlier else []:
+    if earlier is not None:
+        source = earlier.inputs[0]
         if source is not None and sizes(source) is not None and sizes(source) == sizes(output):
             return editor.replace(output, source)
-        if (target := _constant_target(node, source)) is not None:
+        target = _constant_target(node, source)
+        if target is not None:
             return editor.replace(output, editor.add("Reshape", source, editor.ints(target)))
-    if node.op_type != "Reshape" or (shape := operand(node, 1)) is None or shape.const_value is not None:
+    shape = operand(node, 1)
+    if node.op_type != "Reshape" or shape is None or shape.const_value is not None:
         return False
     target = _constant_target(node, node.inputs[0])
     return target is not None and editor.replace(output, editor.add("Reshape", node.inputs[0], editor.ints(target)))
@@ -120,13 +128,18 @@ def _constant_target(reshape: ir.Node, source: ir.Value | None) -> list[int] | N
     before, after = sizes(source) or (), sizes(reshape.outputs[0])
     if after is None or 0 in after:
         return None
-    target = [
-        size if isinstance(size, int) else 0 if axis < len(before) and before[axis] == size else -1
-        for axis, size in enumerate(after)
-    ]
+    target = []
+    for axis, size in enumerate(after):
+        if isinstance(size, int):
+            target.append(size)
+        elif axis < len(before) and before[axis] == size:
+            target.append(0)  # Reshape copies this size from its input
+        else:
+            target.append(-1)
     # -1 beside a size that may be 0 fails on an empty tensor, unless the model already took that risk.
     took_risk = reshape.op_type == "Reshape" and -1 in (entries(operand(reshape, 1)) or ())
-    return target if target.count(-1) <= (took_risk or 0 not in target) else None
+    most_inferred = 1 if took_risk or 0 not in target else 0
+    return target if target.count(-1) <= most_inferred else None
 
 
 def _unflatten_softmax(editor: Editor, node: ir.Node) -> bool:

@@ -5,7 +5,7 @@ from typing import cast
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from quantkit.backends.onnx.native.storage import graphs_of, is_large, root_cause
+from quantkit.backends.onnx.native.storage import graphs_of, is_large, root_cause, values_of
 from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
 from quantkit.errors import ModelError
 
@@ -20,13 +20,15 @@ def normalize(model: ir.Model) -> None:
     _make_names_unique(model)
     for scope in graphs_of(model):
         for node in scope:
-            if node.op_identifier() == ("", "Constant", "") and (tensor := _constant_tensor(node)) is not None:
+            tensor = _constant_tensor(node) if node.op_identifier() == ("", "Constant", "") else None
+            if tensor is not None:
                 _replace_by_initializer(node, tensor, graph)
         if scope is not graph:
             _hoist_initializers(scope, graph)
     _give_outputs_a_node(model)
     for value in graph.initializers.values():  # the rules read these again and again, which a protobuf makes slow
-        if (small := value.const_value) is not None and not is_large(small) and small.dtype != ir.DataType.STRING:
+        small = value.const_value
+        if small is not None and not is_large(small) and small.dtype != ir.DataType.STRING:
             value.const_value = ir.Tensor(small.numpy(), small.dtype)
 
 
@@ -58,24 +60,26 @@ def _make_names_unique(model: ir.Model) -> None:
     graphs = graphs_of(model)
     values = [*model.graph.inputs, *model.graph.outputs]
     for graph in graphs:
-        values += [*graph.inputs, *graph.initializers.values(), *(output for node in graph for output in node.outputs)]
+        values += values_of(graph)
     seen: set[str | None] = set()
     for value in dict.fromkeys(values):
         if value.name and value.name in seen:
             value.name = names.for_value(value.name)
         seen.add(value.name)
     seen = set()
-    for node in (node for graph in graphs for node in graph):
-        if not node.name or node.name in seen:
-            node.name = names.for_node(node.name or node.op_type)
-        seen.add(node.name)
+    for graph in graphs:
+        for node in graph:
+            if not node.name or node.name in seen:
+                node.name = names.for_node(node.name or node.op_type)
+            seen.add(node.name)
 
 
 def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
     for name, attribute in node.attributes.items():
         if attribute.type == ir.AttributeType.TENSOR:
             return cast(ir.TensorProtocol, attribute.value)  # as_tensor() takes longer than all else here
-        if dtype := _CONSTANT_TYPES.get(name.removesuffix("s")):
+        dtype = _CONSTANT_TYPES.get(name.removesuffix("s"))
+        if dtype is not None:
             return ir.tensor(attribute.value, dtype)
     return None
 

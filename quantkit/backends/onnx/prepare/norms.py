@@ -23,7 +23,8 @@ class _Spread(NamedTuple):
 def _mean_of(value: ir.Value | None) -> tuple[ir.Value, int] | None:
     """The tensor of whose last axes `value` is the mean, and their number."""
     mean = made_by(value, "ReduceMean")
-    if mean is None or not mean.attributes.get_int("keepdims", 1) or (source := mean.inputs[0]) is None:
+    source = mean.inputs[0] if mean else None
+    if mean is None or source is None or not mean.attributes.get_int("keepdims", 1):
         return None
     axes = [axis if axis < 0 else axis - (rank(source) or 0) for axis in integers(operand(mean, 1)) or ()]
     return (source, len(axes)) if axes and sorted(axes) == list(range(-len(axes), 0)) else None
@@ -31,10 +32,14 @@ def _mean_of(value: ir.Value | None) -> tuple[ir.Value, int] | None:
 
 def _variance(value: ir.Value | None) -> _Spread | None:
     total = made_by(value, "Add")
-    for term, other in both_orders(total) if total else ():
-        epsilon, mean = scalar(other), _mean_of(term)
+    if total is None:
+        return None
+    for term, other in both_orders(total):
+        epsilon = scalar(other)
+        mean = _mean_of(term)
         square = made_by(mean[0], "Pow", "Mul") if mean else None
-        if mean is None or square is None or epsilon is None or (base := square.inputs[0]) is None:
+        base = square.inputs[0] if square else None
+        if mean is None or square is None or epsilon is None or base is None:
             continue
         is_square = scalar(square.inputs[1]) == 2 if square.op_type == "Pow" else square.inputs[1] is base
         if is_square and epsilon >= 0 and (rank(other) or 0) <= (rank(base) or 1):
@@ -48,11 +53,14 @@ def _spread(value: ir.Value | None) -> _Spread | None:
 
 
 def _inverse_spread(value: ir.Value | None) -> _Spread | None:
-    if node := made_by(value, "Reciprocal"):
+    node = made_by(value, "Reciprocal", "Div", "Pow")
+    if node is None:
+        return None
+    if node.op_type == "Reciprocal":
         return _spread(node.inputs[0])
-    if (node := made_by(value, "Div")) and scalar(node.inputs[0]) == 1:
+    if node.op_type == "Div" and scalar(node.inputs[0]) == 1:
         return _spread(node.inputs[1])
-    if (node := made_by(value, "Pow")) and scalar(node.inputs[1]) == -0.5:
+    if node.op_type == "Pow" and scalar(node.inputs[1]) == -0.5:
         return _variance(node.inputs[0])
     return None
 
@@ -67,7 +75,8 @@ def _uncentred(spread: _Spread) -> tuple[ir.Value, ir.Value] | None:
 def _normalized_shape(spread: _Spread, output: ir.Value) -> list[int] | None:
     """Where inference does not know the width, the gain that follows tells it."""
     shape = sizes(spread.source)
-    if shape is not None and (known := static(shape[-spread.axes :])):
+    known = None if shape is None else static(shape[-spread.axes :])
+    if known:
         return known
     readers = output.consumers()
     gains = [value.const_value for value in readers[0].inputs if value] if len(readers) == 1 else []
@@ -85,7 +94,8 @@ def _fuse_norm(editor: Editor, node: ir.Node) -> bool:
     for numerator, spread in candidates:
         if spread is None or spread.source is not numerator or output.dtype != ir.DataType.FLOAT:
             continue
-        if (shape := _normalized_shape(spread, output)) is None:
+        shape = _normalized_shape(spread, output)
+        if shape is None:
             continue
         centred = _uncentred(spread)
         if centred is None and not reach_fused_opset(editor.model):
@@ -105,7 +115,9 @@ def _fuse_tensorflow_norm(editor: Editor, node: ir.Node) -> bool:
             continue
         for source, factor in both_orders(product):
             with_gain = made_by(factor, "Mul")
-            for inverse, gain in both_orders(with_gain) if with_gain else ():
+            if with_gain is None:
+                continue
+            for inverse, gain in both_orders(with_gain):
                 spread = _inverse_spread(inverse)
                 centred = _uncentred(spread) if spread else None
                 if not spread or not centred or centred[0] is not source or set(offset.inputs) != {centred[1], factor}:
@@ -119,11 +131,14 @@ def _fuse_tensorflow_norm(editor: Editor, node: ir.Node) -> bool:
 
 
 def _absorb_gain_and_bias(editor: Editor, node: ir.Node) -> bool:
+    # An RMSNormalization has a gain, but no bias.
+    norms = ("LayerNormalization", "RMSNormalization") if node.op_type == "Mul" else ("LayerNormalization",)
     for source, other in both_orders(node):
-        norm = made_only_for(node, source, "LayerNormalization", *(["RMSNormalization"] * (node.op_type == "Mul")))
+        norm = made_only_for(node, source, *norms)
         if norm is None or source.dtype != ir.DataType.FLOAT or other.const_value is None:
             continue
-        gain, shape = array(norm.inputs[1]), other.const_value.shape.numpy()
+        gain = array(norm.inputs[1])
+        shape = other.const_value.shape.numpy()
         bias = array(norm.inputs[2]) if operand(norm, 2) else np.zeros((), np.float32)
         if gain is None or bias is None or len(shape) > max(rank(source) or 0, gain.ndim):
             continue

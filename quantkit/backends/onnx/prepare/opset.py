@@ -37,7 +37,8 @@ def reach_fused_opset(model: ir.Model) -> bool:
 
 
 def _require_opset(model: ir.Model, version: int) -> None:
-    version = model.opset_imports[""] = max(version, model.opset_imports.get("", version))
+    version = max(version, model.opset_imports.get("", version))
+    model.opset_imports[""] = version
     model.ir_version = max(model.ir_version, _IR_VERSIONS.get(version, _LATER_IR_VERSION))
 
 
@@ -47,7 +48,9 @@ def lift_opset(editor: Editor) -> None:
     _require_opset(model, _LEAST_OPSET)
     for node in list(model.graph.all_nodes()):
         node.version = None
-        for version, upgrade in _UPGRADES.get(node.op_type, ()) if node.domain == "" else ():
+        if node.domain != "":
+            continue
+        for version, upgrade in _UPGRADES.get(node.op_type, ()):
             if source < version:
                 editor.visit(node)
                 try:
@@ -97,7 +100,8 @@ def _resize(editor: Editor, node: ir.Node) -> None:
 
 def _softmax(editor: Editor, node: ir.Node) -> None:
     """It used to run over all axes from `axis` on. Rules take the reshaping out again where that is one axis."""
-    axis, source, output = node.attributes.get_int("axis", 1), node.inputs[0], node.outputs[0]
+    axis = node.attributes.get_int("axis", 1)
+    source, output = node.inputs[0], node.outputs[0]
     node.attributes["axis"] = ir.AttrInt64("axis", -1)
     if axis != -1:
         rows = editor.copy(node, editor.add("Flatten", source, axis=axis))
@@ -174,9 +178,12 @@ def _write_affine(editor: Editor, node: ir.Node, factor: float, bias: Array) -> 
 def _crop(editor: Editor, node: ir.Node) -> None:
     left, top, right, bottom = node.attributes.get_ints("border", ())
     size = node.attributes.get_ints("scale")
-    ends = [top + size[0], left + size[1]] if size else [-bottom or ENDLESS, -right or ENDLESS]
-    bounds = map(editor.ints, ([top, left], ends, [2, 3]))
-    editor.replace(node.outputs[0], editor.add("Slice", node.inputs[0], *bounds))
+    starts = editor.ints([top, left])
+    if size:
+        ends = editor.ints([top + size[0], left + size[1]])
+    else:
+        ends = editor.ints([-bottom if bottom else ENDLESS, -right if right else ENDLESS])
+    editor.replace(node.outputs[0], editor.add("Slice", node.inputs[0], starts, ends, editor.ints([2, 3])))
 
 
 # By operator: the version that changed it, and how to follow.

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native.storage import computed, graphs_of
+from quantkit.backends.onnx.native.storage import computed, graphs_of, values_of
 from quantkit.backends.onnx.prepare.editor import Editor, remove_dead_code
 from quantkit.backends.onnx.prepare.inference import CONTRIB
 from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
@@ -34,7 +34,7 @@ def compute_in_float32(editor: Editor) -> None:
         return
     declared = {port: port.type for port in ports}
     for graph in graphs_of(model):
-        for value in (*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)):
+        for value in values_of(graph):
             if value.dtype in _HALVES:
                 value.type = ir.TensorType(_FLOAT) if isinstance(value.type, ir.TensorType) else None
                 if value.const_value is not None and not value.is_graph_output():
@@ -60,7 +60,8 @@ def _cast_at_port(editor: Editor, port: ir.Value, kind: ir.TypeProtocol | None) 
     name = editor.names.for_node(f"{port.name}/Cast")
     if port.producer() is None:
         port.type = kind
-        if readers := port.uses():
+        readers = port.uses()
+        if readers:
             inner = ir.Value(name=inner_name, type=ir.TensorType(_FLOAT))
             graph.insert_before(graph[0], ir.node("Cast", [port], {"to": _FLOAT}, outputs=[inner], name=name))
             for reader, position in readers:

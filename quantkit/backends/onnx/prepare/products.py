@@ -38,7 +38,8 @@ def _unflatten_gemm(editor: Editor, node: ir.Node) -> bool:
     """A Gemm between two Reshapes that only merge and restore the leading axes is a MatMul."""
     gemm = made_only_for(node, node.inputs[0], "Gemm", "MatMul")
     flatten = made_by(gemm.inputs[0], "Reshape", "Flatten") if gemm else None
-    if gemm is None or flatten is None or (weights := gemm.inputs[1]) is None or weights.const_value is None:
+    weights = gemm.inputs[1] if gemm else None
+    if gemm is None or flatten is None or weights is None or weights.const_value is None:
         return False
     before, flat, after = sizes(flatten.inputs[0]), sizes(gemm.inputs[0]), sizes(node.outputs[0])
     if not before or not after or not flat or len(flat) != 2 or rank(weights) != 2:
@@ -48,13 +49,12 @@ def _unflatten_gemm(editor: Editor, node: ir.Node) -> bool:
         return False
     if rank(operand(gemm, 2)) not in (None, 1) or depth == 0:
         return False
-    if any(gemm.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta")) or gemm.attributes.get_int(
-        "transA"
-    ):
+    is_scaled = any(gemm.attributes.get_float(name, 1.0) != 1 for name in ("alpha", "beta"))
+    if is_scaled or gemm.attributes.get_int("transA"):
         return False
     if gemm.attributes.get_int("transB", 0):
         weights = editor.add("Transpose", weights, perm=[1, 0])
-    rows = editor.add("Reshape", flatten.inputs[0], editor.ints([*[0] * len(leading), depth]))
+    rows = editor.add("Reshape", flatten.inputs[0], editor.ints([0] * len(leading) + [depth]))
     result = editor.add("MatMul", rows, weights, name=gemm.name)
     return editor.replace(node.outputs[0], editor.add("Add", result, gemm.inputs[2]) if operand(gemm, 2) else result)
 
@@ -62,14 +62,16 @@ def _unflatten_gemm(editor: Editor, node: ir.Node) -> bool:
 def _einsum_terms(node: ir.Node) -> tuple[str, str, str] | None:
     """The labels of both operands and of the result. An ellipsis is spelled out in digits."""
     operands, arrow, result = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
-    terms, longest = operands.split(","), ""
+    terms = operands.split(",")
+    longest = ""
     if len(terms) != 2 or len(node.inputs) != 2:
         return None
     for position, (term, value) in enumerate(zip(terms, node.inputs, strict=True)):
         axes = rank(value)
         if "..." in term and axes is not None:
             digits = "9876543210"[10 - (axes - len(term) + 3) :]
-            terms[position], longest = term.replace("...", digits), max(longest, digits, key=len)
+            terms[position] = term.replace("...", digits)
+            longest = max(longest, digits, key=len)
         if len(set(terms[position])) != len(terms[position]) or axes not in (None, len(terms[position])):
             return None
     if not arrow:
@@ -93,8 +95,10 @@ def _einsum_to_matmul(editor: Editor, node: ir.Node) -> bool:
         for label, known in zip(term, sizes(value) or (), strict=False):
             if label in inner and known != size.get(label, known) and 1 in (known, size[label]):
                 return False  # it broadcasts, which a matrix product's inner axis does not
-            size[label] = known if not isinstance(size.get(label), int) else size[label]
-    inner_sizes, column_sizes = (static([size.get(label) for label in labels]) for labels in (inner, columns))
+            if not isinstance(size.get(label), int):
+                size[label] = known
+    inner_sizes = static([size.get(label) for label in inner])
+    column_sizes = static([size.get(label) for label in columns])
     if (len(inner) > 1 and inner_sizes is None) or (len(columns) > 1 and column_sizes is None):
         return False
 
@@ -105,15 +109,15 @@ def _einsum_to_matmul(editor: Editor, node: ir.Node) -> bool:
     second = arranged(node.inputs[1], right, batch + inner + columns)
     depth = math.prod(inner_sizes or [0]) if len(inner) > 1 else 0
     if depth:
-        first = editor.add("Reshape", first, editor.ints([*[0] * len(batch + rows), depth]))
+        first = editor.add("Reshape", first, editor.ints([0] * len(batch + rows) + [depth]))
     if depth or len(columns) > 1:
         width = math.prod(column_sizes) if column_sizes else -1
-        second = editor.add("Reshape", second, editor.ints([*[0] * len(batch), depth, width]))
+        second = editor.add("Reshape", second, editor.ints([0] * len(batch) + [depth, width]))
     if batch and len(rows) > 1:
         second = editor.add("Unsqueeze", second, editor.ints(range(len(batch), len(batch + rows) - 1)))
     matrix = editor.add("MatMul", first, second, name=node.name)
     if len(columns) > 1:
-        matrix = editor.add("Reshape", matrix, editor.ints([*[0] * len(batch + rows), *(column_sizes or ())]))
+        matrix = editor.add("Reshape", matrix, editor.ints([0] * len(batch + rows) + (column_sizes or [])))
     return editor.replace(node.outputs[0], arranged(matrix, "".join(batch + rows + columns), list(result)))
 
 
@@ -133,7 +137,8 @@ def _pad_widths(pad: ir.Node, axes_count: int) -> list[int] | None:
 
 
 def _fold_pad(editor: Editor, node: ir.Node) -> bool:
-    pad, axes = made_by(node.inputs[0], "Pad"), rank(operand(node, 1))
+    pad = made_by(node.inputs[0], "Pad")
+    axes = rank(operand(node, 1))
     if pad is None or not axes or axes < 3 or node.attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
         return False
     widths = _pad_widths(pad, axes)
@@ -148,29 +153,29 @@ def _fold_pad(editor: Editor, node: ir.Node) -> bool:
 
 def _global_pool(editor: Editor, node: ir.Node) -> bool:
     """A mean over all spatial axes. One axis alone is left: that is as likely a norm's, or a mean over tokens."""
-    source, axes = node.inputs[0], integers(operand(node, 1))
+    source = node.inputs[0]
+    axes = integers(operand(node, 1))
     count = rank(source)
     if not count or count < 4 or not axes or node.outputs[0].dtype != ir.DataType.FLOAT:
         return False
     transposed = made_by(source, "Transpose")
     order = list(transposed.attributes.get_ints("perm", ())) if transposed else []
     keeps_axes = node.attributes.get_int("keepdims", 1)
-    if (
-        transposed
-        and order == [0, *range(2, count), 1]
-        and sorted(a % count for a in axes) == list(range(1, count - 1))
-    ):
+    reduced = sorted(axis % count for axis in axes)
+    is_channels_last = order == [0, *range(2, count), 1]
+    if transposed and is_channels_last and reduced == list(range(1, count - 1)):
         pooled = editor.add("GlobalAveragePool", transposed.inputs[0], name=node.name)
         restored = editor.add("Transpose", pooled, perm=order) if keeps_axes else editor.add("Flatten", pooled)
         return editor.replace(node.outputs[0], restored)
-    if sorted(axis % count for axis in axes) != list(range(2, count)):
+    if reduced != list(range(2, count)):
         return False
     pooled = editor.add("GlobalAveragePool", source, name=node.name)
     return editor.replace(node.outputs[0], pooled if keeps_axes else editor.add("Flatten", pooled))
 
 
 def _whole_image_pool(editor: Editor, node: ir.Node) -> bool:
-    shape, window = sizes(node.inputs[0]), tuple(node.attributes.get_ints("kernel_shape", ()))
+    shape = sizes(node.inputs[0])
+    window = tuple(node.attributes.get_ints("kernel_shape", ()))
     padded = any(node.attributes.get_ints("pads", ())) or node.attributes.get_string("auto_pad", "").startswith("SAME")
     if shape is None or shape[2:] != window or padded or "dilations" in node.attributes or product(window) == 1:
         return False

@@ -23,7 +23,9 @@ def _split_skip_norm(editor: Editor, node: ir.Node) -> bool:
     if any(map(is_read, node.outputs[1:3])) or node.outputs[0].dtype != ir.DataType.FLOAT:
         return False
     source, skip, gain = node.inputs[:3]
-    total = editor.add("Add", editor.add("Add", source, node.inputs[4]) if operand(node, 4) else source, skip)
+    if operand(node, 4):
+        source = editor.add("Add", source, node.inputs[4])
+    total = editor.add("Add", source, skip)
     epsilon = node.attributes.get_float("epsilon", _DEFAULT_EPSILON)
     result = editor.add("LayerNormalization", total, gain, operand(node, 3), name=node.name, epsilon=epsilon)
     for old, new in zip(node.outputs[::3], (result, total), strict=False):

@@ -36,8 +36,10 @@ def output_entries(node: ir.Node) -> Sequence[Entry] | None:
     first = operand(node, 0)
     if node.op_type in ("Shape", "Size"):
         shape = sizes(first)
-        if shape is None or node.op_type == "Size":
-            return None if shape is None else [product(shape)]
+        if shape is None:
+            return None
+        if node.op_type == "Size":
+            return [product(shape)]
         return shape[node.attributes.get_int("start") : node.attributes.get_int("end")]
     if node.op_type == "Concat":
         return [entry for value in node.inputs for entry in _entries_or_blanks(value)]
@@ -54,16 +56,23 @@ def output_entries(node: ir.Node) -> Sequence[Entry] | None:
         unit_step = operand(node, 4) is None or integers(operand(node, 4)) == [1]
         return known[starts[0] : ends[0]] if starts and ends and unit_step else None
     operands = [_entries_or_blanks(value) for value in node.inputs]
-    if node.op_type not in _ARITHMETIC or not all(operands) or len(operands) != 2 + (node.op_type == "Where"):
+    arity = 3 if node.op_type == "Where" else 2
+    if node.op_type not in _ARITHMETIC or not all(operands) or len(operands) != arity:
         return None
     length = max(map(len, operands))
-    return [_ARITHMETIC[node.op_type](*(column[i % len(column)] for column in operands)) for i in range(length)]
+    compute = _ARITHMETIC[node.op_type]
+    results = []
+    for index in range(length):
+        arguments = [column[index % len(column)] for column in operands]  # a single entry is broadcast
+        results.append(compute(*arguments))
+    return results
 
 
 def _entries_or_blanks(value: ir.Value | None) -> Sequence[Entry]:
     shape = sizes(value)
     length = product(shape) if shape is not None else 0
-    return entries(value) or [None] * (min(length, MOST_ENTRIES + 1) if isinstance(length, int) else 0)
+    blanks = min(length, MOST_ENTRIES + 1) if isinstance(length, int) else 0
+    return entries(value) or [None] * blanks
 
 
 def _as_sizes(*operands: Entry) -> list[Size] | None:
@@ -72,7 +81,8 @@ def _as_sizes(*operands: Entry) -> list[Size] | None:
 
 
 def _add(first: Entry, second: Entry) -> Entry:
-    return total(terms) if (terms := _as_sizes(first, second)) else None
+    terms = _as_sizes(first, second)
+    return total(terms) if terms else None
 
 
 def _subtract(first: Entry, second: Entry) -> Entry:
@@ -82,11 +92,13 @@ def _subtract(first: Entry, second: Entry) -> Entry:
 
 
 def _multiply(first: Entry, second: Entry) -> Entry:
-    return product(factors) if (factors := _as_sizes(first, second)) else None
+    factors = _as_sizes(first, second)
+    return product(factors) if factors else None
 
 
 def _divide(first: Entry, second: Entry) -> Entry:
-    return quotient(*pair) if (pair := _as_sizes(first, second)) else None
+    pair = _as_sizes(first, second)
+    return quotient(*pair) if pair else None
 
 
 def _equal(first: Entry, second: Entry) -> Entry:
@@ -96,7 +108,9 @@ def _equal(first: Entry, second: Entry) -> Entry:
 
 
 def _choose(condition: Entry, first: Entry, second: Entry) -> Entry:
-    return None if not isinstance(condition, int) else first if condition else second
+    if not isinstance(condition, int):
+        return None
+    return first if condition else second
 
 
 _ARITHMETIC: dict[str, Callable[..., Entry]] = {
@@ -138,7 +152,8 @@ def _reshape(node: ir.Node) -> Sequence[Entry] | None:
 
 
 def _flatten(node: ir.Node) -> Sequence[Entry] | None:
-    shape, axis = sizes(node.inputs[0]), node.attributes.get_int("axis", 1)
+    shape = sizes(node.inputs[0])
+    axis = node.attributes.get_int("axis", 1)
     return None if shape is None else [product(shape[:axis]), product(shape[axis:])]
 
 
@@ -148,16 +163,21 @@ def _expand(node: ir.Node) -> Sequence[Entry] | None:
         return None
     shape = broadcast([source, [1 if entry is None else entry for entry in target]]) or ()
     blanks = [False] * (len(shape) - len(target)) + [entry is None for entry in target]
-    return [None if b and not (isinstance(s, int) and s > 1) else s for s, b in zip(shape, blanks, strict=True)]
+    result: list[Entry] = []
+    for size, is_blank in zip(shape, blanks, strict=True):
+        cannot_grow = isinstance(size, int) and size > 1
+        result.append(None if is_blank and not cannot_grow else size)
+    return result
 
 
 def _range(node: ir.Node) -> Sequence[Entry] | None:
     counts = integers(node.inputs[0]) == [0] and integers(operand(node, 2)) == [1]
-    return _as_sizes(*(entries(operand(node, 1)) or [None])) if counts else None
+    limit = entries(operand(node, 1))
+    return _as_sizes(*limit) if counts and limit else None
 
 
 def _concat(node: ir.Node) -> Sequence[Entry] | None:
-    shapes = [shape for value in node.inputs if (shape := sizes(value))]
+    shapes = [shape for shape in map(sizes, node.inputs) if shape]
     axis = node.attributes.get_int("axis", 0)
     if len(shapes) < len(node.inputs) or len(set(map(len, shapes))) > 1 or not -len(shapes[0]) <= axis < len(shapes[0]):
         return None

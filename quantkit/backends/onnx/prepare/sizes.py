@@ -78,10 +78,14 @@ def array(value: ir.Value | None) -> Array | None:
 
 
 def product(factors: Iterable[Size]) -> Size:
-    number, names = 1, list[str]()
+    number = 1
+    names: list[str] = []
     for size in factors:
-        number *= size if isinstance(size, int) else size.factor
-        names += () if isinstance(size, int) else size.names
+        if isinstance(size, int):
+            number *= size
+        else:
+            number *= size.factor
+            names += size.names
     if len(names) > MOST_ENTRIES:
         return Symbolic((_atom(Symbolic(tuple(sorted(names)), number)),))
     return Symbolic(tuple(sorted(names)), number) if names and number else number
@@ -101,8 +105,10 @@ def total(terms: Iterable[Size]) -> Size:
     terms = list(terms)
     number = sum(term for term in terms if isinstance(term, int))
     symbolic = [term for term in terms if isinstance(term, Symbolic)]
-    if not symbolic or (len(symbolic) == 1 and number == 0):
-        return symbolic[0] if symbolic else number
+    if not symbolic:
+        return number
+    if len(symbolic) == 1 and number == 0:
+        return symbolic[0]
     return Symbolic((_digest(repr((number, sorted(map(_atom, symbolic))))),))
 
 
@@ -123,8 +129,10 @@ def broadcast(shapes: Iterable[Sequence[Size] | None]) -> tuple[Size, ...] | Non
 
 
 def _broadcast(first: Size, second: Size) -> Size:
-    if first == second or second == 1 or first == 1:
-        return second if first == 1 else first
+    if first == 1:
+        return second
+    if second in (1, first):
+        return first
     if isinstance(first, int) or isinstance(second, int):
         return first if isinstance(first, int) else second
     # "a|b" is whichever of the two is not 1. A capped size is 1 only if the size itself is.

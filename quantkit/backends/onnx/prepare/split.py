@@ -35,7 +35,8 @@ def split_channels(prepared: ir.Model, splits: Sequence[Split]) -> ir.Model:
 def _stored(builder: Builder, unit: Unit, *, by_rows: bool) -> ir.Value:
     weights = unit.weights
     assert weights
-    shape = weights.shape[1:] if by_rows else weights.shape[:0:-1]
+    _, out, k = weights.shape
+    shape = (out, k) if by_rows else (k, out)
     tensor = computed(lambda: weights.read()[0] if by_rows else weights.read()[0].T, ir.DataType.FLOAT, shape)
     value = ir.val(builder.fresh(), const_value=tensor)
     builder.model.graph.register_initializer(value)
@@ -60,14 +61,16 @@ def _set_bias(builder: Builder, unit: Unit) -> None:
 def _gathered(builder: Builder, name: str, split: Split) -> ir.Value:
     """The result takes over the tensor's name, under which its statistics are."""
     old = builder.values[name]
-    new = builder.values[name] = _like(old, builder.op("Gather", old, split.sources, axis=-1))
+    new = _like(old, builder.op("Gather", old, split.sources, axis=-1))
+    builder.values[name] = new
     old.name, new.name = new.name, name
     return new
 
 
 def _look_up(builder: Builder, unit: Unit, table: ir.Value, split: Split) -> None:
     """Reads one copy of each channel from the wider table."""
-    builder.node, old = builder.nodes[unit.name], builder.values[unit.outputs[0]]
+    builder.node = builder.nodes[unit.name]
+    old = builder.values[unit.outputs[0]]
     _, first = np.unique(split.sources, return_index=True)
     rows = _like(old, builder.like_original(table)[0])
     _set_channels(rows, len(split.sources))

@@ -57,7 +57,10 @@ def _region(picker: ir.Node, rows: Size) -> dict[ir.Node, list[int]]:
             if value is None or node is None or node in region or node.graph is not picker.graph:
                 continue
             needed_in_full = any(position not in region.get(user, ()) for user, position in value.uses())
-            if not needed_in_full and not value.is_graph_output() and (positions := _row_inputs(node, rows)):
+            if needed_in_full or value.is_graph_output():
+                continue
+            positions = _row_inputs(node, rows)
+            if positions:
                 region[node] = positions
                 pending.append(node)
     del region[picker]
@@ -69,15 +72,24 @@ def _row_inputs(node: ir.Node, rows: Size) -> list[int]:
     if node.domain != "" or len(node.outputs) != 1:
         return []
     shapes = [sizes(value) if value else () for value in node.inputs]
-    counts = [None if shape is None else shape[_ROWS] if len(shape) > 1 else 1 for shape in shapes]
+    counts = [_row_count(shape) for shape in shapes]
     if node.op_type in POINTWISE or (node.op_type in _ALONG_CHANNELS and node.attributes.get_int("axis", -1) == -1):
         return [i for i, count in enumerate(counts) if count == rows] if set(counts) <= {1, rows} else []
     if node.op_type == "MatMul":
         return [0] if counts[0] == rows and len(shapes[1] or ()) > 1 else []
     if node.op_type == "Attention" and not node.attributes.get_int("is_causal") and not any(node.inputs[4:]):
         by_position = node.attributes.keys() - {"scale", "q_num_heads", "kv_num_heads", "is_causal", "softcap"}
-        return [] if by_position or counts[3:4] == [None] else [0, *([3] if counts[3:4] not in ([], [1]) else [])]
+        mask_rows = counts[3] if len(counts) > 3 else 1
+        if by_position or mask_rows is None:
+            return []
+        return [0] if mask_rows == 1 else [0, 3]
     return []
+
+
+def _row_count(shape: tuple[Size, ...] | None) -> Size | None:
+    if shape is None:
+        return None
+    return shape[_ROWS] if len(shape) > 1 else 1
 
 
 RULES = (Rule({"Gather", "Slice"}, _pick_rows_early),)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from quantkit.backends.onnx.native.storage import values_of
 from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
 from quantkit.backends.onnx.runtimes.session import open_session, session_options
 from quantkit.model.arithmetic import Array
@@ -72,7 +73,7 @@ def observe(
     """Runs a prepared model as `Backend.observe` specifies."""
     model = model.clone()
     graph = model.graph
-    kept = {value.name or "": value for value in _values(graph) if value.name in whole}
+    kept = {value.name or "": value for value in values_of(graph) if value.name in whole}
     summaries = _Aggregators(model, set(extremes) - kept.keys()).insert(graph)
     fetched = [*kept.values(), *summaries.values()]
     if not fetched:
@@ -94,13 +95,12 @@ def observe(
         yield observer
 
 
-def _values(graph: ir.Graph) -> list[ir.Value]:
-    return [*graph.inputs, *graph.initializers.values(), *(output for node in graph for output in node.outputs)]
-
-
 def _extremes(summary: Array) -> Array:
     low, high, flag = summary.tolist()
-    return np.array(([-low, high] if high > -np.inf else []) + ([np.nan] if flag > 0 else []), np.float32)
+    extremes = [-low, high] if high > -np.inf else []
+    if flag > 0:
+        extremes.append(np.nan)
+    return np.array(extremes, np.float32)
 
 
 class _Aggregators:
@@ -120,7 +120,7 @@ class _Aggregators:
     def insert(self, graph: ir.Graph) -> dict[str, ir.Value]:
         """The summaries, as values of `graph`, of the wanted tensors in it and in its bodies."""
         summaries: dict[str, ir.Value] = {}
-        for value in _values(graph):
+        for value in values_of(graph):
             if value.name in self._wanted:
                 summaries[value.name] = self._add(graph, value.producer(), "Aggregate", [value], _DOMAIN)
         for node in list(graph):
@@ -142,11 +142,14 @@ class _Aggregators:
     def _out_of_loop(self, graph: ir.Graph, node: ir.Node) -> dict[str, ir.Value]:
         body = node.attributes["body"].as_graph()
         summaries = self.insert(body)
-        node.resize_outputs(len(body.outputs) - (node.op_type == "Loop"))  # a Loop's body also gives the condition
+        conditions = 1 if node.op_type == "Loop" else 0  # a Loop's body also gives the condition
+        node.resize_outputs(len(body.outputs) - conditions)
         body.outputs.extend(summaries.values())
         for name in ("scan_output_axes", "scan_output_directions"):
             if name in node.attributes:
-                node.attributes[name] = ir.AttrInt64s(name, [*node.attributes[name].as_ints(), *[0] * len(summaries)])
+                node.attributes[name] = ir.AttrInt64s(
+                    name, list(node.attributes[name].as_ints()) + [0] * len(summaries)
+                )
         return {
             name: self._add(graph, node, "MergePasses", [passes, self._unreached], _DOMAIN)
             for name, passes in zip(summaries, self._more_outputs(node, len(summaries)), strict=True)

@@ -1,6 +1,6 @@
 """An ONNX model as a file for the stock runtime."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from quantkit.backends.onnx.runtimes.taps import port_qparams, with_taps
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Inspection, Runner
 from quantkit.model.graph import Graph
+from quantkit.model.ports import PortQParams, dequantize_outputs, quantize_inputs
 from quantkit.model.signature import Sample
 
 
@@ -51,35 +52,36 @@ class OnnxArtifact:
             yield _OnnxRunner(session, self.model.graph, outputs_by_tap)
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
-        return inspect_model(self.model, graph, sample and _coded(sample, self.model.graph), self._custom_ops)
+        if sample is not None:
+            sample = _coded(sample, _integer_ports(self.model.graph.inputs))
+        return inspect_model(self.model, graph, sample, self._custom_ops)
 
 
 class _OnnxRunner:
     def __init__(self, session: Session, graph: ir.Graph, outputs_by_tap: Mapping[str, str]) -> None:
         self._session = session
-        self._graph = graph
-        self._outputs = {value.name or "": port_qparams(value) for value in graph.outputs}
+        self._output_names = list(dict.fromkeys(value.name or "" for value in graph.outputs))
+        self._integer_inputs = _integer_ports(graph.inputs)
+        self._integer_outputs = _integer_ports(graph.outputs)
         self._outputs_by_tap = outputs_by_tap
 
     def run(self, sample: Sample) -> Mapping[str, Array]:
-        arrays = self._session.fetch(_coded(sample, self._graph), list(self._outputs))
-        return {
-            name: qparams.dequantize(arrays[name]) if qparams else arrays[name]
-            for name, qparams in self._outputs.items()
-        }
+        arrays = self._session.fetch(_coded(sample, self._integer_inputs), self._output_names)
+        return dequantize_outputs(arrays, self._integer_outputs)
 
     def tap(self, sample: Sample) -> Mapping[str, Array]:
-        arrays = self._session.fetch(_coded(sample, self._graph), list(dict.fromkeys(self._outputs_by_tap.values())))
+        names = list(dict.fromkeys(self._outputs_by_tap.values()))
+        arrays = self._session.fetch(_coded(sample, self._integer_inputs), names)
         return {tap: np.asarray(arrays[output], np.float32) for tap, output in self._outputs_by_tap.items()}
 
     def time(self, sample: Sample) -> float:
-        return self._session.time(_coded(sample, self._graph))
+        return self._session.time(_coded(sample, self._integer_inputs))
 
 
-def _coded(sample: Sample, graph: ir.Graph) -> Sample:
-    """The sample with its float values quantized for the inputs that take integers."""
-    feeds = dict(sample.feeds)
-    for value in graph.inputs:
-        if value.name in feeds and feeds[value.name].dtype.kind == "f" and (qparams := port_qparams(value)):
-            feeds[value.name] = qparams.quantize(feeds[value.name])
-    return replace(sample, feeds=feeds)
+def _integer_ports(ports: Iterable[ir.Value]) -> PortQParams:
+    found = {port.name or "": port_qparams(port) for port in ports}
+    return {name: qparams for name, qparams in found.items() if qparams is not None}
+
+
+def _coded(sample: Sample, integer_inputs: PortQParams) -> Sample:
+    return replace(sample, feeds=quantize_inputs(sample.feeds, integer_inputs))

@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from quantkit.backends.onnx.native.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of
+from quantkit.backends.onnx.ops import producer_of
 from quantkit.backends.onnx.runtimes.kernels import GLUE, asks_for_integer, can_saturate, integer_values, mode_of
 from quantkit.backends.onnx.runtimes.session import open_session, session_options
 from quantkit.backends.onnx.runtimes.taps import INTEGER_SUFFIXES
@@ -33,7 +34,8 @@ def inspect_model(model: ir.Model, graph: Graph, sample: Sample | None, custom_o
     optimized, seconds_by_node = _optimize(model, sample, custom_ops)
     kernels = _Kernels(optimized, marks)
     integers = integer_values(optimized)
-    found = {unit: kernel for unit, node in main_nodes.items() if (kernel := kernels.of(node))}
+    candidates = {unit: kernels.of(node) for unit, node in main_nodes.items()}
+    found = {unit: kernel for unit, kernel in candidates.items() if kernel is not None}
     sharers = Counter(found.values())
     units = {}
     for unit, kernel in found.items():
@@ -68,8 +70,10 @@ def _main_nodes(model: ir.Model, graph: Graph) -> dict[Unit, ir.Node]:
         by_name = named.get(unit.name)
         if by_name is not None and (unit.weights is None or _is_product(by_name)):
             found[unit] = by_name
-        elif output is not None and (by_output := _computing_node(output, unit)):
-            found[unit] = by_output
+        elif output is not None:
+            by_output = _computing_node(output, unit)
+            if by_output is not None:
+                found[unit] = by_output
     return found
 
 
@@ -81,9 +85,12 @@ def _computing_node(output: ir.Value, unit: Unit) -> ir.Node | None:
     """The nearest node before `output` that is more than a conversion, or than a weighted unit's epilogue."""
     level = [output]
     for _ in range(_FARTHEST_FUSION):
-        nodes = [node for value in level if (node := value.producer())]
+        producers = [value.producer() for value in level]
+        nodes = [node for node in producers if node is not None]
         for node in nodes:
-            if _is_product(node) if unit.weights else node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            if unit.weights and _is_product(node):
+                return node
+            if not unit.weights and node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
                 return node
         level = list(dict.fromkeys(value for node in nodes for value in node.inputs[:2] if value))
     return None
@@ -170,6 +177,9 @@ class _Kernels:
 
     @staticmethod
     def _before_glue(node: ir.Node) -> ir.Node:
-        while node.op_type in GLUE and node.inputs[0] and (producer := node.inputs[0].producer()):
+        while node.op_type in GLUE:
+            producer = producer_of(node.inputs[0])
+            if producer is None:
+                break
             node = producer
         return node

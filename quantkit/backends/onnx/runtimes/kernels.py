@@ -5,13 +5,14 @@ from collections.abc import Set
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.ops import producer_of
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Mode
+from quantkit.model.pairs import Pairing
 
 # What the runtime puts around a kernel to convert its type or layout.
 GLUE = frozenset({"QuantizeLinear", "DequantizeLinear", "Transpose", "Reshape", "ReorderInput", "ReorderOutput"})
 
-_PAIR_BOUND = 128  # 255 x 128 still fits into 16 bits
 CODE_TYPES = frozenset({ir.DataType.INT8, ir.DataType.UINT8})
 _WEIGHT_ONLY = frozenset(
     {"MatMulNBits", "GatherBlockQuantized", "MatMulBnb4", "MatMulFpQ4", "QEmbedLayerNormalization"}
@@ -78,47 +79,46 @@ def can_saturate(node: ir.Node) -> bool:
 
 
 def _exceeds_bound(node: ir.Node, codes: Array) -> bool:
-    both_pairings = False
+    pairing = Pairing.EVEN
     if "Conv" in node.op_type:
         if codes.shape[1] == 1 and node.attributes.get_int("group", 1) == codes.shape[0] > 1:
             return False  # depthwise kernels widen first
         if node.op_type == "ConvInteger":
             return False  # its weights are the unsigned side of the product
-        both_pairings = codes.shape[1] % 2 == 1
+        if codes.shape[1] % 2 == 1:
+            pairing = Pairing.ALL
         rows = np.moveaxis(codes, 1, -1).reshape(len(codes), -1)
     elif node.attributes.get_int("transB", 0) or codes.ndim < 2:
         rows = codes
     else:
-        source = node.inputs[1]
-        transposed = _producer_type(source) == "Transpose"
+        transposed = _producer_type(node.inputs[1]) == "Transpose"
         rows = codes if transposed else np.swapaxes(codes, -1, -2)
-    for first in (0, 1) if both_pairings else (0,):
-        sums = np.add(rows[..., first:-1:2], rows[..., first + 1 :: 2], dtype=np.int16)
-        if sums.size and max(int(sums.max()), -int(sums.min())) > _PAIR_BOUND:
-            return True
-    return False
+    return pairing.can_saturate(rows)
 
 
 def _producer_type(value: ir.Value | None) -> str | None:
-    producer = value and value.producer()
+    producer = producer_of(value)
     return producer.op_type if producer else None
 
 
 def _is_quantized_on_the_fly(value: ir.Value | None) -> bool:
-    while value and (producer := value.producer()):
+    producer = producer_of(value)
+    while producer is not None:
         if producer.op_type == "QuantizeLinear":
             return _producer_type(producer.inputs[1]) is not None
         if producer.op_type not in MOVERS:
             return producer.op_type == "DynamicQuantizeLinear"
-        value = producer.inputs[0]
+        producer = producer_of(producer.inputs[0])
     return False
 
 
 def _stored_codes(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The narrow integer constant that `value` is, or is decoded from."""
-    while value and (producer := value.producer()):
+    producer = producer_of(value)
+    while producer is not None:
         if producer.op_type not in ("DequantizeLinear", "Cast", "Mul", "Sub", "Transpose", "Reshape"):
             return None
         value = producer.inputs[0]
+        producer = producer_of(value)
     tensor = value.const_value if value else None
     return tensor if tensor is not None and tensor.dtype.is_integer() and tensor.dtype.bitwidth <= 8 else None

@@ -62,7 +62,8 @@ class Session:
     def _feeds(self, sample: Sample) -> dict[str, Any]:
         feeds: dict[str, Any] = {}
         for name, array in sample.feeds.items():
-            if (port := self._inputs.get(name)) is None:
+            port = self._inputs.get(name)
+            if port is None:
                 continue
             if port.dtype == ir.DataType.STRING:
                 array = array.astype(str).astype(object)
@@ -140,7 +141,8 @@ def _refusals(action: str) -> Iterator[None]:
 
 def _summary(message: str) -> str:
     """The runtime's message without its error code, our working copy's path and its own source locations."""
-    if unknown := re.search(r"(\S*):(\w+)\(-?\d+\) is not a registered function/op", message):
+    unknown = re.search(r"(\S*):(\w+)\(-?\d+\) is not a registered function/op", message)
+    if unknown:
         return (
             f"nothing implements the operator {unknown[2]!r} of domain {unknown[1]!r}. Name its library: "
             "quantkit.load(path, custom_ops=[LIBRARY]), or --custom-ops LIBRARY on the command line."

@@ -34,12 +34,14 @@ _PORT_TYPES = {ir.DataType.INT8: IntType.I8, ir.DataType.UINT8: IntType.U8, ir.D
 
 
 def port_qparams(port: ir.Value) -> QParams | None:
-    """The grid of an input or output that carries quantized values."""
-    found = _qparams(port) if port.dtype in _PORT_TYPES else None
+    """The qparams of an input or output that carries quantized values."""
+    found = _dequantizer_operands(port) if port.dtype in _PORT_TYPES else None
     if found is None or port.dtype is None:
         return None
-    numbers = [scalar(value) for value in found[0] if value]
-    scale, zero_point = (*numbers, 0)[:2]
+    operands, _ = found
+    numbers = [scalar(value) for value in operands if value]
+    scale = numbers[0]
+    zero_point = numbers[1] if len(numbers) > 1 else 0
     if scale is None or zero_point is None:
         return None
     return QParams(type=_PORT_TYPES[port.dtype], scale=scale, zero_point=int(zero_point))
@@ -49,7 +51,8 @@ def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[st
     """A clone with more outputs, and the output for each tap that the main graph has."""
     model = model.clone()
     graph = model.graph
-    values = {v.name: v for v in (*graph.inputs, *(output for node in graph for output in node.outputs)) if v.name}
+    results = [output for node in graph for output in node.outputs]
+    values = {value.name: value for value in (*graph.inputs, *results) if value.name}
     names = Names(model)
     outputs_by_tap = {}
     for tap in sorted(taps):
@@ -57,12 +60,14 @@ def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[st
         codes = _codes_of(tapped) if tapped else None
         if tapped is None:
             codes = next((values[tap + suffix] for suffix in INTEGER_SUFFIXES if tap + suffix in values), None)
-        if codes and (qparams := _qparams(codes)):
+        operands = _dequantizer_operands(codes) if codes else None
+        if operands is not None:
             # A reader of its own: one more reader of the float form would keep the runtime from fusing.
-            inputs, attributes = qparams
-            for number in (value for value in inputs if value and value.graph is None):
-                number.name = names.for_value(f"{tap}/grid")
-                graph.register_initializer(number)
+            inputs, attributes = operands
+            for number in inputs:
+                if number and number.graph is None:
+                    number.name = names.for_value(f"{tap}/qparams")
+                    graph.register_initializer(number)
             tapped = ir.Value(name=names.for_value(f"{tap}/tap"))
             graph.append(
                 ir.node("DequantizeLinear", [codes, *inputs], attributes, outputs=[tapped], name=names.for_node("tap"))
@@ -90,7 +95,7 @@ def _codes_of(value: ir.Value) -> ir.Value | None:
 
 
 def _stated_qparams(port: ir.Value) -> QParams | None:
-    """quantkit writes an integer port's grid into its metadata."""
+    """quantkit writes an integer port's scale and zero point into its metadata."""
     try:
         kind = _PORT_TYPES[port.dtype or ir.DataType.UNDEFINED]
         scale, zero_point = float(port.metadata_props["scale"]), int(port.metadata_props["zero_point"])
@@ -100,17 +105,20 @@ def _stated_qparams(port: ir.Value) -> QParams | None:
     return QParams(type=kind, scale=scale, zero_point=zero_point) if fits else None
 
 
-def _qparams(codes: ir.Value) -> tuple[list[ir.Value | None], dict[str, ir.Attr]] | None:
+def _dequantizer_operands(codes: ir.Value) -> tuple[list[ir.Value | None], dict[str, ir.Attr]] | None:
     """The scale and zero point of an integer tensor, and the attributes that go with them."""
-    if codes.dtype and (stated := _stated_qparams(codes)):
-        scale, zero_point = np.array(stated.scale, np.float32), np.array(stated.zero_point, codes.dtype.numpy())
+    stated = _stated_qparams(codes)
+    if stated and codes.dtype:
+        scale = np.array(stated.scale, np.float32)
+        zero_point = np.array(stated.zero_point, codes.dtype.numpy())
         return [ir.Value(const_value=ir.tensor(number)) for number in (scale, zero_point)], {}
     for reader in codes.consumers():
         if reader.op_type == "DequantizeLinear" and reader.graph is codes.graph:
             return list(reader.inputs[1:]), dict(reader.attributes)
     producer = codes.producer()
     while producer is not None and producer.inputs:
-        if (position := _OUTPUT_SCALES.get(producer.op_type)) is not None:
+        if producer.op_type in _OUTPUT_SCALES:
+            position = _OUTPUT_SCALES[producer.op_type]
             qparams = list(producer.inputs[position : position + 2])
             return (qparams, {}) if qparams and qparams[0] is not None else None
         if producer.op_type == "DynamicQuantizeLinear":
