@@ -161,7 +161,7 @@ def test_weights_that_are_not_finite_are_named(value):
 
 
 @pytest.mark.parametrize("preset", ["default", "int4"])
-@pytest.mark.parametrize("sentinel", [-np.inf, np.finfo(np.float32).min, -10000.0])
+@pytest.mark.parametrize("sentinel", [-np.inf, np.finfo(np.float32).min, -10000.0, -2000.0])
 def test_a_table_of_masked_biases_keeps_its_small_values(sentinel, preset):
     table = np.where(np.tri(32, dtype=bool), normal(32, 32), np.float32(sentinel))
     text = """(float[2,32] x, int64[2] at) => (float[2,32] y) {

@@ -140,6 +140,12 @@ def test_rewrite(name):
     assert operators(result) == (expected or "GlobalAveragePool Flatten").split()
 
 
+@pytest.mark.parametrize(("shift", "expected"), [(-500.0, "Gemm"), (-2000.0, "Gemm Add")])
+def test_a_mask_is_not_folded_into_a_bias(shift, expected):
+    model = spell(f"{ROWS} {{ a = Gemm(x, w, b) y = Add(a, mask) }}", **CONSTANTS, mask=[0.0, 0.0, shift, shift])
+    assert operators(prepared(model)) == expected.split()
+
+
 @pytest.mark.parametrize(
     ("equation", "left", "right", "is_product"),
     [

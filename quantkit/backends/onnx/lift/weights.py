@@ -10,9 +10,9 @@ import onnx_ir as ir
 from quantkit.backends.onnx.ops import constant, rank
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Weights, Window
+from quantkit.quantizer.tuning import TUNING
 
 _LEAST_VALUES = 1024  # a smaller table or operand saves less than the nodes that decode it take
-_MASKED = -1e4  # a table that reaches this holds masks, beside which its other values would round to zero
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -183,7 +183,9 @@ def _lookup(node: ir.Node) -> Weighted | None:
     weights = _matrix(node.inputs[0], by_rows=True)
     if weights is None or node.attributes.get_int("axis", 0) not in (0, -2):
         return None
-    if math.prod(weights.shape) < _LEAST_VALUES or weights.shape[2] < 8 or weights.read().min() <= _MASKED:
+    if math.prod(weights.shape) < _LEAST_VALUES or weights.shape[2] < 8:
+        return None
+    if weights.read().min() <= -TUNING.mask_sentinel:  # beside a mask, its other values would round to zero
         return None
     return Weighted(kind=Kind.EMBEDDING, weights=weights, data=(), takes_bias=False)
 

@@ -11,9 +11,9 @@ from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import array, rank, scalar, sizes
 from quantkit.model.arithmetic import Array
+from quantkit.quantizer.tuning import TUNING
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_MASKING = 1e4  # a constant of this size masks its tensor; as a bias it would ruin the weights' scale
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +138,7 @@ def _fold_arithmetic(editor: Editor, node: ir.Node) -> bool:
         is_own_bias = layer.node.op_type == "MatMul" and layer.adder is None and node.op_type == "Add"
         if is_own_bias and order == 0 and sizes(constant) == (layer.channels,):
             return False
-        if np.abs(values).max() >= _MASKING:
+        if np.abs(values).max() >= TUNING.mask_sentinel:  # a mask; as a bias it would ruin the weights' scale
             return False
         if node.op_type == "Add":
             return _fold(editor, node, layer, ones, values)
