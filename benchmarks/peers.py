@@ -9,11 +9,10 @@ from pathlib import Path
 from benchmarks.cost import CommandError, Cost
 from benchmarks.markdown import print_machine, print_table
 from benchmarks.public_models import MODELS, Data
-from benchmarks.runtimes import open_runner, seconds_in_turns
+from benchmarks.runtimes import open_runner, seconds_in_turns, sqnr_db
 from benchmarks.tools import NO_DATA, run_tool
 from benchmarks.workspace import Sample, folder, megabytes, save_samples
 from quantkit.files import replacing
-from quantkit.model.fidelity import NoiseMeter
 
 HEADER = ("Model", "Tool", "SQNR, dB", "1 thread", "All threads", "Size", "CPU time, memory to make")
 
@@ -28,13 +27,6 @@ def float_files(name: str, example: Sample) -> tuple[Path, Path]:
     if not reference.exists():
         run_tool("TFLite converter", source, NO_DATA, reference)
     return source, reference
-
-
-def sqnr_db(model: Path, samples: Sequence[Sample], expected: Sequence[Sample]) -> float:
-    run, meter = open_runner(model, 1), NoiseMeter()
-    for sample, outputs in zip(samples, expected, strict=True):
-        meter.add(outputs, run(sample))
-    return meter.worst()
 
 
 def rows(name: str, data: Data) -> Iterator[Sequence[object]]:
@@ -76,7 +68,8 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS)
     options = parser.parse_args()
     possible = [name for name, model in MODELS.items() if options.photos or not model.needs_photos]
-    if lacking := [name for name in options.models or () if name not in possible]:
+    lacking = [name for name in options.models or () if name not in possible]
+    if lacking:
         parser.error(f"{lacking[0]} needs --photos")
     data = Data(photos=options.photos, text=options.text, count=2 * options.samples)
     print_machine("onnxruntime", "nncf", "ai-edge-litert", "keras")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.workspace import Sample
+from quantkit.model.fidelity import NoiseMeter
 
 Runner = Callable[[Sample], Sample]
 
@@ -16,6 +17,13 @@ _LEAST_SECONDS = 3.0
 
 def open_runner(model: Path, threads: int) -> Runner:
     return _litert(model, threads) if model.suffix == ".tflite" else _onnxruntime(model, threads)
+
+
+def sqnr_db(model: Path, samples: Sequence[Sample], expected: Sequence[Sample]) -> float:
+    run, meter = open_runner(model, 1), NoiseMeter()
+    for sample, outputs in zip(samples, expected, strict=True):
+        meter.add(outputs, run(sample))
+    return meter.worst()
 
 
 def seconds_in_turns(calls: Sequence[Callable[[], object]], least_rounds: int = _LEAST_ROUNDS) -> list[float]:

@@ -1,4 +1,10 @@
+import dataclasses
+
+import pytest
 from hypothesis import HealthCheck, Phase, settings
+
+from quantkit import pipeline
+from quantkit.quantizer.tuning import TUNING
 
 # Shrinking a whole model takes minutes. For a failure's smallest form, pass --hypothesis-profile=shrink.
 settings.register_profile(
@@ -6,3 +12,9 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("shrink"), phases=[Phase.explicit, Phase.generate])
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    """Changes tuned numbers for the rest of a test, so that it can turn a method off."""
+    return lambda **changes: monkeypatch.setattr(pipeline, "TUNING", dataclasses.replace(TUNING, **changes))

@@ -49,7 +49,8 @@ class Workers:
         """The statistics of `fit`, a part of the `samples` that this machine has read from the dataset."""
         if not (request.tensors or request.moments):
             return gather(self.backend, fit, request, False)
-        if not (paths := paths_by_signature(dataset, self.backend.signatures)):
+        paths = paths_by_signature(dataset, self.backend.signatures)
+        if not paths:
             shards = list(_slices(fit))
             tasks = (partial(_gather_samples, self._open, list(shard), request) for shard in shards)
             return self._merge(tasks, len(shards)).stats
@@ -114,8 +115,8 @@ def _cut_files(
     notes, shards = Notes(), list[tuple[Signature, Selection]]()
     with _reading(data.path for data in paths.values()):
         for signature in signatures:
-            if data := paths.get(signature.name):
-                chosen = select(data, signature.inputs, notes.warn)
+            if signature.name in paths:
+                chosen = select(paths[signature.name], signature.inputs, notes.warn)
                 shards += ((signature, shard) for shard in cut(chosen, signature.inputs, notes.warn))
     return shards, notes
 
@@ -140,8 +141,9 @@ def _gather_samples(open_model: Callable[[], Backend], shard: Sequence[Sample], 
 
 @contextmanager
 def _reading(paths: Iterable[Path]) -> Iterator[None]:
-    if missing := next((path for path in paths if not os.path.exists(path)), None):  # noqa: PTH110 - raises nothing
-        raise DataError(f"A worker cannot see {missing}. {SAME_DATA}")
+    for path in paths:
+        if not os.path.exists(path):  # noqa: PTH110 - raises nothing
+            raise DataError(f"A worker cannot see {path}. {SAME_DATA}")
     try:
         yield
     except DataError as error:

@@ -14,21 +14,23 @@ class Moments:
 
     count: int
     mean: Array  # [groups, k] float64
-    hessian: tuple[Array, ...]  # blocks [groups, b, b] along the diagonal, which together span k; or none
-    # Only a block's lower triangle counts. The rest may hold anything.
+    # GPTQ's Hessian: the sum of the centred patches' outer products, as blocks [groups, b, b] along the diagonal that
+    # together span k; or none. Only a block's lower triangle counts, and the rest may hold anything.
+    hessian: tuple[Array, ...]
 
     @classmethod
     def of(cls, patches: Array, block: int, earlier: "Moments | None" = None) -> Self:
         """The moments of `patches`, [groups, n, k], together with `earlier`, whose memory they take over.
 
-        `block` is the widest block of the covariance that is kept, or 0 for the mean alone.
+        `block` is the widest block of the Hessian that is kept, or 0 for the mean alone.
         """
         groups, count, k = patches.shape
         mean = patches.mean(1, dtype=np.float64)
         # One more row accounts for the distance between the two means.
         gap, joint_mean, joint_count = _pooled(earlier, mean, count) if earlier else (np.zeros_like(mean), mean, count)
         spans = [slice(start, min(start + block, k)) for start in range(0, k, block)] if block else []
-        hessian = earlier.hessian if earlier else tuple(np.zeros((groups, *[s.stop - s.start] * 2), "f") for s in spans)
+        widths = [span.stop - span.start for span in spans]
+        hessian = earlier.hessian if earlier else tuple(np.zeros((groups, w, w), np.float32) for w in widths)
         for span, total in zip(spans, hessian, strict=True):
             centred = np.empty((groups, count + 1, total.shape[-1]), np.float32)
             np.subtract(patches[..., span], mean[:, None, span].astype(np.float32), out=centred[:, :count])
@@ -46,8 +48,13 @@ class Moments:
         return Moments(count=count, mean=mean, hessian=tuple(hessian))
 
 
+def symmetric(lower: Array) -> Array:
+    """A whole block of a Hessian, from its lower triangle."""
+    return np.where(np.tri(lower.shape[-1], dtype=bool), lower, lower.swapaxes(1, 2))
+
+
 def _pooled(first: Moments, mean: Array, count: int) -> tuple[Array, Array, int]:
-    """The vector whose outer product joins two scatters, and the joint mean and count."""
+    """The vector whose outer product joins two Hessians, and the joint mean and count."""
     total, gap = first.count + count, mean - first.mean
     return (gap * np.sqrt(first.count * count / total)).astype(np.float32), first.mean + gap * (count / total), total
 

@@ -1,4 +1,4 @@
-"""The range methods: from a tensor's statistics to the interval that its grid spans."""
+"""The range methods: from a tensor's statistics to the interval that its codes span."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,16 +11,14 @@ from quantkit.model.arithmetic import Array
 
 Range = tuple[float, float]
 
-# Rare large values matter more to a network than their squared error says.
-CLIPPING_WEIGHT = 2.0
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RangeQuery:
     stats: TensorStats
-    levels: int  # of the grid
+    levels: int  # the number of codes
     symmetric: bool
     percentile: float
+    clipping_weight: float  # how many times a squared error of clipping counts
     channel_scales: Array | None = None  # [channels]: the range is that of the tensor divided by these
     importance: Array | None = None  # [channels]: what a squared error in a divided channel costs
 
@@ -53,7 +51,7 @@ def _percentile(query: RangeQuery) -> Range:
 
 
 def _least_squared_error(query: RangeQuery) -> Range:
-    """Weighs the rounding noise of a wide grid against the clipping of a narrow one. Zeros cost nothing."""
+    """Weighs the rounding noise of a wide range against the clipping of a narrow one. Zeros cost nothing."""
     values, weights = query.distribution()
     fractions = np.geomspace(1, 1 / 16, 97)
     low, high = query.extremes()
@@ -63,7 +61,7 @@ def _least_squared_error(query: RangeQuery) -> Range:
         lows = -highs
     rounding = ((highs - lows[:, None]) / (query.levels - 1)) ** 2 / 12 * weights[values != 0].sum()
     clipping = _clipping_error(-values, weights, -lows)[:, None] + _clipping_error(values, weights, highs)
-    error = rounding + CLIPPING_WEIGHT * clipping
+    error = rounding + query.clipping_weight * clipping
     if query.symmetric:
         error = np.where(np.eye(len(error), dtype=bool), error, np.inf)
     best_low, best_high = np.unravel_index(error.argmin(), error.shape)
@@ -75,9 +73,9 @@ def _clipping_error(values: Array, weights: Array, limits: Array) -> Array:
     beyond = values > limits[-1]
     values, weights = values[beyond], weights[beyond]
     first_exceeded = np.searchsorted(-limits, -values)
-    count, total, squares = (
-        np.bincount(first_exceeded, weights * values**power, len(limits)).cumsum() for power in range(3)
-    )
+    count = np.bincount(first_exceeded, weights, len(limits)).cumsum()
+    total = np.bincount(first_exceeded, weights * values, len(limits)).cumsum()
+    squares = np.bincount(first_exceeded, weights * values**2, len(limits)).cumsum()
     return np.asarray(np.maximum(squares - 2 * limits * total + limits**2 * count, 0))
 
 

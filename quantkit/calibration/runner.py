@@ -33,11 +33,13 @@ def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, p
             for patching, collector in moments.items():
                 if patching.tensor in seen:
                     collector.add((seen if patching.window else real)[patching.tensor], sample.seed)
+    tensor_stats = {name: collector.finish() for name, collector in tensors.items()}
+    moment_stats = {patching.key: collector.finish() for patching, collector in moments.items()}
     return Stats(
         digest=backend.digest,
         samples=len(samples),
-        tensors={name: found for name, collector in tensors.items() if (found := collector.finish())},
-        moments={patching.key: summed for patching, collector in moments.items() if (summed := collector.finish())},
+        tensors={name: found for name, found in tensor_stats.items() if found},
+        moments={key: found for key, found in moment_stats.items() if found},
     )
 
 

@@ -49,8 +49,9 @@ async def _greet(address: str) -> None:
         asyncio.timeout(CONNECT_SECONDS),
         rpc(address, connection_args=Security().get_connection_args("client")) as peer,
     ):
-        if (kind := (await peer.identity())["type"]) != "Scheduler":
-            raise ValueError(f"a {kind} does")
+        identity = await peer.identity()
+        if identity["type"] != "Scheduler":
+            raise ValueError(f"a {identity['type']} does")
 
 
 def run_in_order(client: Any, tasks: Iterable[Callable[[], _Found]]) -> Iterator[_Found]:

@@ -93,7 +93,8 @@ def read_stats(path: Path) -> Content:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             text = (file.metadata() or {})[_HEADER_KEY]
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if version != VERSION:
             raise DataError(f"{path} holds statistics of version {version}, which needs a newer quantkit.")
         header = msgspec.json.decode(text, type=_Header)
         arrays = safetensors.numpy.load_file(path)

@@ -14,7 +14,7 @@ MIN_SCALE = 1e-12
 
 
 class IntType(Enum):
-    """An integer grid: its least code, its greatest code and the NumPy type that holds it."""
+    """An integer type: its least code, its greatest code and the NumPy type that holds it."""
 
     I4 = (-8, 7, "int8")
     I7 = (-64, 63, "int8")
@@ -32,12 +32,12 @@ class IntType(Enum):
 
     @property
     def middle(self) -> int:
-        """The zero point of a symmetric grid."""
+        """The zero point of symmetric quantization."""
         return (self.low + self.high + 1) // 2
 
 
 def qparams_for(low: Array, high: Array, type: IntType, *, symmetric: bool) -> tuple[Array, Array]:
-    """The float32 scales and int32 zero points of grids that span [low, high] and hold zero exactly."""
+    """The float32 scales and int32 zero points that span [low, high] and hold zero exactly."""
     low, high = np.minimum(low, 0, dtype=np.float64), np.maximum(high, 0, dtype=np.float64)
     if symmetric:
         scale = np.maximum(np.maximum(-low, high) / (type.high - type.middle), MIN_SCALE)
@@ -48,7 +48,7 @@ def qparams_for(low: Array, high: Array, type: IntType, *, symmetric: bool) -> t
 
 @dataclass(frozen=True, kw_only=True)
 class QParams:
-    """The grid of an activation: one scale, which is a float32 number, and one zero point."""
+    """How an activation is quantized: one scale, which is a float32 number, and one zero point."""
 
     type: IntType
     scale: float
@@ -93,9 +93,8 @@ class QuantizedWeights:
 
     def dequantize(self) -> Array:
         k = self.codes.shape[-1]
-        scale, zero_point = (per_column(part, self.block_size, k) for part in (self.scale, self.zero_point))
-        values = np.subtract(self.codes, zero_point, dtype=np.float32)
-        values *= scale
+        values = np.subtract(self.codes, per_column(self.zero_point, self.block_size, k), dtype=np.float32)
+        values *= per_column(self.scale, self.block_size, k)
         return np.asarray(values)
 
 

@@ -80,7 +80,7 @@ def _powers(expected: Array, actual: Array) -> Array:
     if expected.size == 0:
         return total
     if not np.can_cast(expected.dtype, np.float64, "same_kind"):
-        return np.array([expected.size, np.count_nonzero(expected != actual)] * 2, np.float64)
+        return np.tile([float(expected.size), np.count_nonzero(expected != actual)], 2)
     width = expected.shape[-1] if expected.ndim else 1
     expected, actual = expected.reshape(-1, width), actual.reshape(-1, width)
     step = max(1, _CHUNK // width)
@@ -96,6 +96,6 @@ def _row_powers(expected: Array, actual: Array) -> Array:
     expected, actual = (np.where(valid, rows, 0).clip(-_LARGEST, _LARGEST) for rows in (expected, actual))
     whole = [expected, expected - actual]
     count = valid.sum(-1, keepdims=True)
-    shares = valid * (count > 1) / np.maximum(count, 1)
+    shares = (valid & (count > 1)) / np.maximum(count, 1)
     centred = [rows - shares * rows.sum(-1, keepdims=True) for rows in whole]
     return np.array([np.square(rows).sum() for rows in centred + whole])

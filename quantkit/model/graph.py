@@ -63,7 +63,7 @@ class Tensor:
     shape: Shape | None = None
     channel_axis: int = -1
     constant: Array | None = None  # the values of a constant operand, such as an Add's
-    qat_qparams: QParams | None = None  # the grid that training or an earlier tool left on it
+    qat_qparams: QParams | None = None  # from quantization-aware training (QAT) or an earlier tool
     nested: bool = False  # inside a loop or a branch, where only its extremes can be observed
     measured: bool = False  # an operator that is not shown reads its shape
 
@@ -79,7 +79,7 @@ class Weights:
     key: str  # equal for units whose views show the same stored numbers in the same order
     shape: tuple[int, int, int]
     read: Callable[[], Array]  # float32; the caller does not write to it
-    qat_scale: Array | None = None  # [groups, out, 1]: the symmetric grid that training left on them
+    qat_scale: Array | None = None  # [groups, out, 1]: the symmetric scales that QAT left on them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +122,20 @@ class Unit:
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
 
+    @property
+    def input_channels(self) -> int:
+        """Of a unit with weights."""
+        assert self.weights
+        groups, _, k = self.weights.shape
+        return groups * k // (math.prod(self.window.size) if self.window else 1)
+
+    @property
+    def output_channels(self) -> int:
+        """Of a unit with weights."""
+        assert self.weights
+        groups, out, _ = self.weights.shape
+        return groups * out
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Graph:
@@ -138,6 +152,10 @@ class Graph:
 
     def readers(self, tensor: str) -> Sequence[Unit]:
         return self._readers.get(tensor, ())
+
+    def has_only_scalar_constants(self, unit: Unit) -> bool:
+        constants = [self.tensors[name].constant for name in unit.inputs]
+        return all(values is None or values.size == 1 for values in constants)
 
     @cached_property
     def _readers(self) -> Mapping[str, Sequence[Unit]]:

@@ -45,9 +45,9 @@ class Split:
 class UnitPlan:
     """How one unit computes.
 
-    A static unit names the grid on which it reads each input and writes each output. All other units read and write
-    float. Where a reader wants another form than the writer gave, the emitter quantizes, dequantizes or requantizes,
-    once per tensor and form. A constant operand is stored as `inputs[i].quantize(values)`.
+    A static unit names the qparams with which it reads each input and writes each output. All other units read and
+    write float. Where a reader wants another form than the writer gave, the emitter quantizes, dequantizes or
+    requantizes, once per tensor and form. A constant operand is stored as `inputs[i].quantize(values)`.
     """
 
     mode: Mode
@@ -59,12 +59,12 @@ class UnitPlan:
     bias_codes: Array | None = None  # static: the bias at input scale x weight scale; int32, or int64 with 16 bits
     # Per channel. The unit reads its input as float and multiplies it by these before it quantizes it.
     input_channel_scales: Array | None = None
-    input_offsets: Array | None = None  # per channel, added after those factors; the bias makes up for them
+    input_offsets: Array | None = None  # per channel, added after those scales; the bias makes up for them
     # Per channel. The unit's result is dequantized and multiplied by these, so its output is a float tensor.
     # A norm folds them into its gain and bias.
     output_channel_scales: Array | None = None
-    # Dynamic, where the kernel has `per_token_scales`: each row of the input is divided by its largest magnitude, or by
-    # this if that is more, and the row of the product is multiplied by the same before the bias is added.
+    # Dynamic, with per-token scales: each row of the input is divided by its largest magnitude, or by this if that is
+    # more, and the row of the product is multiplied by the same before the bias is added.
     token_floor: float | None = None
     gate_channel_scales: Array | None = None  # per channel: a unit that gates itself computes x * gate(x * these)
     relayout: Relayout | None = None

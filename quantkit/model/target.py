@@ -20,7 +20,7 @@ class Kernel:
     """A target's support for one kind of unit."""
 
     modes: tuple[Mode, ...] = (Mode.STATIC,)  # besides float
-    same_scale: bool = False  # all inputs and outputs lie on one grid
+    same_scale: bool = False  # all inputs and outputs share one scale and zero point
     fixed_output: QParams | None = None  # with 8-bit activations
     fixed_output_16: QParams | None = None
     sixteen_bit: bool = False  # it also takes 16-bit activations
@@ -31,9 +31,7 @@ class Kernel:
     symmetric_inputs: tuple[int, ...] = ()  # positions of inputs that need zero point 0
     int4: bool = False  # weight-only mode takes 4-bit weights in blocks
     centring: bool = False  # the emitter writes `input_offsets` for the dynamic kernel
-    per_token_scales: bool = (
-        False  # the dynamic kernel has one scale per tensor, and the emitter can scale rows around it
-    )
+    per_token_scales: bool = False  # the dynamic kernel has one scale, and the emitter can scale tokens around it
     # The fast path wants channel counts that these divide, and a least number of output channels. The emitter of a
     # target that sets them takes weights with more channels than the unit has, and `UnitPlan.relayout`.
     input_multiple: int = 1

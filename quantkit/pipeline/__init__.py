@@ -25,6 +25,7 @@ from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import needs_data, stats_request
 from quantkit.quantizer.placement.modes import place
 from quantkit.quantizer.search.budget import Metric
+from quantkit.quantizer.tuning import TUNING
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
 from quantkit.recipe.settings import Recipe
@@ -89,7 +90,8 @@ def calibrate(
     source, backend, chosen, settings = _open(model, recipe, target)
     request = stats_request(_job(backend, chosen, settings))
     with open_cluster(cluster, partial(open_backend, source, chosen), backend, progress=progress) as workers:
-        if workers and (paths := paths_by_signature(dataset, backend.signatures)):
+        paths = paths_by_signature(dataset, backend.signatures) if workers else None
+        if workers and paths:
             stats, _, noted = workers.gather_files(paths, request)
             _warn(noted)
             return stats
@@ -158,7 +160,8 @@ def _open(
 
 
 def _job(backend: Backend, target: Target, recipe: Recipe) -> Job:
-    return Job(graph=backend.graph, target=target, recipe=recipe, settings=settings_by_unit(recipe, backend.graph))
+    settings = settings_by_unit(recipe, backend.graph)
+    return Job(graph=backend.graph, target=target, recipe=recipe, settings=settings, tuning=TUNING)
 
 
 def _checked_stats(stats: Stats | AnyPath | None, backend: Backend) -> Stats | None:

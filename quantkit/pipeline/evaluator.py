@@ -72,7 +72,8 @@ class RuntimeEvaluator:
 
     @cached_property
     def _float_score(self) -> float:
-        if not math.isfinite(score := self._score(self._backend.original)):
+        score = self._score(self._backend.original)
+        if not math.isfinite(score):
             raise RecipeError(f"The metric gives {score} for the float model. It must give a finite number.")
         return score
 

@@ -21,8 +21,6 @@ from quantkit.report.measure.timing import made_up_samples
 from quantkit.report.report import Report
 from quantkit.report.verify import verify
 
-_SUSPECT_DB = 10.0  # below this, a wrong kernel is as likely a cause as rounding
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
@@ -44,9 +42,9 @@ def plan_and_verify(
     backend, job, stats = _with_splits(backend, job, stats)
     planner = Planner(job, stats)
     costs = Costs(job, stats, tensor_sizes(job.graph, samples[0] if samples else None))
-    evaluator = (
-        RuntimeEvaluator(backend, job.recipe, samples, evidence.judged, metric, costs.in_float()) if samples else None
-    )
+    evaluator = None
+    if samples:
+        evaluator = RuntimeEvaluator(backend, job.recipe, samples, evidence.judged, metric, costs.in_float())
 
     def finish(decided: Choices) -> tuple[Artifact, Report]:
         decision = decide(planner, costs, evaluator, budget, decided)
@@ -68,22 +66,21 @@ def plan_and_verify(
         artifact, report = finish({})
     except RuntimeRefusal:
         made_up = list(made_up_samples(backend.signatures[0], job.recipe.timing_shapes))[:1]
-        return finish(
-            repair(planner, evaluator or RuntimeEvaluator(backend, job.recipe, made_up, (), None, costs.in_float()))
-        )
-    if (
-        evaluator
-        and report.sqnr_db is not None
-        and report.sqnr_db < _SUSPECT_DB
-        and (faulty := repair(planner, evaluator))
-    ):
-        return finish(faulty)
+        prober = evaluator or RuntimeEvaluator(backend, job.recipe, made_up, (), None, costs.in_float())
+        return finish(repair(planner, prober))
+    if evaluator and report.sqnr_db is not None and report.sqnr_db < job.tuning.suspect_db:
+        faulty = repair(planner, evaluator)
+        if faulty:
+            return finish(faulty)
     return artifact, report
 
 
 def _with_splits(backend: Backend, job: Job, stats: Stats) -> tuple[Backend, Job, Stats]:
     """The same for the float model with its outlier channels split."""
-    if not (isinstance(backend, Splitting) and (splits := splits_for(job, stats))):
+    if not isinstance(backend, Splitting):
+        return backend, job, stats
+    splits = splits_for(job, stats)
+    if not splits:
         return backend, job, stats
     wider = backend.split(splits)
     settings = {unit.name: job.settings.get(unit.name, UnitSettings()) for unit in wider.graph.units}

@@ -8,6 +8,7 @@ from quantkit.errors import RecipeError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.target import Kernel, Target
+from quantkit.quantizer.tuning import TUNING, Tuning
 from quantkit.recipe.settings import Recipe, UnitSettings
 
 ACTIVATION_TYPES = {"int8": IntType.I8, "uint8": IntType.U8, "int16": IntType.I16}
@@ -19,7 +20,7 @@ _NO_KERNEL = Kernel(modes=())
 class Choice:
     mode: Mode
     reason: str
-    per_token: bool = False  # dynamic: each row of the input gets its own scale
+    per_token: bool = False  # dynamic: each token, a row of the input, gets its own scale
 
 
 Choices = Mapping[str, Choice]  # by unit name
@@ -31,11 +32,13 @@ class Job:
     target: Target
     recipe: Recipe
     settings: Mapping[str, UnitSettings]  # by unit name
+    tuning: Tuning = TUNING
 
     def __post_init__(self) -> None:
         activations = [name for name, type in ACTIVATION_TYPES.items() if type in self.target.activation_types]
         weights = [name for name, type in WEIGHT_TYPES.items() if type in self.target.weight_types]
-        weights += ["int4"] * any(kernel.int4 for kernel in self.target.kernels.values())
+        if any(kernel.int4 for kernel in self.target.kernels.values()):
+            weights.append("int4")
         for settings in set(self.settings.values()):
             self._require("activations", settings.activations, ["auto", *activations])
             self._require("weights", settings.weights, weights)
@@ -60,6 +63,11 @@ class Job:
     def activations(self, unit: Unit) -> list[str]:
         """The unit's inputs that are not constant."""
         return [name for name in unit.inputs if self.graph.tensors[name].constant is None]
+
+    def ranged_tensors(self, unit: Unit) -> list[str]:
+        """The tensors whose ranges a static unit needs from calibration."""
+        names = (*self.activations(unit), *unit.outputs)
+        return [name for name in names if not self.graph.tensors[name].qat_qparams]
 
     @cached_property
     def sharers(self) -> Mapping[str, list[Unit]]:

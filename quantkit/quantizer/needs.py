@@ -11,21 +11,16 @@ from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.quantizer.equalize.groups import may_rescale
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.placement.modes import place
+from quantkit.quantizer.tuning import Tuning
 
-_WIDEST_BLOCK = 3072
-_COVARIANCE_BYTES = 1 << 30  # for all units together; past it, covariances keep narrower diagonal blocks
+_NARROWEST_BLOCK = 96
 
 
 def needs_data(job: Job) -> bool:
     """Whether no plan can be made without samples or statistics."""
     choices = place(job)
-    ranged = [
-        name
-        for unit in job.graph.units
-        if choices[unit.name].mode is Mode.STATIC
-        for name in (*job.activations(unit), *unit.outputs)
-    ]
-    return job.recipe.io != "float" or not all(job.graph.tensors[name].qat_qparams for name in ranged)
+    static = [unit for unit in job.graph.units if choices[unit.name].mode is Mode.STATIC]
+    return job.recipe.io != "float" or any(job.ranged_tensors(unit) for unit in static)
 
 
 def stats_request(job: Job) -> StatsRequest:
@@ -34,18 +29,20 @@ def stats_request(job: Job) -> StatsRequest:
     hessians: dict[Patching, bool] = defaultdict(bool)
     for name in graph.inputs:
         tensors[name] |= Detail.EXTREMES  # so that the report can tell when other data clips
-    for name in graph.outputs if job.recipe.io != "float" else ():
-        tensors[name] |= RANGE_METHODS[job.recipe.ranges].needs
-        for part in job.activations(graph.producers[name]) if name in graph.producers else ():
-            tensors[part] |= Detail.EXTREMES
+    if job.recipe.io != "float":
+        for name in graph.outputs:
+            tensors[name] |= RANGE_METHODS[job.recipe.ranges].needs
+            if name in graph.producers:
+                for part in job.activations(graph.producers[name]):
+                    tensors[part] |= Detail.EXTREMES
     for unit in graph.units:
         mode, settings = choices[unit.name].mode, job.settings[unit.name]
         rescales = mode is not Mode.FLOAT and may_rescale(job, unit, mode)
         if mode is Mode.STATIC:
             for name in (*job.activations(unit), *unit.outputs):
-                tensors[name] |= RANGE_METHODS[settings.ranges].needs | (
-                    Detail.CHANNELS if rescales else Detail.EXTREMES
-                )
+                tensors[name] |= RANGE_METHODS[settings.ranges].needs
+                if rescales:
+                    tensors[name] |= Detail.CHANNELS
         if mode is Mode.FLOAT or not _reads_patches(job, unit):
             continue
         if rescales:
@@ -54,7 +51,7 @@ def stats_request(job: Job) -> StatsRequest:
             tensors[unit.inputs[0]] |= Detail.CHANNELS | Detail.RESERVOIR
         if settings.rounding == "compensated" or settings.bias_correction:
             hessians[Patching.of(unit)] |= settings.rounding == "compensated"
-    block = _block_width(hessians)
+    block = _block_width(hessians, job.tuning)
     return StatsRequest(
         tensors={name: Detail.EXTREMES if graph.tensors[name].nested else kept for name, kept in tensors.items()},
         channel_axes={name: graph.tensors[name].channel_axis for name in tensors},
@@ -73,9 +70,13 @@ def _evenly(k: int, widest: int) -> int:
     return math.ceil(k / math.ceil(k / widest))
 
 
-def _block_width(hessians: Mapping[Patching, bool]) -> int:
+def _block_width(hessians: Mapping[Patching, bool], tuning: Tuning) -> int:
     wanted = [patching for patching, needed in hessians.items() if needed]
-    block = _WIDEST_BLOCK
-    while block > 96 and sum(4 * p.groups * p.k * min(p.k, block) for p in wanted) > _COVARIANCE_BYTES:
+    block = tuning.widest_hessian
+
+    def size(block: int) -> int:
+        return sum(4 * patching.groups * patching.k * min(patching.k, block) for patching in wanted)
+
+    while block > _NARROWEST_BLOCK and size(block) > tuning.hessian_bytes:
         block //= 2
     return block

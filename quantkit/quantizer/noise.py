@@ -1,4 +1,4 @@
-"""Predicts the rounding noise of a unit from statistics, without running anything."""
+"""The one model of rounding noise. The planner predicts with it from statistics, and the report from probed values."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,15 +9,34 @@ from quantkit.calibration.histogram import Histogram
 from quantkit.calibration.summary import Reservoir
 from quantkit.model.arithmetic import Array, IntType
 from quantkit.model.graph import Unit
-from quantkit.quantizer.equalize.groups import input_channels
 from quantkit.quantizer.job import Job
+from quantkit.quantizer.tuning import Tuning
 
 _SAMPLED_WEIGHTS = 1 << 18
-GPTQ_NOISE_SHARE = 0.4  # of the weights' rounding noise that compensated rounding leaves
-_LOOKUP_SHARE = 0.1  # how much an error in a tied table counts in its lookups, against the same in the output layer
-_PAIRED_STEP = 1.25  # how much bounded pairs widen a step
-# A row is never scaled up by more than this against the typical one, so that a flat row cannot set the shared range.
-TOKEN_FLOOR = 0.25
+_STEPS = 255  # of an 8-bit activation
+
+
+def rounding_noise(step: float) -> float:
+    """The mean square of an error that is spread evenly over one step."""
+    return step**2 / 12
+
+
+def channel_gains(weights: Array, channels: int) -> Array:
+    """For each input channel, the power that unit noise in it adds to all outputs together.
+
+    `weights` are [groups, out, k], and `channels` is the number of input channels over all groups.
+    """
+    groups, out, _ = weights.shape
+    by_channel = weights.reshape(groups, out, -1, channels // groups)
+    return np.asarray(np.einsum("gotc,gotc->gc", by_channel, by_channel, dtype=np.float64).ravel())
+
+
+def weight_noise(steps: Array, exposure: Array) -> float:
+    """The power that rounding weights adds to all outputs together.
+
+    `steps` are [groups, out, blocks]. `exposure`, [groups, blocks], sums the power of the inputs that meet each block.
+    """
+    return float(np.einsum("gob,gob,gb->", steps, steps, exposure)) * rounding_noise(1)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,51 +50,57 @@ class ChannelProfile:
     active: Array  # the share of values that are not zero, and so get rounded
 
     @classmethod
-    def of(cls, histogram: Histogram) -> Self:
+    def of(cls, histogram: Histogram, tuning: Tuning) -> Self:
         centres, counts = histogram.bins()
         shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
         mean = (centres * shares).sum(1, keepdims=True)
         return cls(
             low=histogram.low.astype(np.float64),
             high=histogram.high.astype(np.float64),
-            reach=reach(histogram),
+            reach=reach(histogram, tuning),
             variance=((centres - mean) ** 2 * shares).sum(1),
             active=(shares * (centres != 0)).sum(1),
         )
 
     def static_step(self, channel_scales: Array) -> float:
-        return float((self.high / channel_scales).max(initial=0) - (self.low / channel_scales).min(initial=0)) / 255
+        high = (self.high / channel_scales).max(initial=0)
+        low = (self.low / channel_scales).min(initial=0)
+        return float(high - low) / _STEPS
 
 
-def reach(histogram: Histogram) -> Array:
+def reach(histogram: Histogram, tuning: Tuning) -> Array:
     """A channel that seldom fires may go far beyond the peak that calibration saw, and a fixed range would clip it.
 
     So each channel gets the largest peak of any channel that, on half of the samples, looked no larger than it does.
     """
-    seemed, peaks = histogram.half_peaks.min(0), histogram.half_peaks.max(0).astype(np.float64)
+    peaks = histogram.half_peaks.max(0).astype(np.float64)
+    if not tuning.channel_headroom:
+        return np.asarray(peaks)
+    seemed = histogram.half_peaks.min(0)
     order = np.argsort(seemed)
-    return np.asarray(np.maximum.accumulate(peaks[order])[np.searchsorted(seemed[order], peaks, "right") - 1])
+    largest_so_far = np.maximum.accumulate(peaks[order])
+    return np.asarray(largest_so_far[np.searchsorted(seemed[order], peaks, "right") - 1])
 
 
 def dynamic_step(reservoir: Reservoir, channel_scales: Array) -> float:
     """The root mean square of the step that a quantizer picks for each sample."""
-    spans = np.maximum((reservoir.high / channel_scales).max(1), 0) - np.minimum(
-        (reservoir.low / channel_scales).min(1), 0
-    )
-    return float(np.sqrt(np.mean(spans**2))) / 255
+    highs = np.maximum((reservoir.high / channel_scales).max(1), 0)
+    lows = np.minimum((reservoir.low / channel_scales).min(1), 0)
+    return float(np.sqrt(np.mean((highs - lows) ** 2))) / _STEPS
 
 
-def token_floor(reservoir: Reservoir, channel_scales: Array) -> float:
-    """The least magnitude that a row is divided by."""
-    return max(TOKEN_FLOOR * float(np.median(np.abs(reservoir.rows / channel_scales).max(-1))), 1e-12)
+def token_floor(reservoir: Reservoir, channel_scales: Array, tuning: Tuning) -> float:
+    """The least magnitude that a token is divided by."""
+    typical_peak = float(np.median(np.abs(reservoir.rows / channel_scales).max(-1)))
+    return max(tuning.token_floor * typical_peak, 1e-12)
 
 
-def per_token_step(reservoir: Reservoir, channel_scales: Array) -> float:
-    """The same where each row is first divided by its own peak."""
-    rows = reservoir.rows / channel_scales
-    peaks = np.maximum(np.abs(rows).max(-1, keepdims=True), token_floor(reservoir, channel_scales))
-    span = np.maximum((rows / peaks).max(), 0) - np.minimum((rows / peaks).min(), 0)
-    return float(span * np.sqrt(np.mean(peaks**2))) / 255
+def per_token_step(reservoir: Reservoir, channel_scales: Array, tuning: Tuning) -> float:
+    """As `dynamic_step`, where each token is first divided by its own peak."""
+    tokens = reservoir.rows / channel_scales
+    peaks = np.maximum(np.abs(tokens).max(-1, keepdims=True), token_floor(reservoir, channel_scales, tuning))
+    span = np.maximum((tokens / peaks).max(), 0) - np.minimum((tokens / peaks).min(), 0)
+    return float(span * np.sqrt(np.mean(peaks**2))) / _STEPS
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -91,22 +116,27 @@ class ReaderProfile:
     @classmethod
     def of(cls, job: Job, unit: Unit, variance: Array) -> Self:
         assert unit.weights
-        settings, (groups, out, k) = job.settings[unit.name], unit.weights.shape
-        rows = unit.weights.read()[:, :: max(groups * out * k // _SAMPLED_WEIGHTS, 1)]
-        weights = np.abs(rows, order="C").reshape(groups, rows.shape[1], -1, input_channels(unit) // groups)
-        power = np.einsum("gotc,gotc->gc", weights, weights, dtype=np.float64).ravel()
-        signal = float(power @ variance) or 1.0
-        exposure = variance * (weights.shape[2] / signal)
-        exposure *= GPTQ_NOISE_SHARE if settings.rounding == "compensated" else 1
+        settings, tuning = job.settings[unit.name], job.tuning
+        groups, out, k = unit.weights.shape
+        row_step = max(groups * out * k // _SAMPLED_WEIGHTS, 1)
+        rows = np.abs(unit.weights.read()[:, ::row_step], order="C")
+        taps = groups * k // unit.input_channels
+        gains = channel_gains(rows, unit.input_channels)
+        signal = float(gains @ variance) or 1.0
+        exposure = variance * (taps / signal)
+        if settings.rounding == "compensated":
+            exposure *= tuning.gptq_noise_share
         if len(job.sharers[unit.weights.key]) > 1:  # a tied table hands the same errors to its lookups
-            exposure += _LOOKUP_SHARE / (power.sum() or 1.0)
+            exposure += tuning.lookup_noise_share / (gains.sum() or 1.0)
         type = job.weight_type(unit)
-        paired = settings.bounded_pairs and job.kernel(unit).saturates and type.bits == 8
+        levels = float(type.high - type.middle)
+        if settings.bounded_pairs and job.kernel(unit).saturates and type.bits == 8:
+            levels /= tuning.paired_step
         return cls(
-            importance=power / signal,
-            peaks=weights.max(2),
+            importance=gains / signal,
+            peaks=rows.reshape(groups, rows.shape[1], taps, -1).max(2),
             exposure=exposure.reshape(groups, -1),
-            levels=(type.high - type.middle) / (_PAIRED_STEP if paired else 1),
+            levels=levels,
             block_size=settings.block_size if type is IntType.I4 else None,
         )
 
@@ -115,8 +145,9 @@ class ReaderProfile:
         return np.asarray(np.sqrt(np.square(self.peaks).mean(1)).ravel())
 
     def weight_noise(self, channel_scales: Array) -> float:
-        channel_scales, channels = channel_scales.reshape(self.exposure.shape), self.exposure.shape[-1]
-        starts = np.arange(0, channels, self.block_size or channels)
-        steps = np.maximum.reduceat(self.peaks * channel_scales[:, None].astype(np.float32), starts, -1) / self.levels
-        exposure = np.add.reduceat(self.exposure / channel_scales**2, starts, -1)
-        return float(np.einsum("gob,gob,gb->", steps, steps, exposure)) / 12
+        """With the input divided by `channel_scales`, and the weights multiplied by them."""
+        channels = self.exposure.shape[-1]
+        by_group = channel_scales.reshape(self.exposure.shape)
+        block_starts = np.arange(0, channels, self.block_size or channels)
+        peaks = np.maximum.reduceat(self.peaks * by_group[:, None].astype(np.float32), block_starts, -1)
+        return weight_noise(peaks / self.levels, np.add.reduceat(self.exposure / by_group**2, block_starts, -1))

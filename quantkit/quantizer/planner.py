@@ -18,43 +18,46 @@ from quantkit.quantizer.job import ACTIVATION_TYPES, Choices, Job
 from quantkit.quantizer.noise import token_floor
 from quantkit.quantizer.placement.modes import ends_in_float
 from quantkit.quantizer.warnings import about_ports, about_values
-from quantkit.quantizer.weights.fitting import Fit, Use, fit_weights
+from quantkit.quantizer.weights.fitting import Fit, Fitter, Use
 from quantkit.quantizer.weights.layout import for_fast_kernels
 
 
 class Planner:
-    """It remembers ranges, divisors and rounded weights, so that a search can try many plans."""
+    """It caches ranges, channel scales and rounded weights, so that a search can try many plans.
+
+    A plan depends on the arguments of `plan` alone, never on which plans were made before it.
+    """
 
     def __init__(self, job: Job, stats: Stats) -> None:
+        self.job = job
         self._limits = useful_limits(job, stats)
-        self.job, self.stats = job, narrowed(stats, self._limits)
-        self.channel_scales = ChannelScaleSearch(job, self.stats)
+        self.stats = narrowed(stats, self._limits)
+        self.scale_search = ChannelScaleSearch(job, self.stats)
         self._ranges: dict[Hashable, Range] = {}
-        self._fits: dict[str, Fit] = {}  # the latest of each stored weight
+        self._fitter = Fitter(job)
 
     def rescale(self, choices: Choices) -> Rescaling:
-        return rescale(self.job, self.stats, choices, self.channel_scales)
+        return rescale(self.job, self.stats, choices, self.scale_search)
 
-    def plan(self, choices: Choices, rescaling: Rescaling | None = None) -> Plan:
-        """`rescaling` may come from choices that differ only in how quantized units compute, which saves refitting."""
+    def plan(self, choices: Choices, rescaling: Rescaling | None = None, rounded_for: Choices | None = None) -> Plan:
+        """A probe holds parts of another plan fixed: its `rescaling`, and weights that are `rounded_for` its modes."""
         job, graph = self.job, self.job.graph
         rescaling = rescaling or self.rescale(choices)
-        all_qparams = ActivationQParams(
-            job, choices, self.stats, rescaling, self.channel_scales.importance, self._ranges
-        )
-        reads = {unit.name: all_qparams.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
-        fits = {key: fit for key in job.sharers if (fit := self._fit(key, choices, reads, rescaling))}
+        activations = ActivationQParams(job, choices, self.stats, rescaling, self._ranges)
+        reads = {unit.name: activations.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
+        fits = {key: self._fit(key, rounded_for or choices, reads, rescaling) for key in job.sharers}
         units = {}
         for unit in graph.units:
-            choice, inputs = choices[unit.name], reads.get(unit.name, ())
-            fit = fits.get(unit.weights.key) if unit.weights and choice.mode is not Mode.FLOAT else None
+            choice = choices[unit.name]
+            inputs = reads.get(unit.name, ())
+            fit = fits[unit.weights.key] if unit.weights and choice.mode is not Mode.FLOAT else None
             rounds_output = choice.mode is Mode.STATIC and not ends_in_float(job, choices, unit)
             entry, centre = rescaling.entries.get(unit.name), rescaling.centres.get(unit.name)
             units[unit.name] = UnitPlan(
                 mode=choice.mode,
                 reason=choice.reason,
                 inputs=inputs,
-                outputs=all_qparams.written(unit) if rounds_output else (),
+                outputs=activations.written(unit) if rounds_output else (),
                 weights=fit.weights if fit else None,
                 bias=fit.biases[unit.name] if fit else None,
                 bias_codes=self._bias_codes(unit, fit, inputs[0]) if fit and inputs else None,
@@ -62,16 +65,14 @@ class Planner:
                 input_offsets=None if centre is None else np.asarray(-centre / rescaling.of_input(unit), np.float32),
                 output_channel_scales=_output_channel_scales(unit, fit, rescaling),
                 gate_channel_scales=rescaling.of_input(unit) if unit.gates_itself else None,
-                token_floor=self._row_floor(unit, rescaling) if choice.per_token else None,
+                token_floor=self._token_floor(unit, rescaling) if choice.per_token else None,
             )
         io = ACTIVATION_TYPES.get(job.recipe.io)
-        ports = {name: all_qparams.of_port(name, io) for name in (*graph.inputs, *graph.outputs)} if io else {}
+        ports = {name: activations.of_port(name, io) for name in (*graph.inputs, *graph.outputs)} if io else {}
         plan = Plan(
             units=units,
             ports=ports,
-            channel_scales={
-                name: channel_scales.astype(np.float32) for name, channel_scales in rescaling.tensors.items()
-            },
+            channel_scales={name: scales.astype(np.float32) for name, scales in rescaling.tensors.items()},
             limits=self._limits,
             form=job.recipe.form,
             warnings=(*about_values(graph, self.stats, choices), *about_ports(graph, self.stats, ports)),
@@ -81,45 +82,46 @@ class Planner:
     def _fit(
         self, key: str, choices: Choices, reads: Mapping[str, Sequence[QParams]], rescaling: Rescaling
     ) -> Fit | None:
+        lookups_last = sorted(self.job.sharers[key], key=lambda unit: unit.kind is Kind.EMBEDDING)
         uses = [
             Use(
                 unit=unit,
                 mode=choices[unit.name].mode,
                 moments=self.stats.moments.get(Patching.of(unit).key) if unit.inputs else None,
-                input_scale=inputs[0].scale if (inputs := reads.get(unit.name)) else None,
+                input_scale=reads[unit.name][0].scale if reads.get(unit.name) else None,
                 centre=rescaling.centres.get(unit.name),
             )
-            for unit in sorted(self.job.sharers[key], key=lambda unit: unit.kind is Kind.EMBEDDING)
+            for unit in lookups_last
             if choices[unit.name].mode is not Mode.FLOAT
         ]
         if not uses:
             return None
         first = uses[0].unit
-        if key not in self._fits or not self._fits[key].serves(self.job, uses, rescaling.of_input(first)):
-            self._fits[key] = fit_weights(self.job, uses, rescaling.of_input(first))
-        return self._fits[key].divided(rescaling.of_output(first, first.outputs[0]))
+        fit = self._fitter.fit(key, uses, rescaling.of_input(first))
+        return fit.divided(rescaling.of_output(first, first.outputs[0]))
 
     def _bias_codes(self, unit: Unit, fit: Fit, reads: QParams) -> Array | None:
-        if (bias := fit.biases[unit.name]) is None:
+        bias = fit.biases[unit.name]
+        if bias is None:
             return None
         dtype = np.dtype(self.job.target.bias_16 if reads.type is IntType.I16 else "int32")
         codes = np.rint(bias.astype(np.float64) / (np.float32(reads.scale) * fit.weights.scale.ravel()))
         return np.asarray(np.clip(codes, np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2), dtype)
 
-    def _row_floor(self, unit: Unit, rescaling: Rescaling) -> float:
-        reservoir = self.channel_scales.reservoir(unit.inputs[0], centred=unit.name in rescaling.centres)
+    def _token_floor(self, unit: Unit, rescaling: Rescaling) -> float:
+        reservoir = self.scale_search.reservoir(unit.inputs[0], centred=unit.name in rescaling.centres)
         assert reservoir
-        channel_scales = rescaling.of_input(unit)
-        return token_floor(reservoir, np.ones(1) if channel_scales is None else channel_scales)
+        scales = rescaling.of_input(unit)
+        return token_floor(reservoir, np.ones(1) if scales is None else scales, self.job.tuning)
 
 
 def _output_channel_scales(unit: Unit, fit: Fit | None, rescaling: Rescaling) -> Array | None:
     if unit.kind is Kind.NORM and unit.outputs[0] in rescaling.tensors:
-        channel_scales = 1 / rescaling.tensors[unit.outputs[0]]
-    elif unit.kind is Kind.EMBEDDING and fit and fit.input_channel_scales is not None:
-        channel_scales = 1 / fit.input_channel_scales  # a tied table undoes what the output layer put on its columns
+        scales = 1 / rescaling.tensors[unit.outputs[0]]
+    elif unit.kind is Kind.EMBEDDING and fit and fit.channel_scales is not None:
+        scales = 1 / fit.channel_scales  # a tied table undoes what the output layer put on its columns
     elif unit.name in rescaling.exits:
-        channel_scales = rescaling.exits[unit.name]
+        scales = rescaling.exits[unit.name]
     else:
         return None
-    return np.asarray(channel_scales, np.float32)
+    return np.asarray(scales, np.float32)

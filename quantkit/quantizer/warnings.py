@@ -20,8 +20,11 @@ def about_values(graph: Graph, stats: Stats, choices: Choices) -> Iterator[str]:
 def about_ports(graph: Graph, stats: Stats, ports: Mapping[str, QParams]) -> Iterator[str]:
     for name, qparams in ports.items():
         writer = graph.producers.get(name)
-        for part in writer.inputs if writer and writer.kind is Kind.CONCAT else ():
-            if (seen := stats.tensors.get(part)) and 0 < seen.high - seen.low < _CRUSHED_STEPS * qparams.scale:
+        if not writer or writer.kind is not Kind.CONCAT:
+            continue
+        for part in writer.inputs:
+            seen = stats.tensors.get(part)
+            if seen and 0 < seen.high - seen.low < _CRUSHED_STEPS * qparams.scale:
                 yield (
                     f"The integer output {name!r} joins values of very different sizes, so {part!r} keeps under"
                     f' {_CRUSHED_STEPS} steps. Set io = "float", or give the model separate outputs.'

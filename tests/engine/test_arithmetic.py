@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from quantkit.model.arithmetic import IntType, QParams, QuantizedWeights
 from quantkit.model.pairs import PAIR_BOUND, Pairing
-from quantkit.quantizer.weights.qparams import weight_qparams
-from quantkit.quantizer.weights.rounding import round_gptq, round_nearest
+from quantkit.quantizer.weights.gptq import round_gptq
+from quantkit.quantizer.weights.qparams import round_nearest, weight_qparams
 
 seeded = settings(max_examples=60)
 ends = st.floats(-1e6, 1e6, width=32)
@@ -36,7 +36,7 @@ def correlated_inputs(groups, k, count=2000):
 
 @seeded
 @given(ends, ends, activation_types, st.booleans())
-def test_a_grid_holds_zero_exactly_and_its_range_within_half_a_step(a, b, type, symmetric):
+def test_qparams_hold_zero_exactly_and_their_range_within_half_a_step(a, b, type, symmetric):
     low, high = sorted((a, b))
     qparams = QParams.spanning(low, high, type, symmetric=symmetric)
     assert 0 < qparams.scale < np.inf
@@ -48,7 +48,7 @@ def test_a_grid_holds_zero_exactly_and_its_range_within_half_a_step(a, b, type, 
 
 @seeded
 @given(ends, ends)
-def test_signed_and_unsigned_grids_mean_the_same_numbers(a, b):
+def test_signed_and_unsigned_qparams_mean_the_same_numbers(a, b):
     signed = QParams.spanning(*sorted((a, b)), IntType.I8)
     unsigned, values = signed.as_type(IntType.U8), np.linspace(-2e6, 2e6, 999)
     assert np.array_equal(signed.quantize(values).astype(int) + 128, unsigned.quantize(values))
@@ -86,16 +86,16 @@ def test_bounded_pairs_keep_a_finer_step_than_a_halved_range():
 
 @pytest.mark.parametrize(("type", "block_size"), [(IntType.I8_NARROW, None), (IntType.I4, 32)])
 @pytest.mark.parametrize("blocks", [1, 2])
-def test_compensated_rounding_beats_nearest_on_correlated_inputs(type, block_size, blocks):
+def test_gptq_beats_nearest_on_correlated_inputs(type, block_size, blocks):
     w = np.random.default_rng(0).normal(size=(2, 16, 200)).astype(np.float32)
     x, covariance = correlated_inputs(2, 200)
     qparams, width = weight_qparams(w, type, block_size=block_size), 200 // blocks
     diagonal = [covariance[:, at : at + width, at : at + width] for at in range(0, 200, width)]
-    nearest, uses_gptq = (
+    nearest, gptq = (
         np.square(x @ (restored(codes, qparams) - w).swapaxes(1, 2)).mean()
         for codes in (round_nearest(w, qparams), round_gptq(w, qparams, diagonal))
     )
-    assert uses_gptq < nearest / 10
+    assert gptq < nearest / 10
 
 
 @seeded

@@ -16,6 +16,7 @@ from quantkit.calibration.summary import TensorStats
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.graph import Window
 from quantkit.quantizer.noise import ChannelProfile
+from quantkit.quantizer.tuning import TUNING
 
 seeded = settings(max_examples=40)
 
@@ -30,7 +31,17 @@ def collected(batches, detail, seeds=None):
 
 def range_of(method, batches, percentile=99.0, **options):
     stats = collected(batches, RANGE_METHODS[method].needs)
-    return choose_range(method, RangeQuery(stats=stats, levels=256, symmetric=False, percentile=percentile, **options))
+    return choose_range(
+        method,
+        RangeQuery(
+            stats=stats,
+            levels=256,
+            symmetric=False,
+            percentile=percentile,
+            clipping_weight=TUNING.clipping_weight,
+            **options,
+        ),
+    )
 
 
 @seeded
@@ -61,8 +72,8 @@ def test_ranges_do_not_depend_on_the_order_of_very_different_batches(method):
 def test_least_squared_error_clips_a_long_tail_and_errs_less():
     values = np.random.default_rng(0).laplace(size=(40, 30000, 1))
     ranges = {method: range_of(method, values) for method in ("minmax", "mse")}
-    all_qparams = {method: QParams.spanning(*span, IntType.U8) for method, span in ranges.items()}
-    errors = {method: np.square(g.dequantize(g.quantize(values)) - values).mean() for method, g in all_qparams.items()}
+    by_method = {method: QParams.spanning(*span, IntType.U8) for method, span in ranges.items()}
+    errors = {method: np.square(g.dequantize(g.quantize(values)) - values).mean() for method, g in by_method.items()}
     assert errors["mse"] < 0.8 * errors["minmax"]
 
 
@@ -77,7 +88,12 @@ def test_the_range_of_a_divided_tensor_needs_no_second_pass(method):
     sizes = np.array([1, 30, 1000])
     values = np.random.default_rng(0).uniform(-1, 2, (4, 500, 3)) * sizes
     query = RangeQuery(
-        stats=collected(values, Detail.CHANNELS), levels=256, symmetric=False, percentile=100, channel_scales=sizes
+        stats=collected(values, Detail.CHANNELS),
+        levels=256,
+        symmetric=False,
+        percentile=100,
+        clipping_weight=2,
+        channel_scales=sizes,
     )
     assert choose_range(method, query) == pytest.approx((-1, 2), rel=0.04)
 
@@ -96,7 +112,9 @@ def test_a_quiet_channel_gets_room_where_a_like_one_burst():
     steady = np.tile([[0.1, 0.2, 5.0]], (20, 1, 1))
     bursting = steady.copy()
     bursting[3, 0, 0] = 4
-    reach = [ChannelProfile.of(collected(values, Detail.CHANNELS).histogram).reach for values in (steady, bursting)]
+    reach = [
+        ChannelProfile.of(collected(values, Detail.CHANNELS).histogram, TUNING).reach for values in (steady, bursting)
+    ]
     assert reach[0] == pytest.approx([0.1, 0.2, 5])
     assert reach[1] == pytest.approx([4, 4, 5])
 

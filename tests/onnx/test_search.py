@@ -7,6 +7,7 @@ import pytest
 
 import quantkit
 from quantkit.backends.onnx import ops
+from quantkit.pipeline.evaluator import RuntimeEvaluator
 from tests.onnx.outcome import Outcome, decibels, quantized, recipe, samples, weight
 from tests.onnx.spelled import normal, spell
 
@@ -60,6 +61,31 @@ def test_fastest_shows_what_it_timed():
     outcome = quantized(*network(), "fastest", close=0.05)
     assert sum(trial.kept for trial in outcome.report.trials) == 1
     assert sum(trial.speedup is not None for trial in outcome.report.trials) > 2
+
+
+@pytest.mark.parametrize(
+    ("slow_in_integer", "float_time", "modes"),
+    [
+        (None, 100, ["static", "static", "static", "dynamic"]),
+        ("fc", 100, ["static", "static", "static", "weight_only"]),
+        (None, 1, ["float"] * 4),
+    ],
+)
+def test_fastest_keeps_the_quickest_plan(slow_in_integer, float_time, modes, monkeypatch):
+    """The runtime gives the answers. Only the clock is replaced, by a price for each unit."""
+
+    def time(plan):
+        integer = {name for name, unit in plan.units.items() if unit.mode in ("static", "dynamic")}
+        return 30 - len(integer) + (10 if slow_in_integer in integer else 0)
+
+    def speedup(self, plan, over=None):
+        return (time(over) if over else float_time) / time(plan)
+
+    monkeypatch.setattr(RuntimeEvaluator, "speedup", speedup)
+    outcome = quantized(*network(), "fastest", close=0.05, min_sqnr=20)
+    assert weighted_modes(outcome) == modes
+    (kept,) = [trial for trial in outcome.report.trials if trial.kept]
+    assert kept.speedup in (None, max(trial.speedup or 0 for trial in outcome.report.trials))
 
 
 def test_statistics_stand_in_for_the_dataset(tmp_path):

@@ -38,9 +38,9 @@ def widths(outcome):
 
 
 @pytest.mark.parametrize("hidden", HIDDEN)
-def test_a_hidden_layer_with_outliers_gets_wider_and_more_faithful(hidden, monkeypatch):
+def test_a_hidden_layer_with_outliers_gets_wider_and_more_faithful(hidden, tune):
     split = quantized(*feed_forward(hidden), close=None, placement="table")
-    monkeypatch.setattr(splitting, "_MOST_GROWTH", 0)
+    tune(most_split_growth=0)
     whole = quantized(*feed_forward(hidden), close=None, placement="table")
     assert (widths(split), widths(whole)) == ({528}, {512})
     assert split.report.sqnr_db > whole.report.sqnr_db + 1.5
@@ -90,7 +90,7 @@ def test_the_order_keeps_every_copy_in_its_block(channels, data):
     assert sources[: copies[:first].sum()].max() < first
 
 
-def test_the_values_weights_take_the_factors_of_attentions_output():
+def test_the_values_weights_take_the_channel_scales_of_attentions_output():
     text = """(float[1,8,32] x) => (float[1,8,32] y) { n = Elu(x) q = MatMul(n, Q) v = MatMul(n, V)
         a = Attention<q_num_heads=2, kv_num_heads=2>(q, n, v) [out] y = MatMul(a, O) }"""
     sizes = np.geomspace(1, 100, 32, dtype=np.float32)

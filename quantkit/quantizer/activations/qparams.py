@@ -1,7 +1,7 @@
-"""Chooses the grid of every tensor that a static unit reads or writes."""
+"""Chooses the scale and zero point of every tensor that a static unit reads or writes."""
 
 import math
-from collections.abc import Hashable, Mapping, MutableMapping
+from collections.abc import Hashable, MutableMapping
 
 import numpy as np
 
@@ -15,14 +15,9 @@ from quantkit.quantizer.partition import connected
 from quantkit.quantizer.placement.modes import SELECTING
 from quantkit.recipe.settings import UnitSettings
 
-_SOFTMAX_REACH = 32.0  # a score this far below the largest has no weight, so lower ones can clip
-# Pixels scaled to -1..1 all lie midway between two steps of the grid that spans them, so they round at random and by
-# the most. On a slightly wider grid the error is smaller, and alike for neighbouring values.
-_OFF_THE_TIES = 1.005
-
 
 class ActivationQParams:
-    """Tensors that a scale rule ties form a family, which has one grid for each type that is asked of it."""
+    """Tensors that a scale rule ties form a family, which has one `QParams` for each type that is asked of it."""
 
     def __init__(
         self,
@@ -30,11 +25,10 @@ class ActivationQParams:
         choices: Choices,
         stats: Stats,
         rescaling: Rescaling,
-        importance: Mapping[str, Array],
         known_ranges: MutableMapping[Hashable, Range],
     ) -> None:
         self._job, self._choices, self._stats = job, choices, stats
-        self._rescaling, self._importance, self._known_ranges = rescaling, importance, known_ranges
+        self._rescaling, self._known_ranges = rescaling, known_ranges
         static = [unit for unit in job.graph.units if choices[unit.name].mode is Mode.STATIC]
         self._port_settings = UnitSettings(ranges=job.recipe.ranges, percentile=job.recipe.percentile)
         self._anchors = self._find_anchors(static)
@@ -48,8 +42,9 @@ class ActivationQParams:
         }
         self._spans: dict[tuple[int, IntType, bool], QParams] = {}
         self._least_scales: dict[tuple[int, int], float] = {}  # by family and bits
-        for unit in static * 2:  # the second round settles families that reach back along a loop
-            self._widen_output(unit)
+        for _ in range(2):  # the second round is for families that reach back along a loop
+            for unit in static:
+                self._widen_output(unit)
 
     def read(self, unit: Unit) -> tuple[QParams, ...]:
         if self._job.kernel(unit).same_scale and unit.outputs:
@@ -59,14 +54,13 @@ class ActivationQParams:
             settings, type = self._job.settings[unit.name], self._job.activation_type(unit)
             symmetric = self._is_symmetric(settings, type)
             return (self._spanning(self._range(tensor, channel_scales, settings, type, symmetric), type, symmetric),)
-        needs_symmetry = self._job.kernel(unit).symmetric_inputs
-        all_qparams = [self._for_unit(name, unit) for name in unit.inputs]
-        return tuple(
-            QParams.spanning(qparams.low, qparams.high, qparams.type, symmetric=True)
-            if position in needs_symmetry and qparams.zero_point != qparams.type.middle
-            else qparams
-            for position, qparams in enumerate(all_qparams)
-        )
+        inputs = []
+        for position, name in enumerate(unit.inputs):
+            qparams = self._for_unit(name, unit)
+            if position in self._job.kernel(unit).symmetric_inputs and qparams.zero_point != qparams.type.middle:
+                qparams = QParams.spanning(qparams.low, qparams.high, qparams.type, symmetric=True)
+            inputs.append(qparams)
+        return tuple(inputs)
 
     def written(self, unit: Unit) -> tuple[QParams, ...]:
         return tuple(self._for_unit(name, unit) for name in unit.outputs)
@@ -84,26 +78,26 @@ class ActivationQParams:
 
     def _qparams(self, tensor: str, type: IntType, symmetric: bool) -> QParams:
         index = self._family_of[tensor]
-        family, symmetric = self._families[index], symmetric or index in self._symmetric
-        if (index, type, symmetric) not in self._spans:
-            anchor = next((self._anchors[name] for name in family if name in self._anchors), None)
-            if anchor and anchor.type.bits == type.bits:
-                qparams = anchor.as_type(type)
-            elif anchor:
-                qparams = QParams.spanning(anchor.low, anchor.high, type, symmetric=symmetric)
-            else:
-                ranges = [self._member_range(name, type, symmetric) for name in self._deciding(family)]
-                qparams = self._spanning(
-                    (min(low for low, _ in ranges), max(high for _, high in ranges)), type, symmetric
-                )
-            self._spans[index, type, symmetric] = qparams
-        qparams, least = self._spans[index, type, symmetric], self._least_scales.get((index, type.bits), 0)
-        return (
-            QParams(type=qparams.type, scale=least, zero_point=qparams.zero_point) if least > qparams.scale else qparams
-        )
+        symmetric = symmetric or index in self._symmetric
+        key = (index, type, symmetric)
+        if key not in self._spans:
+            self._spans[key] = self._of_family(self._families[index], type, symmetric)
+        qparams = self._spans[key]
+        least_scale = self._least_scales.get((index, type.bits), 0)
+        return QParams(type=qparams.type, scale=max(qparams.scale, least_scale), zero_point=qparams.zero_point)
+
+    def _of_family(self, family: list[str], type: IntType, symmetric: bool) -> QParams:
+        anchor = next((self._anchors[name] for name in family if name in self._anchors), None)
+        if anchor and anchor.type.bits == type.bits:
+            return anchor.as_type(type)
+        if anchor:
+            return QParams.spanning(anchor.low, anchor.high, type, symmetric=symmetric)
+        ranges = [self._member_range(name, type, symmetric) for name in self._deciding(family)]
+        span = (min(low for low, _ in ranges), max(high for _, high in ranges))
+        return self._spanning(span, type, symmetric)
 
     def _spanning(self, span: Range, type: IntType, symmetric: bool) -> QParams:
-        low, high = span if any(span) else (0.0, 1.0)  # any grid holds zeros; this one keeps ratios of scales tame
+        low, high = span if any(span) else (0.0, 1.0)  # any range holds zeros; this one keeps ratios of scales tame
         if symmetric and low >= 0 and self._job.target.unsigned_if_positive and type.bits == 8:
             return QParams.spanning(0, high, IntType.U8)
         return QParams.spanning(low, high, type, symmetric=symmetric)
@@ -123,8 +117,9 @@ class ActivationQParams:
         return [name for name in family if decides(name)] or family
 
     def _member_range(self, tensor: str, type: IntType, symmetric: bool) -> Range:
-        graph = self._job.graph
-        if (constant := graph.tensors[tensor].constant) is not None:
+        graph, tuning = self._job.graph, self._job.tuning
+        constant = graph.tensors[tensor].constant
+        if constant is not None:
             finite = constant[np.isfinite(constant)]
             low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
         else:
@@ -134,9 +129,9 @@ class ActivationQParams:
             channel_scales = self._rescaling.of_output(writer, tensor) if writer else None
             low, high = self._range(tensor, channel_scales, settings, type, symmetric)
         if tensor in graph.inputs and low < 0 and math.isclose(-low, high, rel_tol=1e-3):
-            low, high = low * _OFF_THE_TIES, high * _OFF_THE_TIES
-        if any(unit.kind is Kind.SOFTMAX for unit in graph.readers(tensor)) and low < -1e3:
-            low = -high - _SOFTMAX_REACH
+            low, high = low * tuning.symmetric_input_margin, high * tuning.symmetric_input_margin
+        if any(unit.kind is Kind.SOFTMAX for unit in graph.readers(tensor)) and low < -tuning.mask_sentinel:
+            low = -high - tuning.softmax_reach
         return low, high
 
     def _is_static(self, unit: Unit) -> bool:
@@ -147,16 +142,19 @@ class ActivationQParams:
     ) -> Range:
         if tensor not in self._stats.tensors:  # a port that no sample filled
             return 0.0, 0.0
-        key = (tensor, None if channel_scales is None else channel_scales.tobytes(), settings, type, symmetric)
+        tuning = self._job.tuning
+        importance = self._rescaling.importance.get(tensor) if tuning.weigh_ranges_by_readers else None
+        if channel_scales is not None:
+            importance = channel_scales**2 * (1 if importance is None else importance)
+        arrays = tuple(None if values is None else values.tobytes() for values in (channel_scales, importance))
+        key = (tensor, arrays, settings.ranges, settings.percentile, type, symmetric)
         if key not in self._known_ranges:
-            importance = self._importance.get(tensor)
-            if channel_scales is not None:
-                importance = channel_scales**2 * (1 if importance is None else importance)
             query = RangeQuery(
                 stats=self._stats.tensors[tensor],
                 levels=type.high - type.low + 1,
                 symmetric=symmetric,
                 percentile=settings.percentile,
+                clipping_weight=tuning.clipping_weight,
                 channel_scales=channel_scales,
                 importance=importance if importance is not None and importance.any() else None,
             )
@@ -164,7 +162,7 @@ class ActivationQParams:
         return self._known_ranges[key]
 
     def _find_anchors(self, static: list[Unit]) -> dict[str, QParams]:
-        """The grids that training or a kernel's fixed output dictates, carried through units that keep the scale."""
+        """The qparams that training or a kernel's fixed output dictates, carried through units that keep the scale."""
         anchors = {name: tensor.qat_qparams for name, tensor in self._job.graph.tensors.items() if tensor.qat_qparams}
         for unit in static:
             kernel = self._job.kernel(unit)
@@ -172,29 +170,30 @@ class ActivationQParams:
             inherited = {anchors.get(name) for name in unit.inputs}
             if fixed:
                 anchors |= dict.fromkeys(unit.outputs, fixed)
-            elif kernel.same_scale and len(inherited) == 1 and (qparams := inherited.pop()):
-                anchors |= {name: qparams for name in unit.outputs if name not in anchors}
+            elif kernel.same_scale and len(inherited) == 1:
+                qparams = inherited.pop()
+                anchors |= {name: qparams for name in unit.outputs if qparams and name not in anchors}
         return anchors
 
     def _tied(self, unit: Unit) -> list[str]:
-        """The tensors that share a grid through this unit. An anchored input that is left out gets requantized."""
+        """The tensors that share qparams through this unit. An anchored input that is left out gets requantized."""
         free = [name for name in unit.inputs if name not in self._anchors]
-        if self._job.kernel(unit).same_scale:  # a constant is stored once for each grid, and so ties none together
+        if self._job.kernel(unit).same_scale:  # a constant is stored once for each scale, and so ties none together
             return [*unit.outputs, *(name for name in self._job.activations(unit) if name in free)]
-        if unit.kind is Kind.CONCAT:  # rounding once, on the joint grid, beats rounding twice
+        if unit.kind is Kind.CONCAT:  # rounding once, with the joint scale, beats rounding twice
             return [*unit.outputs, *(name for name in free if len(self._job.graph.readers(name)) == 1)]
         return []
 
     def _widen_output(self, unit: Unit) -> None:
         """Keeps the multiplier of a kernel's requantization within what the runtime accepts."""
         target, bits = self._job.target, self._job.activation_type(unit).bits
-        if unit.kind in (Kind.ADD, Kind.SUB) and (
-            ratio := target.max_add_ratio if bits == 8 else target.max_add_ratio_16
-        ):
-            least = max(qparams.scale for qparams in self.read(unit)) / ratio
+        max_add_ratio = target.max_add_ratio if bits == 8 else target.max_add_ratio_16
+        if unit.kind in (Kind.ADD, Kind.SUB) and max_add_ratio:
+            least = max(qparams.scale for qparams in self.read(unit)) / max_add_ratio
         elif target.max_requantize_ratio and unit.inputs and (unit.weights or unit.kind in (Kind.MUL, Kind.PRODUCT)):
             least = math.prod(qparams.scale for qparams in self.read(unit)) / target.max_requantize_ratio
-            least *= self._widest_weight_step(unit) if unit.weights else 1
+            if unit.weights:
+                least *= self._widest_weight_step(unit)
         else:
             return
         for name in unit.outputs:
@@ -205,4 +204,6 @@ class ActivationQParams:
         assert unit.weights
         rows = np.abs(unit.weights.read()).max(-1).ravel()
         channel_scales = self._rescaling.of_output(unit, unit.outputs[0])
-        return float((rows if channel_scales is None else rows / channel_scales).max()) / 64
+        return (
+            float((rows if channel_scales is None else rows / channel_scales).max()) / 64
+        )  # bounded pairs may leave that few

@@ -1,8 +1,12 @@
-"""Searches the divisors, one for each channel of a group, that give the least predicted noise."""
+"""Searches the channel scales of a group that give the least predicted noise.
+
+Activations are divided by them, and the weights that read those are multiplied by them. Between convolutions that is
+cross-layer equalization (Nagel et al., 2019), and before matrix products SmoothQuant (Xiao et al., 2022).
+"""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,37 +16,36 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.quantizer.equalize.groups import ChannelGroup, observed_channels
 from quantkit.quantizer.job import Choice, Choices, Job
-from quantkit.quantizer.noise import ChannelProfile, ReaderProfile, dynamic_step, per_token_step
+from quantkit.quantizer.noise import ChannelProfile, ReaderProfile, dynamic_step, per_token_step, rounding_noise
 
-Step = Callable[[Array], float]  # from a tensor's divisors to the step that it is rounded with
-
-_WIDEST_SPREAD = 256  # between divisors
-_GAIN_FOR_CENTRING = 1.1  # how far the noise must fall to pay for an addition at run time
+Step = Callable[[Array], float]  # from a tensor's channel scales to the step that it is rounded with
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ChannelScaling:
-    channel_scales: Array
+    scales: Array
     centred: bool  # the readers first subtract `ChannelScaleSearch.centre`
     gain: float  # the noise before, over the noise after
+    # By rounded tensor: what a squared error costs in each undivided channel.
+    importance: Mapping[str, Array] = field(default_factory=dict)
 
 
 class ChannelScaleSearch:
-    """It remembers what it found, for the many plans of one search."""
+    """It caches what it finds, under all that the finding depends on, for the many plans of one search."""
 
     def __init__(self, job: Job, stats: Stats) -> None:
         self._job, self._stats = job, stats
         self._tensors: dict[str, ChannelProfile] = {}
         self._readers: dict[str, ReaderProfile] = {}
         self._found: dict[Hashable, ChannelScaling] = {}
-        self.importance: dict[str, Array] = {}  # by tensor: what a squared error costs in each undivided channel
 
     def for_group(self, group: ChannelGroup, choices: Choices, *, stored: bool) -> ChannelScaling:
         """`stored`: the tensors' writers divide, not their readers."""
         producers = self._job.graph.producers
         written = [name for name in group.channels if stored and choices[producers[name].name].mode is Mode.STATIC]
-        modes = [(unit.name, choices[unit.name].mode, choices[unit.name].per_token) for unit in group.readers]
-        key = (stored, *written, *modes)
+        channels = tuple((name, indices.tobytes()) for name, indices in group.channels.items())
+        readers = tuple((unit.name, choices[unit.name].mode, choices[unit.name].per_token) for unit in group.readers)
+        key = (stored, tuple(written), channels, readers)
         if key not in self._found:
             self._found[key] = self._search(group, choices, written, stored)
         return self._found[key]
@@ -50,11 +53,13 @@ class ChannelScaleSearch:
     def for_float_readers(self, tensor: str) -> ChannelScaling:
         """Float readers feel an error in any channel alike, and have no weights that could suffer."""
         profile = self._tensor(tensor)
-        channel_scales = self._within_clamp(tensor, _bounded(profile.reach))
-        before, after = (
-            profile.static_step(d) ** 2 * (profile.active @ d**2) for d in (channel_scales**0, channel_scales)
-        )
-        return ChannelScaling(channel_scales=channel_scales, centred=False, gain=before / after if after else 1)
+
+        def noise(scales: Array) -> float:
+            return rounding_noise(profile.static_step(scales)) * float(profile.active @ scales**2)
+
+        scales = self._within_clamp(tensor, self._normalized(profile.reach))
+        before, after = noise(np.ones_like(scales)), noise(scales)
+        return ChannelScaling(scales=scales, centred=False, gain=before / after if after else 1)
 
     def centre(self, tensor: str) -> Array:
         """The middle of each channel's usual range."""
@@ -69,59 +74,72 @@ class ChannelScaleSearch:
         centre = self.centre(tensor)
         return dataclasses.replace(kept, low=kept.low - centre, high=kept.high - centre, rows=kept.rows - centre)
 
-    def noise(self, unit: Unit, choice: Choice, channel_scales: Array, centred: bool) -> float:
+    def noise(self, unit: Unit, choice: Choice, scales: Array, centred: bool) -> float:
         """The predicted noise of rounding a unit's input and weights, relative to the power of its output."""
         reader, tensor = self._reader(unit), unit.inputs[0]
-        cost = float((reader.importance * self._active(tensor, centred)) @ channel_scales**2)
-        return self._step(tensor, choice, centred)(channel_scales) ** 2 / 12 * cost + reader.weight_noise(
-            channel_scales
-        )
+        cost = float((reader.importance * self._active(tensor, centred)) @ scales**2)
+        step = self._step(tensor, choice, centred)
+        return rounding_noise(step(scales)) * cost + reader.weight_noise(scales)
 
     def _search(self, group: ChannelGroup, choices: Choices, written: Sequence[str], stored: bool) -> ChannelScaling:
-        can_centre = not written and all(
+        importance = self._importance(group, choices, written)
+        centrings = [False, True] if not written and self._can_centre(group, choices) else [False]
+        results: list[tuple[float, Array, bool]] = []
+        for centred in centrings:
+            noise = self._noise_function(group, choices, written, importance, centred)
+            handicap = self._job.tuning.gain_for_centring if centred else 1
+            for scales in [np.ones(group.size), *self._candidates(group, choices, bool(written), centred)]:
+                if stored:
+                    scales = self._within_clamps(group, scales)
+                results.append((noise(scales) * handicap, scales, centred))
+        unchanged = results[0][0]
+        least, scales, centred = min(results, key=lambda result: result[0])
+        gain = unchanged / least if least else 1
+        return ChannelScaling(scales=scales, centred=centred, gain=gain, importance=importance)
+
+    def _can_centre(self, group: ChannelGroup, choices: Choices) -> bool:
+        return all(
             choices[unit.name].mode is Mode.DYNAMIC
             and self._job.kernel(unit).centring
             and self._stats.tensors[unit.inputs[0]].reservoir
             for unit in group.readers
         )
-        results: list[tuple[float, Array, bool]] = []
-        for centred in (False, True)[: 1 + can_centre]:
-            noise = self._noise_function(group, choices, written, centred)
-            candidates = [np.ones(group.size), *self._candidates(group, choices, bool(written), centred)]
-            for name, indices in group.channels.items() if stored else ():
-                for channel_scales in candidates if observed_channels(self._stats, name) else ():
-                    np.maximum.at(channel_scales, indices, self._within_clamp(name, channel_scales[indices]))
-            noises = [noise(channel_scales) * (_GAIN_FOR_CENTRING if centred else 1) for channel_scales in candidates]
-            results += zip(noises, candidates, [centred] * len(noises), strict=True)
-        least, channel_scales, centred = min(results, key=lambda result: result[0])
-        return ChannelScaling(
-            channel_scales=channel_scales, centred=centred, gain=results[0][0] / least if least else 1
-        )
+
+    def _importance(self, group: ChannelGroup, choices: Choices, written: Sequence[str]) -> dict[str, Array]:
+        """For each tensor of the group that gets rounded, how strongly its channels are read."""
+        direct: dict[str, Array] = {}
+        by_reader = []
+        for unit in group.readers:
+            name, importance = unit.inputs[0], self._reader(unit).importance
+            direct[name] = direct.get(name, 0) + importance
+            by_reader.append(np.bincount(group.channels[name], importance, group.size))
+        # A tensor that no weights read directly, such as a summand, reaches the group's readers all the same.
+        pooled = np.mean(by_reader, 0)
+        read = [unit.inputs[0] for unit in group.readers if choices[unit.name].mode is not Mode.WEIGHT_ONLY]
+        return {name: direct.get(name, pooled[group.channels[name]]) for name in (*written, *read)}
 
     def _noise_function(
-        self, group: ChannelGroup, choices: Choices, written: Sequence[str], centred: bool
+        self,
+        group: ChannelGroup,
+        choices: Choices,
+        written: Sequence[str],
+        importance: Mapping[str, Array],
+        centred: bool,
     ) -> Callable[[Array], float]:
-        readers = [(self._reader(unit), group.channels[unit.inputs[0]]) for unit in group.readers]
-        # A tensor that no weights read directly, such as a summand, reaches the group's readers all the same.
-        pooled = np.mean([np.bincount(indices, reader.importance, group.size) for reader, indices in readers], 0)
-        importance: dict[str, Array] = {}
         steps: dict[str, Step] = {name: self._tensor(name).static_step for name in written}
         for unit in group.readers:
-            name = unit.inputs[0]
-            importance[name] = importance.get(name, 0) + self._reader(unit).importance
             if choices[unit.name].mode is not Mode.WEIGHT_ONLY:
-                steps.setdefault(name, self._step(name, choices[unit.name], centred))
-        roundings = []
-        for name, step in steps.items():
-            indices = group.channels[name]
-            self.importance[name] = importance.get(name, pooled[indices])
-            roundings.append((step, indices, self.importance[name] * self._active(name, centred) / 12))
+                steps.setdefault(unit.inputs[0], self._step(unit.inputs[0], choices[unit.name], centred))
+        costs = {name: importance[name] * self._active(name, centred) for name in steps}
 
-        def noise(channel_scales: Array) -> float:
-            activations = sum(
-                step(channel_scales[at]) ** 2 * (cost @ channel_scales[at] ** 2) for step, at, cost in roundings
-            )
-            return float(activations + sum(reader.weight_noise(channel_scales[at]) for reader, at in readers))
+        def noise(scales: Array) -> float:
+            total = 0.0
+            for name, step in steps.items():
+                own = scales[group.channels[name]]
+                total += rounding_noise(step(own)) * float(costs[name] @ own**2)
+            for unit in group.readers:
+                total += self._reader(unit).weight_noise(scales[group.channels[unit.inputs[0]]])
+            return total
 
         return noise
 
@@ -129,58 +147,77 @@ class ChannelScaleSearch:
         return 1.0 if centred else self._tensor(tensor).active
 
     def _step(self, tensor: str, choice: Choice, centred: bool) -> Step:
-        if choice.mode is Mode.DYNAMIC and (reservoir := self.reservoir(tensor, centred)):
-            step = per_token_step if choice.per_token else dynamic_step
-            return lambda channel_scales: step(reservoir, channel_scales)
-        return self._tensor(tensor).static_step
+        reservoir = self.reservoir(tensor, centred) if choice.mode is Mode.DYNAMIC else None
+        if reservoir is None:
+            return self._tensor(tensor).static_step
+        if choice.per_token:
+            return lambda scales: per_token_step(reservoir, scales, self._job.tuning)
+        return lambda scales: dynamic_step(reservoir, scales)
 
     def _candidates(self, group: ChannelGroup, choices: Choices, is_written: bool, centred: bool) -> Iterator[Array]:
-        peaks, weights, deviations = np.zeros((3, group.size))
+        tuning = self._job.tuning
         may_clip = is_written or any(choices[unit.name].mode is Mode.STATIC for unit in group.readers)
+        peaks, deviations = self._activation_sizes(group, may_clip, centred)
+        weights = self._weight_sizes(group)
+        if any(unit.kind is not Kind.MATMUL for unit in group.readers):
+            for strength in tuning.equalization_strengths:
+                yield self._normalized(peaks**strength)
+        for strength in tuning.smoothing_strengths:
+            yield self._normalized(peaks**strength / weights ** (1 - strength))
+        median, *high_knees = np.percentile(peaks, [50, 90, 99])
+        for strength in tuning.outlier_strengths:
+            yield self._normalized(np.maximum(peaks, median) ** strength / weights ** (1 - strength))
+            for knee in high_knees:
+                yield self._normalized(np.maximum(peaks, knee) ** strength)
+        for strength in tuning.weight_strengths:
+            yield self._normalized((deviations / weights) ** strength)
+
+    def _activation_sizes(self, group: ChannelGroup, may_clip: bool, centred: bool) -> tuple[Array, Array]:
+        """Each channel's largest peak and deviation in any of the group's tensors."""
+        peaks, deviations = np.zeros(group.size), np.zeros(group.size)
+        for name, indices in group.channels.items():
+            if not observed_channels(self._stats, name):
+                continue
+            profile = self._tensor(name)
+            centre = self.centre(name) if centred and self._stats.tensors[name].reservoir else 0
+            peak = profile.reach if may_clip else np.maximum(centre - profile.low, profile.high - centre)
+            np.maximum.at(peaks, indices, peak)
+            np.maximum.at(deviations, indices, np.sqrt(profile.variance))
+        return self._normalized(peaks), self._normalized(deviations)
+
+    def _weight_sizes(self, group: ChannelGroup) -> Array:
+        sizes = np.zeros(group.size)
+        for unit in group.readers:
+            np.maximum.at(sizes, group.channels[unit.inputs[0]], self._normalized(self._reader(unit).channel_sizes))
+        return self._normalized(sizes)
+
+    def _within_clamps(self, group: ChannelGroup, scales: Array) -> Array:
+        scales = scales.copy()
         for name, indices in group.channels.items():
             if observed_channels(self._stats, name):
-                profile = self._tensor(name)
-                centre = self.centre(name) if centred and self._stats.tensors[name].reservoir else 0
-                peak = np.maximum(centre - profile.low, profile.high - centre)
-                np.maximum.at(peaks, indices, profile.reach if may_clip else peak)
-                np.maximum.at(deviations, indices, np.sqrt(profile.variance))
-        for unit in group.readers:
-            np.maximum.at(weights, group.channels[unit.inputs[0]], _bounded(self._reader(unit).channel_sizes))
-        peaks, weights, deviations = map(_bounded, (peaks, weights, deviations))
-        if any(unit.kind is not Kind.MATMUL for unit in group.readers):
-            yield from (_bounded(peaks**strength) for strength in (0.3, 0.5, 0.7, 0.85))
-        for strength in (0.3, 0.5, 0.6, 0.7, 0.85, 1.0):
-            yield _bounded(peaks**strength / weights ** (1 - strength))
-        # These leave ordinary channels alone and shrink only the outliers.
-        median, *high_knees = np.percentile(peaks, [50, 90, 99])
-        for strength in (0.5, 0.75, 1.0):
-            yield _bounded(np.maximum(peaks, median) ** strength / weights ** (1 - strength))
-            yield from (_bounded(np.maximum(peaks, knee) ** strength) for knee in high_knees)
-        # These protect the weights of busy channels, which is all that counts where activations stay float.
-        for strength in (0.25, 0.5):
-            yield _bounded((deviations / weights) ** strength)
+                np.maximum.at(scales, indices, self._within_clamp(name, scales[indices]))
+        return scales
 
-    def _within_clamp(self, tensor: str, channel_scales: Array) -> Array:
-        """A Relu6 still cuts at 6 after division, so divisors, which are at most 1, must keep the channels under it."""
+    def _within_clamp(self, tensor: str, scales: Array) -> Array:
+        """A Relu6 still cuts at 6 after division, so the scales, which are at most 1, must keep channels under it."""
         low, high = self._job.graph.producers[tensor].clamp
         if low > 0 or high < 0:
-            return np.ones_like(channel_scales)
-        limit = min(abs(limit) or np.inf for limit in (low, high))
-        return np.asarray(np.maximum(channel_scales, np.minimum(self._tensor(tensor).reach / limit, 1)))
+            return np.ones_like(scales)
+        limit = min(abs(end) or np.inf for end in (low, high))
+        return np.asarray(np.maximum(scales, np.minimum(self._tensor(tensor).reach / limit, 1)))
+
+    def _normalized(self, values: Array) -> Array:
+        """Scaled so that the largest is 1, and none is too small."""
+        return np.asarray(np.maximum(values / (values.max() or 1), 1 / self._job.tuning.widest_channel_spread))
 
     def _tensor(self, name: str) -> ChannelProfile:
         if name not in self._tensors:
             histogram = self._stats.tensors[name].histogram
             assert histogram
-            self._tensors[name] = ChannelProfile.of(histogram)
+            self._tensors[name] = ChannelProfile.of(histogram, self._job.tuning)
         return self._tensors[name]
 
     def _reader(self, unit: Unit) -> ReaderProfile:
         if unit.name not in self._readers:
             self._readers[unit.name] = ReaderProfile.of(self._job, unit, self._tensor(unit.inputs[0]).variance)
         return self._readers[unit.name]
-
-
-def _bounded(values: Array) -> Array:
-    """Scaled so that the largest is 1, and none is too small."""
-    return np.asarray(np.maximum(values / (values.max() or 1), 1 / _WIDEST_SPREAD))

@@ -17,7 +17,7 @@ _LINEAR = (Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE, Kind.MATMUL)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ChannelGroup:
-    """Tensors that one vector of factors divides. Their writers divide by it, and their readers multiply it back."""
+    """Tensors that share one vector of channel scales. Their writers divide by it, and their readers multiply by it."""
 
     channels: Mapping[str, Array]  # for each tensor, the index of each of its channels in that vector
     readers: Sequence[Unit]  # those with weights
@@ -36,12 +36,12 @@ def may_rescale(job: Job, unit: Unit, mode: Mode) -> bool:
 
 
 def absorbs(job: Job, choices: Choices, unit: Unit, tensor: str) -> bool:
-    """Whether the unit's weights can take in factors on the channels of `tensor`, its input or its output."""
+    """Whether the unit's weights can take in the channel scales of `tensor`, its input or its output."""
     mode = choices[unit.name].mode
     if unit.kind not in _LINEAR or not unit.weights or mode is Mode.FLOAT or not may_rescale(job, unit, mode):
         return False
     others = [other for other in job.sharers[unit.weights.key] if other is not unit]
-    # A tied table can undo the factors on its columns after the lookup.
+    # A tied table can undo the scales on its columns after the lookup.
     undone = tensor in unit.inputs and job.target.writes_channel_scales
     if unit.weights.qat_scale is not None or not all(undone and other.kind is Kind.EMBEDDING for other in others):
         return False
@@ -61,46 +61,44 @@ def observed_channels(stats: Stats, tensor: str) -> int:
 
 
 def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelGroup]:
-    """The groups in which every writer and every reader takes the factors in."""
+    """The groups in which every writer and every reader takes the channel scales in."""
     graph = job.graph
-    carried = {unit: inputs for unit in graph.units if (inputs := _carried(job, choices, stats, unit))}
+    carried = {}
+    for unit in graph.units:
+        inputs = _carried(job, choices, stats, unit)
+        if inputs:
+            carried[unit] = inputs
     ports = {*graph.inputs, *graph.outputs}
 
+    def takes_part(unit: Unit, tensor: str) -> bool:
+        if unit in carried:
+            return tensor in carried[unit] or tensor in unit.outputs
+        return absorbs(job, choices, unit, tensor)
+
     def is_closed(tensor: str) -> bool:
-        writer, info = graph.producers.get(tensor), graph.tensors[tensor]
-        if writer is None or tensor in ports or info.qat_qparams:
+        writer = graph.producers.get(tensor)
+        if writer is None or tensor in ports or graph.tensors[tensor].qat_qparams:
             return False
-        folds = (
-            writer.kind is Kind.NORM and job.target.writes_channel_scales and choices[writer.name].mode is Mode.FLOAT
-        )
-        units = [*graph.readers(tensor), *([] if folds else [writer])]
-        if not all(
-            tensor in (*carried[u], *u.outputs) if u in carried else absorbs(job, choices, u, tensor) for u in units
-        ):
+        units = list(graph.readers(tensor))
+        is_float_norm = writer.kind is Kind.NORM and choices[writer.name].mode is Mode.FLOAT
+        if not (is_float_norm and job.target.writes_channel_scales):  # else its gain takes the scales in
+            units.append(writer)
+        if not all(takes_part(unit, tensor) for unit in units):
             return False
         ranged = any(choices[unit.name].mode is Mode.STATIC or (unit.weights and unit is not writer) for unit in units)
         return bool(observed_channels(stats, tensor)) or not (ranged or _is_capped(writer))
 
     for tensors in connected(graph.tensors, ((*inputs, *unit.outputs) for unit, inputs in carried.items())):
         readers = [unit for tensor in tensors for unit in graph.readers(tensor) if unit.weights]
-        if readers and all(map(is_closed, tensors)):
-            inner = {unit: carried[unit] for name in tensors if (unit := graph.producers[name]) in carried}
-            channels = _number_channels(stats, tensors, inner)
-            widths = [(unit.inputs[0], input_channels(unit)) for unit in readers]
-            widths += [(name, output_channels(unit)) for name in tensors if (unit := graph.producers[name]).weights]
-            if channels and all(len(channels[name]) == width > 1 for name, width in widths):
-                yield ChannelGroup(channels=channels, readers=readers)
-
-
-def input_channels(unit: Unit) -> int:
-    assert unit.weights
-    groups, _, k = unit.weights.shape
-    return groups * k // (int(np.prod(unit.window.size)) if unit.window else 1)
-
-
-def output_channels(unit: Unit) -> int:
-    assert unit.weights
-    return unit.weights.shape[0] * unit.weights.shape[1]
+        if not readers or not all(map(is_closed, tensors)):
+            continue
+        writers = {name: graph.producers[name] for name in tensors}
+        inner = {unit: carried[unit] for unit in writers.values() if unit in carried}
+        channels = _number_channels(stats, tensors, inner)
+        widths = [(unit.inputs[0], unit.input_channels) for unit in readers]
+        widths += [(name, unit.output_channels) for name, unit in writers.items() if unit.weights]
+        if channels and all(len(channels[name]) == width > 1 for name, width in widths):
+            yield ChannelGroup(channels=channels, readers=readers)
 
 
 def _is_capped(unit: Unit) -> bool:
@@ -108,7 +106,7 @@ def _is_capped(unit: Unit) -> bool:
 
 
 def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
-    """The inputs whose factors come out on the unit's output."""
+    """The inputs whose channel scales come out on the unit's output."""
     inputs = job.activations(unit)
     if unit.weights or not (inputs and unit.outputs) or not may_rescale(job, unit, choices[unit.name].mode):
         return []
@@ -118,8 +116,9 @@ def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
         return inputs if unit.kind is Kind.LEAKY_RELU or len(inputs) == len(unit.inputs) else []
     if len({job.graph.tensors[name].channel_axis for name in (*inputs, *unit.outputs)}) > 1:
         return []
-    counts, joined = [observed_channels(stats, name) for name in unit.inputs], observed_channels(stats, unit.outputs[0])
-    if unit.kind is Kind.MUL:  # as in squeeze-and-excite: the factors pass, and the gate stays as it is
+    counts = [observed_channels(stats, name) for name in unit.inputs]
+    joined = observed_channels(stats, unit.outputs[0])
+    if unit.kind is Kind.MUL:  # as in squeeze-and-excite: the scales pass, and the gate stays as it is
         gated = [name for name in inputs if not _is_gate(job.graph.producers.get(name))]
         return gated if len(gated) == 1 and 0 < observed_channels(stats, gated[0]) == joined else []
     # Only a concatenation along the channels makes their numbers add up.
@@ -131,22 +130,26 @@ def _is_gate(unit: Unit | None) -> bool:
 
 
 def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit, list[str]]) -> dict[str, Array]:
-    """Gives one index to all channels that must share a factor. Empty if the channels do not line up."""
+    """Gives one index to all channels that must share a scale. Empty if the channels do not line up."""
     joins = [unit for unit in carried if unit.kind is Kind.CONCAT and not unit.keeps_channels]
     links = [(*inputs, *unit.outputs) for unit, inputs in carried.items() if unit not in joins]
-    indices, total = dict[str, Array](), 0
+    indices: dict[str, Array] = {}
+    total = 0
     for alike in connected(tensors, links):
         counts = {observed_channels(stats, name) for name in alike} - {0}
         if len(counts) != 1:
             return {}
         indices |= dict.fromkeys(alike, np.arange(total, total + max(counts)))
         total += max(counts)
-    labels, settled = np.arange(total), False
-    while not settled:
-        settled = True
+    # A joined channel and its source take the lower of their labels, until all such pairs agree.
+    labels = np.arange(total)
+    changed = True
+    while changed:
+        changed = False
         for unit in joins:
-            parts, whole = np.concatenate([indices[name] for name in unit.inputs]), indices[unit.outputs[0]]
-            settled &= bool((labels[parts] == labels[whole]).all())
+            parts = np.concatenate([indices[name] for name in unit.inputs])
+            whole = indices[unit.outputs[0]]
+            changed |= bool((labels[parts] != labels[whole]).any())
             np.minimum.at(labels, parts, labels[whole])
             labels[whole] = labels[parts]
     labels = np.unique(labels, return_inverse=True)[1]

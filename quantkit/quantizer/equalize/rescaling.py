@@ -1,4 +1,4 @@
-"""Evens out the channels of activations by moving their sizes into weights: equalization and smoothing."""
+"""Decides where channel scales apply: folded into the weights on both sides of a tensor, or at run time."""
 
 from dataclasses import dataclass, field
 
@@ -7,13 +7,10 @@ import numpy as np
 from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Unit
-from quantkit.quantizer.equalize.channel_scales import ChannelScaleSearch, ChannelScaling
-from quantkit.quantizer.equalize.groups import ChannelGroup, absorbs, closed_groups, input_channels, observed_channels
+from quantkit.quantizer.equalize.channel_scales import ChannelScaleSearch
+from quantkit.quantizer.equalize.groups import ChannelGroup, absorbs, closed_groups, observed_channels
 from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.placement.modes import ends_in_float, read_as_float
-
-# How far the noise must fall to pay for a multiplication at run time. Beside a matrix product it costs less.
-_GAIN_FOR_MATMUL, _GAIN_FOR_CONV = 1.15, 2.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,6 +21,7 @@ class Rescaling:
     entries: dict[str, Array] = field(default_factory=dict)  # by unit: it divides its float input at run time
     exits: dict[str, Array] = field(default_factory=dict)  # by unit: it multiplies its output back at run time
     centres: dict[str, Array] = field(default_factory=dict)  # by unit: subtracted from its undivided input
+    importance: dict[str, Array] = field(default_factory=dict)  # by tensor: the cost of a squared error, undivided
 
     def of_input(self, unit: Unit) -> Array | None:
         return self.entries.get(unit.name, self.tensors.get(unit.inputs[0])) if unit.inputs else None
@@ -33,31 +31,43 @@ class Rescaling:
 
 
 def rescale(job: Job, stats: Stats, choices: Choices, search: ChannelScaleSearch) -> Rescaling:
-    result, closed = Rescaling(), set[str]()
+    result, tuning = Rescaling(), job.tuning
 
-    def centre(group: ChannelGroup, found: ChannelScaling) -> None:
-        result.centres.update({unit.name: search.centre(unit.inputs[0]) for unit in group.readers if found.centred})
+    def scales_for(group: ChannelGroup, least_gain: float, *, stored: bool) -> Array | None:
+        found = search.for_group(group, choices, stored=stored)
+        result.importance.update(found.importance)
+        if not found.gain > least_gain:
+            return None
+        if found.centred:
+            result.centres.update({unit.name: search.centre(unit.inputs[0]) for unit in group.readers})
+        return found.scales
 
+    closed = set[str]()
     for group in closed_groups(job, choices, stats):
         closed.update(group.channels)
-        is_free = not any(job.graph.producers[name].gates_itself for name in group.channels)
-        if (found := search.for_group(group, choices, stored=True)).gain > (1 if is_free else _GAIN_FOR_CONV):
-            result.tensors.update({name: found.channel_scales[indices] for name, indices in group.channels.items()})
-            centre(group, found)
+        costs_a_pass = any(job.graph.producers[name].gates_itself for name in group.channels)
+        scales = scales_for(group, tuning.gain_for_conv_scales if costs_a_pass else 1, stored=True)
+        if scales is not None:
+            result.tensors.update({name: scales[indices] for name, indices in group.channels.items()})
     if not job.target.writes_channel_scales or job.recipe.integer_only:
         return result
     for tensor in job.graph.tensors:
-        if tensor in closed or (count := observed_channels(stats, tensor)) < 2:
+        channels = observed_channels(stats, tensor)
+        if tensor in closed or channels < 2:
             continue
-        if readers := _dividing_readers(job, choices, tensor, count):
-            group = ChannelGroup(channels={tensor: np.arange(count)}, readers=readers)
-            least_gain = _GAIN_FOR_MATMUL if all(unit.kind is Kind.MATMUL for unit in readers) else _GAIN_FOR_CONV
-            if (found := search.for_group(group, choices, stored=False)).gain > least_gain:
-                result.entries.update({unit.name: found.channel_scales for unit in readers})
-                centre(group, found)
+        readers = _dividing_readers(job, choices, tensor, channels)
+        if readers:
+            only_matmuls = all(unit.kind is Kind.MATMUL for unit in readers)
+            least_gain = tuning.gain_for_matmul_scales if only_matmuls else tuning.gain_for_conv_scales
+            group = ChannelGroup(channels={tensor: np.arange(channels)}, readers=readers)
+            scales = scales_for(group, least_gain, stored=False)
+            if scales is not None:
+                result.entries.update({unit.name: scales for unit in readers})
         writer = _dividing_writer(job, choices, tensor)
-        if writer and (found := search.for_float_readers(tensor)).gain > _GAIN_FOR_CONV:
-            result.exits[writer.name] = found.channel_scales
+        if writer:
+            found = search.for_float_readers(tensor)
+            if found.gain > tuning.gain_for_conv_scales:
+                result.exits[writer.name] = found.scales
     return result
 
 
@@ -69,7 +79,7 @@ def _dividing_readers(job: Job, choices: Choices, tensor: str, channels: int) ->
     if tensor in job.graph.inputs and job.recipe.io != "float":
         return []
     readers = job.graph.readers(tensor)
-    return [unit for unit in readers if absorbs(job, choices, unit, tensor) and input_channels(unit) == channels]
+    return [unit for unit in readers if absorbs(job, choices, unit, tensor) and unit.input_channels == channels]
 
 
 def _dividing_writer(job: Job, choices: Choices, tensor: str) -> Unit | None:

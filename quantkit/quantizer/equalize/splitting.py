@@ -1,7 +1,7 @@
-"""Splits the outlier channels of a matrix product's input into copies, which share the channel's weights.
+"""Outlier channel splitting (Zhao et al., 2019): copies of a matrix product's largest inputs share their weights.
 
-Smoothing only trades a channel's size between activations and weights. With n copies there is n times less to trade.
-The rewrite is exact, and comes before planning, which then sees an ordinary, slightly wider model.
+SmoothQuant only trades a channel's size between activations and weights. With n copies there is n times less to
+trade. The rewrite is exact, and comes before planning, which then sees an ordinary, slightly wider model.
 """
 
 import dataclasses
@@ -9,34 +9,34 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from quantkit.calibration.moments import Moments
+from quantkit.calibration.moments import Moments, symmetric
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.stats import Stats
 from quantkit.calibration.summary import TensorStats
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Unit, Weights
 from quantkit.model.plan import Split
-from quantkit.quantizer.equalize.groups import absorbs, input_channels, observed_channels, output_channels
+from quantkit.quantizer.equalize.groups import absorbs, observed_channels
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.partition import connected
 from quantkit.quantizer.placement.modes import place
+from quantkit.quantizer.tuning import Tuning
 
-_MOST_GROWTH = 1 / 32  # of the channels, and so of the two layers' time and size
 _STRIDE = 16  # the kernels compute this many outputs at once
-_LEAST_GAIN = 1.25  # by which a stride of copies must shrink the largest channel
-_LEAST_OUTPUTS_FOR_A_GATHER = 8192  # as a language model's head has; then gathering the input takes under 2% more
 _ELEMENTWISE = (Kind.POINTWISE, Kind.SIGMOID, Kind.TANH, Kind.CLAMP, Kind.MUL)
 
 
 def splits_for(job: Job, stats: Stats) -> list[Split]:
     """A unit between two splits has both changes in the later one."""
-    splits, latest = [], {unit.name: unit for unit in job.graph.units}
+    splits = []
+    latest = {unit.name: unit for unit in job.graph.units}
     for writers, tensors, reader in _candidates(job, stats):
         histogram = stats.tensors[reader.inputs[0]].histogram
         assert reader.weights and histogram
         weights = reader.weights.read()
         sizes = np.maximum(-histogram.low, histogram.high) * np.sqrt(np.einsum("gok,gok->k", weights, weights))
-        if (copies := _copies(sizes)).max() == 1:
+        copies = _copies(sizes, job.tuning)
+        if copies.max() == 1:
             continue
         moments = stats.moments.get(Patching.of(reader).key)
         widths = [block.shape[-1] for block in moments.hessian] if moments else []
@@ -61,15 +61,16 @@ def split_stats(stats: Stats, splits: Sequence[Split]) -> Stats:
     for split in splits:
         tensors |= {name: _tensor_taken(tensors[name], split.sources) for name in split.tensors if name in tensors}
         patching = Patching.of(split.reader)
-        if old := moments.pop(dataclasses.replace(patching, k=int(split.sources.max()) + 1).key, None):
-            moments[patching.key] = _moments_taken(old, split.sources)
+        old_key = dataclasses.replace(patching, k=int(split.sources.max()) + 1).key
+        if old_key in moments:
+            moments[patching.key] = _moments_taken(moments.pop(old_key), split.sources)
     return dataclasses.replace(stats, tensors=tensors, moments=moments)
 
 
 def _candidates(job: Job, stats: Stats) -> Iterator[tuple[list[Unit], list[str], Unit]]:
     """The tensors, joined by element-wise units, that one dynamic product reads: with their writers and that reader."""
     graph, choices = job.graph, place(job, stats)
-    between = [unit for unit in graph.units if unit.kind in _ELEMENTWISE and _has_no_vectors(job, unit)]
+    between = [unit for unit in graph.units if unit.kind in _ELEMENTWISE and job.graph.has_only_scalar_constants(unit)]
     inner = set(between)
 
     def is_product(unit: Unit, tensor: str) -> bool:
@@ -83,34 +84,31 @@ def _candidates(job: Job, stats: Stats) -> Iterator[tuple[list[Unit], list[str],
         readers = [(unit, name) for name in names for unit in graph.readers(name) if unit not in inner]
         if len(readers) != 1 or not all(map(is_inner, names)) or not is_product(*readers[0]):
             continue
-        (reader, read), width = readers[0], input_channels(readers[0][0])
+        reader, read = readers[0]
+        width = reader.input_channels
         if observed_channels(stats, read) != width:
             continue
-        writers = [(unit, name) for name in names if (unit := graph.producers[name]) not in inner]
-        if all(is_product(unit, name) and output_channels(unit) == width for unit, name in writers):
+        writers = [(graph.producers[name], name) for name in names if graph.producers[name] not in inner]
+        if all(is_product(unit, name) and unit.output_channels == width for unit, name in writers):
             yield [unit for unit, _ in writers], names, reader
-        elif len(graph.readers(read)) == 1 and output_channels(reader) >= _LEAST_OUTPUTS_FOR_A_GATHER:
+        elif len(graph.readers(read)) == 1 and reader.output_channels >= job.tuning.least_outputs_for_gather:
             yield [], [read], reader
 
 
-def _has_no_vectors(job: Job, unit: Unit) -> bool:
-    return all((values := job.graph.tensors[name].constant) is None or values.size == 1 for name in unit.inputs)
-
-
-def _copies(sizes: Array) -> Array:
+def _copies(sizes: Array, tuning: Tuning) -> Array:
     """Each further copy goes to the channel that is then the largest."""
     copies = best = np.ones(len(sizes), np.int64)
-    for _ in range(int(len(sizes) * _MOST_GROWTH) // _STRIDE):
+    for _ in range(int(len(sizes) * tuning.most_split_growth) // _STRIDE):
         copies = copies.copy()
         for _ in range(_STRIDE):
             copies[np.argmax(sizes / copies)] += 1
-        if (sizes / best).max() > _LEAST_GAIN * (sizes / copies).max():
+        if (sizes / best).max() > tuning.gain_for_split * (sizes / copies).max():
             best = copies
     return best
 
 
 def _in_pairs(sizes: Array, copies: Array, widths: Sequence[int]) -> Array:
-    """Puts large channels beside small ones, since pairs of weights are bounded. Each stays in its covariance block."""
+    """Puts large channels beside small ones, since pairs of weights are bounded. Each stays in its Hessian's block."""
     blocks = []
     for channels in np.split(np.arange(len(sizes)), np.cumsum(widths)[:-1]):
         rising = channels[np.argsort(sizes[channels], kind="stable")]
@@ -150,6 +148,6 @@ def _moments_taken(moments: Moments, sources: Array) -> Moments:
     for lower in moments.hessian:
         width = lower.shape[-1]
         own = sources[(start <= sources) & (sources < start + width)] - start
-        blocks.append(np.where(np.tri(width, dtype=bool), lower, lower.swapaxes(1, 2)).take(own, 1).take(own, 2))
+        blocks.append(symmetric(lower).take(own, 1).take(own, 2))
         start += width
     return Moments(count=moments.count, mean=moments.mean[:, sources], hessian=tuple(blocks))

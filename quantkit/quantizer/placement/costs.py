@@ -7,10 +7,6 @@ from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.work import multiplies
 from quantkit.quantizer.job import Choice, Choices, Job
 
-DB_PER_DOUBLED_TIME = 14.0  # what the default pays for fidelity: 5% of the time for 1 dB
-_PASS = 4  # reading or writing one value takes as long as this many multiplications in a matrix product
-_CROSSING = 4 * _PASS  # a quantizer, and often a multiplication by the channels' factors
-
 
 class Costs:
     def __init__(self, job: Job, stats: Stats, guessed_sizes: Mapping[str, int]) -> None:
@@ -21,8 +17,9 @@ class Costs:
             if unit.kind is Kind.MATMUL and unit.weights and unit.inputs and unit.inputs[0] in seen:
                 _, out, k = unit.weights.shape
                 self._sizes[unit.outputs[0]] = seen[unit.inputs[0]] // k * out
-            elif not unit.weights and (known := [self._sizes[name] for name in job.activations(unit)]):
-                self._sizes |= {name: min(self._sizes[name], sum(known)) for name in unit.outputs if name not in seen}
+            elif not unit.weights and job.activations(unit):
+                read = sum(self._sizes[name] for name in job.activations(unit))
+                self._sizes |= {name: min(self._sizes[name], read) for name in unit.outputs if name not in seen}
 
     def of(self, choices: Choices, units: Iterable[Unit] | None = None) -> float:
         return 1 + sum(self._of_unit(unit, choices) for unit in units or self._job.graph.units)
@@ -31,13 +28,14 @@ class Costs:
         return self.of({unit.name: Choice(Mode.FLOAT, "") for unit in self._job.graph.units})
 
     def _of_unit(self, unit: Unit, choices: Choices) -> float:
-        choice, producers = choices[unit.name], self._job.graph.producers
-        read, written = (sum(self._sizes[name] for name in names) for names in (unit.inputs, unit.outputs))
-        crossing = sum(
-            self._sizes[name]
-            for name in unit.inputs
-            if name in producers and (choices[producers[name].name].mode is Mode.STATIC) != (choice.mode is Mode.STATIC)
-        )
+        choice, tuning = choices[unit.name], self._job.tuning
+        passed = sum(self._sizes[name] for name in (*unit.inputs, *unit.outputs))
+        passes = 1 + tuning.per_token_passes if choice.per_token else 1
+        crossing = 0
+        for name in unit.inputs:
+            writer = self._job.graph.producers.get(name)
+            if writer and (choices[writer.name].mode is Mode.STATIC) != (choice.mode is Mode.STATIC):
+                crossing += self._sizes[name]
         speedup = self._job.kernel(unit).speedup if choice.mode in (Mode.STATIC, Mode.DYNAMIC) else 1
-        passes = read + written + choice.per_token * (4 * read + 4 * written)
-        return multiplies(unit, self._sizes) / speedup + _PASS * passes + _CROSSING * crossing
+        work = multiplies(unit, self._sizes) / speedup
+        return work + tuning.pass_cost * passes * passed + tuning.crossing_cost * crossing

@@ -33,15 +33,16 @@ def decide(planner: Planner, costs: Costs, evaluator: Evaluator | None, budget: 
     if recipe.placement == "table" and not budget:
         return Decision(plan=planner.plan(place(job, planner.stats, decided)), warnings=warnings)
     if evaluator is None:
-        rows = per_token_choices(planner, place(job, planner.stats, decided), costs, thrifty=True)
-        skipped = "the choice of modes by their effect on the outputs" + ", timing the candidates" * (
-            recipe.placement == "measured"
-        )
+        per_token = per_token_choices(planner, place(job, planner.stats, decided), costs, thrifty=True)
+        skipped = "the choice of modes by their effect on the outputs"
+        if recipe.placement == "measured":
+            skipped += ", timing the candidates"
         warnings.append(f"Without samples, these steps were skipped: {skipped}, and measuring the error.")
-        return Decision(plan=planner.plan(place(job, planner.stats, {**decided, **rows})), warnings=warnings)
+        return Decision(plan=planner.plan(place(job, planner.stats, {**decided, **per_token})), warnings=warnings)
     search = Search(planner, evaluator, costs, budget)
     kept = best_plan(search, decided)
-    if shortfall := budget.shortfall(kept.sqnr_db, kept.metric_drop):
+    shortfall = budget.shortfall(kept.sqnr_db, kept.metric_drop)
+    if shortfall:
         warnings.append(f"No plan was found within the budget. This one, the nearest, {shortfall}.")
     elif recipe.placement == "measured":
         kept = speed_up(search, kept)
@@ -58,13 +59,13 @@ def _missing_statistics(planner: Planner) -> list[str]:
     if not stats.samples:
         return []
     requested, choices = stats_request(job).moments, place(job, stats)
-    uninformed = [
-        unit
-        for unit in job.graph.units
-        if unit.weights and unit.inputs and choices[unit.name].mode is not Mode.FLOAT
-        if requested.get(patching := Patching.of(unit))
-        if not (patching.key in stats.moments and stats.moments[patching.key].hessian)
-    ]
+    uninformed = []
+    for unit in job.graph.units:
+        if unit.weights and unit.inputs and choices[unit.name].mode is not Mode.FLOAT:
+            patching = Patching.of(unit)
+            gathered = stats.moments.get(patching.key)
+            if requested.get(patching) and not (gathered and gathered.hessian):
+                uninformed.append(unit)
     if not uninformed:
         return []
     return [

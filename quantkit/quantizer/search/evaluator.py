@@ -7,7 +7,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.fidelity import NoiseMeter
 from quantkit.model.plan import Plan
 
-Answers = Sequence[Mapping[str, Array]]  # the outputs for each of the door's samples
+Answers = Sequence[Mapping[str, Array]]  # the outputs for each of the evaluator's samples
 
 
 class Evaluator(Protocol):

@@ -8,14 +8,13 @@ from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.quantizer.job import Choice, Choices
 from quantkit.quantizer.search.trials import Attempt, Search
 
-_CLEARLY_FASTER = 1.02
-_SPARE_DB = 1.0  # what speed may cost where the recipe states no budget
 _PARTS = 4
 _REASON = "it measured faster so on the machine that made this file"
 
 
 def speed_up(search: Search, start: Attempt) -> Attempt:
-    best, evaluator = start, search.evaluator
+    evaluator, tuning = search.evaluator, search.job.tuning
+    best = start
     speedup = evaluator.speedup(search.plan(best.decided))
     search.trials[best] = replace(search.trials[best], speedup=speedup)
     for label, changes in _variations(search, start):
@@ -28,16 +27,16 @@ def speed_up(search: Search, start: Attempt) -> Attempt:
         except RuntimeRefusal:
             continue
         search.trials[tried] = replace(search.trials[tried], speedup=speedup * gain)
-        if gain > _CLEARLY_FASTER and search.suffices(tried, floor=start.sqnr_db - _SPARE_DB):
+        if gain > tuning.clearly_faster and search.suffices(tried, floor=start.sqnr_db - tuning.spare_db):
             best, speedup = tried, speedup * gain
-    if evaluator.speedup(search.plan(best.decided)) >= 1 or search.planner.job.recipe.integer_only:
+    if evaluator.speedup(search.plan(best.decided)) >= 1 or search.job.recipe.integer_only:
         return best
     slower = Choice(Mode.FLOAT, "no quantized plan measured as fast as float on the machine that made this file")
     return search.attempt("everything in float", dict.fromkeys(search.choices({}), slower))
 
 
 def _variations(search: Search, start: Attempt) -> Iterator[tuple[str, Choices]]:
-    job, choices = search.planner.job, search.choices(start.decided)
+    job, choices = search.job, search.choices(start.decided)
     integer = search.changeable(start.decided, [Mode.STATIC, Mode.DYNAMIC])
     dynamic = [unit for unit in integer if choices[unit.name].mode is Mode.DYNAMIC]
     yield (

@@ -1,48 +1,58 @@
-"""Picks the dynamic units whose rows differ so much that a scale for each row is worth its time."""
+"""Picks the dynamic units whose tokens differ so much in size that per-token scales are worth their time."""
 
 import numpy as np
 
 from quantkit.model.graph import Mode, Unit
-from quantkit.quantizer.equalize.groups import input_channels, observed_channels
+from quantkit.quantizer.equalize.groups import observed_channels
 from quantkit.quantizer.job import Choice, Choices
-from quantkit.quantizer.placement.costs import DB_PER_DOUBLED_TIME, Costs
+from quantkit.quantizer.placement.costs import Costs
 from quantkit.quantizer.planner import Planner
 
-_SHARE_OF_NOISE_PER_SHARE_OF_TIME = DB_PER_DOUBLED_TIME / 3  # halving the noise gains 3 dB
-_LEAST_GAIN = 1.5
+_PER_TOKEN = Choice(
+    Mode.DYNAMIC, "its input's rows differ widely in size, so each is scaled at run time", per_token=True
+)
+_DB_PER_HALVED_NOISE = 3
 
 
 def per_token_choices(planner: Planner, choices: Choices, costs: Costs, *, thrifty: bool) -> dict[str, Choice]:
     """By predicted noise. Unless `thrifty`, every clear gain is taken, whatever it costs."""
-    job = planner.job
-    siblings: dict[str, list[Unit]] = {}
-    for unit in job.graph.units:
-        can_scale = choices[unit.name].mode is Mode.DYNAMIC and job.kernel(unit).per_token_scales
-        is_known = can_scale and observed_channels(planner.stats, unit.inputs[0]) == input_channels(unit)
-        if is_known and planner.stats.tensors[unit.inputs[0]].reservoir:
-            siblings.setdefault(unit.inputs[0], []).append(unit)
-    if not siblings:
+    tuning = planner.job.tuning
+    readers = _candidates(planner, choices)
+    if not readers:
         return {}
-    scaled = Choice(
-        Mode.DYNAMIC, "its input's rows differ widely in size, so each is scaled at run time", per_token=True
-    )
-    with_rows = {**choices, **{unit.name: scaled for units in siblings.values() for unit in units}}
-
-    def noise_by_input(side: Choices) -> dict[str, float]:
-        rescaling, noises = planner.rescale(side), dict.fromkeys(siblings, 0.0)
-        for unit in (unit for units in siblings.values() for unit in units):
-            channel_scales = np.ones(input_channels(unit)) if (found := rescaling.of_input(unit)) is None else found
-            noises[unit.inputs[0]] += planner.channel_scales.noise(
-                unit, side[unit.name], channel_scales, unit.name in rescaling.centres
-            )
-        return noises
-
-    before, after = noise_by_input(choices), noise_by_input(with_rows)
-    noise, time = sum(before.values()), costs.of(choices)
+    with_scales = {**choices, **{unit.name: _PER_TOKEN for units in readers.values() for unit in units}}
+    before, after = _noise_by_input(planner, readers, choices), _noise_by_input(planner, readers, with_scales)
+    all_noise, all_time = sum(before.values()), costs.of(choices)
     picked: dict[str, Choice] = {}
-    for tensor, units in siblings.items():
-        spent = (costs.of(with_rows, units) - costs.of(choices, units)) / time
-        pays = before[tensor] - after[tensor] > _SHARE_OF_NOISE_PER_SHARE_OF_TIME * spent * noise
-        if before[tensor] > _LEAST_GAIN * after[tensor] and (pays or not thrifty):
-            picked |= {unit.name: scaled for unit in units}
+    for tensor, units in readers.items():
+        share_of_time = (costs.of(with_scales, units) - costs.of(choices, units)) / all_time
+        price = tuning.db_per_doubled_time / _DB_PER_HALVED_NOISE * share_of_time * all_noise
+        pays = before[tensor] - after[tensor] > price
+        if before[tensor] > tuning.gain_for_per_token * after[tensor] and (pays or not thrifty):
+            picked |= {unit.name: _PER_TOKEN for unit in units}
     return picked
+
+
+def _candidates(planner: Planner, choices: Choices) -> dict[str, list[Unit]]:
+    """By input tensor, since its readers share one quantizer."""
+    readers: dict[str, list[Unit]] = {}
+    for unit in planner.job.graph.units:
+        if choices[unit.name].mode is Mode.DYNAMIC and planner.job.kernel(unit).per_token_scales:
+            tensor = unit.inputs[0]
+            is_known = observed_channels(planner.stats, tensor) == unit.input_channels
+            if is_known and planner.stats.tensors[tensor].reservoir:
+                readers.setdefault(tensor, []).append(unit)
+    return readers
+
+
+def _noise_by_input(planner: Planner, readers: dict[str, list[Unit]], choices: Choices) -> dict[str, float]:
+    rescaling = planner.rescale(choices)
+    noises = dict.fromkeys(readers, 0.0)
+    for tensor, units in readers.items():
+        for unit in units:
+            scales = rescaling.of_input(unit)
+            if scales is None:
+                scales = np.ones(unit.input_channels)
+            centred = unit.name in rescaling.centres
+            noises[tensor] += planner.scale_search.noise(unit, choices[unit.name], scales, centred)
+    return noises

@@ -10,37 +10,49 @@ from quantkit.quantizer.planner import Planner
 from quantkit.quantizer.search.evaluator import Evaluator, sqnr
 
 _MOST_CULPRITS = 8
-_WRONG_BY_DB = 10.0  # sound fusions differ from the plain graph by about one step, and so are about as faithful
-_HARMLESS_DB = 30.0
 
 
 def repair(planner: Planner, evaluator: Evaluator) -> Choices:
     """The choices that keep the faulty units float. Raises `RuntimeRefusal` if that does not help."""
-    job, decided = planner.job, dict[str, Choice]()
-    while fault := _fault(planner, evaluator, choices := place(job, planner.stats, decided)):
-        names = [name for name, choice in choices.items() if choice.mode is not Mode.FLOAT]
-
-        def fails_with_first(count: int, names: list[str] = names, choices: Choices = choices) -> bool:
-            return bool(_fault(planner, evaluator, {**choices, **dict.fromkeys(names[count:], Choice(Mode.FLOAT, ""))}))
-
-        if job.recipe.integer_only or job.recipe.io != "float" or len(decided) == _MOST_CULPRITS or fails_with_first(0):
+    job = planner.job
+    may_use_float = not job.recipe.integer_only and job.recipe.io == "float"
+    decided: dict[str, Choice] = {}
+    while True:
+        choices = place(job, planner.stats, decided)
+        fault = _fault(planner, evaluator, choices)
+        if not fault:
+            return decided
+        culprit = _culprit(planner, evaluator, choices) if may_use_float and len(decided) < _MOST_CULPRITS else None
+        if not culprit:
             raise RuntimeRefusal(f"No quantized model was made, because {fault}. Try the recipe weight_only.")
-        culprit = names[bisect.bisect_left(range(1, len(names)), True, key=fails_with_first)]
         decided[culprit] = Choice(Mode.FLOAT, f"with it quantized, {fault}")
-    return decided
+
+
+def _culprit(planner: Planner, evaluator: Evaluator, choices: Choices) -> str | None:
+    """The first unit with which the plan fails, by bisection. None if it fails with all of them in float."""
+    names = [name for name, choice in choices.items() if choice.mode is not Mode.FLOAT]
+
+    def fails_with_first(count: int) -> bool:
+        rest_in_float = dict.fromkeys(names[count:], Choice(Mode.FLOAT, ""))
+        return bool(_fault(planner, evaluator, {**choices, **rest_in_float}))
+
+    if fails_with_first(0):
+        return None
+    return names[bisect.bisect_left(range(1, len(names)), True, key=fails_with_first)]
 
 
 def _fault(planner: Planner, evaluator: Evaluator, choices: Choices) -> str | None:
-    plan = planner.plan(choices)
+    plan, tuning = planner.plan(choices), planner.job.tuning
     try:
         fused = sqnr(evaluator.expected, evaluator.answers(plan))
     except RuntimeRefusal as refusal:
         return f"the runtime fails ({refusal})"
+    if fused >= tuning.harmless_db:
+        return None
     try:
-        wrong = (
-            fused < _HARMLESS_DB
-            and sqnr(evaluator.expected, evaluator.answers(plan, plain=True)) > fused + _WRONG_BY_DB
-        )
+        plain = sqnr(evaluator.expected, evaluator.answers(plan, plain=True))
     except RuntimeRefusal:  # users run it with the default options
         return None
-    return "the runtime's fused kernel disagrees with the plain graph" if wrong else None
+    if plain > fused + tuning.wrong_kernel_db:
+        return "the runtime's fused kernel disagrees with the plain graph"
+    return None

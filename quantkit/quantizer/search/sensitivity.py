@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from quantkit.model.graph import Graph, Unit
+from quantkit.quantizer.tuning import Tuning
 
-_FIRST_CUTS = 8
-_MOST_PROBES = 24  # whatever the depth, so that time stays proportional to the model
+NoiseOf = Callable[[Sequence[Unit]], float]  # runs a probe in which only these units are quantized
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,10 @@ class Stretch:
         return [unit for step in self.steps for unit in step]
 
 
-def measure(graph: Graph, units: Collection[Unit], noise_of: Callable[[Sequence[Unit]], float]) -> list[Stretch]:
+def measure(graph: Graph, units: Collection[Unit], noise_of: NoiseOf, tuning: Tuning) -> list[Stretch]:
     """Cuts `units` into a few stretches, and then halves the noisiest again and again. Noises add, near enough."""
-    steps, wanted = [list[Unit]()], set(units)
+    wanted = set(units)
+    steps: list[list[Unit]] = [[]]
     for unit in graph.units:
         if unit.weights:
             steps.append([])
@@ -34,10 +35,11 @@ def measure(graph: Graph, units: Collection[Unit], noise_of: Callable[[Sequence[
     def probed(part: Sequence[Sequence[Unit]]) -> Stretch:
         return Stretch(part, noise_of([unit for step in part for unit in step]))
 
-    cuts = min(_FIRST_CUTS, len(steps))
+    cuts = min(tuning.first_stretches, len(steps))
     stretches = [probed(steps[len(steps) * cut // cuts : len(steps) * (cut + 1) // cuts]) for cut in range(cuts)]
-    for _ in range((_MOST_PROBES - cuts) // 2):
-        if not (divisible := [stretch for stretch in stretches if len(stretch.steps) > 1]):
+    for _ in range((tuning.most_probes - cuts) // 2):
+        divisible = [stretch for stretch in stretches if len(stretch.steps) > 1]
+        if not divisible:
             break
         worst = max(divisible, key=lambda stretch: stretch.noise)
         middle = len(worst.steps) // 2

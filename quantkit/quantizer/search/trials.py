@@ -1,4 +1,4 @@
-"""Tries plans through the door, and keeps the record of what each gave."""
+"""Tries plans through the evaluator, and keeps the record of what each gave."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

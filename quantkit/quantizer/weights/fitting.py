@@ -1,23 +1,25 @@
 """Turns one stored weight, and the biases of the units that use it, into integers."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.calibration.moments import Moments
 from quantkit.errors import ModelError
-from quantkit.model.arithmetic import Array, IntType, QuantizedWeights, per_column
+from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.pairs import Pairing
-from quantkit.quantizer.equalize.groups import input_channels
 from quantkit.quantizer.job import Job
-from quantkit.quantizer.weights.hessian import Source, hessians, variances
-from quantkit.quantizer.weights.qparams import weight_qparams
-from quantkit.quantizer.weights.rounding import WeightQParams, round_gptq, round_nearest, row_chunks
+from quantkit.quantizer.weights.bias_correction import corrected_bias
+from quantkit.quantizer.weights.gptq import round_gptq
+from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians
+from quantkit.quantizer.weights.qparams import WeightQParams, round_nearest, weight_qparams
 
 _BIAS_LIMIT = 2**29  # a quarter of int32, which leaves room for the correction and for the products
+_CACHED_FITS = 2  # for each weight: a search goes back and forth between a unit's integer and float form
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,55 +37,85 @@ class Use:
 class Fit:
     weights: QuantizedWeights
     biases: dict[str, Array | None]  # by unit name
-    uses: Sequence[Use]
-    input_channel_scales: Array | None
-
-    def serves(self, job: Job, uses: Sequence[Use], input_channel_scales: Array | None) -> bool:
-        """Whether it also holds for these uses, in their modes."""
-        if [(use.unit, use.centre is None) for use in uses] != [(use.unit, use.centre is None) for use in self.uses]:
-            return False
-        new, old = (
-            () if channel_scales is None else channel_scales
-            for channel_scales in (input_channel_scales, self.input_channel_scales)
-        )
-        return (
-            np.array_equal(new, old)
-            and _pairing(job, uses).value <= _pairing(job, self.uses).value
-            and _is_per_channel(job, uses) == _is_per_channel(job, self.uses)
-            and bool(np.all(_least_scale_for_biases(job, uses) <= self.weights.scale * 1.001))
-        )
+    channel_scales: Array | None  # of the input; the weights were multiplied by them
 
     def divided(self, channel_scales: Array | None) -> "Fit":
         """The fit of a unit whose output channels are divided. The codes stay, as each row has its own scale."""
         if channel_scales is None:
             return self
         scale = (self.weights.scale / channel_scales.reshape(*self.weights.scale.shape[:2], 1)).astype(np.float32)
-        biases = {name: b if b is None else (b / channel_scales).astype(np.float32) for name, b in self.biases.items()}
+        biases = {
+            name: None if bias is None else (bias / channel_scales).astype(np.float32)
+            for name, bias in self.biases.items()
+        }
         return dataclasses.replace(self, weights=dataclasses.replace(self.weights, scale=scale), biases=biases)
 
 
-def fit_weights(job: Job, uses: Sequence[Use], input_channel_scales: Array | None) -> Fit:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _CachedFit:
+    fit: Fit
+    inputs: Hashable  # all that the fit depends on, but for the inputs' scales
+    least_scale: Array  # what those scales asked of it
+
+    def serves(self, inputs: Hashable, least_scale: Array) -> bool:
+        """Whether fitting anew would give the very same. An input's scale counts only where a bias raises a scale."""
+        if inputs != self.inputs:
+            return False
+        scale = self.fit.weights.scale
+        none_raised = (self.least_scale < scale).all() and (least_scale <= scale).all()
+        return bool(none_raised) or np.array_equal(least_scale, self.least_scale)
+
+
+class Fitter:
+    """Fits weights, and caches the latest fits of each, since GPTQ takes most of a plan's time."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._cache: dict[str, list[_CachedFit]] = defaultdict(list)
+
+    def fit(self, key: str, uses: Sequence[Use], channel_scales: Array | None) -> Fit:
+        job, cached = self._job, self._cache[key]
+        inputs = (
+            tuple((use.unit.name, _corrects_bias(job, use), _bytes(use.centre)) for use in uses),
+            _bytes(channel_scales),
+            _pairing(job, uses),
+            _is_per_channel(job, uses),
+        )
+        least_scale = _least_scale_for_biases(job, uses).astype(np.float32)
+        for entry in cached:
+            if entry.serves(inputs, least_scale):
+                return entry.fit
+        del cached[: 1 - _CACHED_FITS]
+        cached.append(_CachedFit(fit=_fit(job, uses, channel_scales), inputs=inputs, least_scale=least_scale))
+        return cached[-1].fit
+
+
+def _bytes(values: Array | None) -> bytes | None:
+    return None if values is None else values.tobytes()
+
+
+def _fit(job: Job, uses: Sequence[Use], channel_scales: Array | None) -> Fit:
     """The first use's settings hold for all."""
     unit = uses[0].unit
     assert unit.weights
     weights = unit.weights.read()
     groups, _, k = weights.shape
-    columns = np.ones((groups, k), np.float32)
-    if input_channel_scales is not None:
-        per_group = input_channel_scales.reshape(groups, -1).astype(np.float32)
-        columns = np.tile(per_group, k // per_group.shape[1])
-        weights = weights * columns[:, None]
+    column_scales = np.ones((groups, k), np.float32)
+    if channel_scales is not None:
+        per_group = channel_scales.reshape(groups, -1).astype(np.float32)
+        column_scales = np.tile(per_group, k // per_group.shape[1])
+        weights = weights * column_scales[:, None]
     sources = [
         Source(use.moments, _corrects_bias(job, use))
         for use in uses
         if use.moments and use.moments.hessian and use.moments.count > 1
     ]
-    qparams = _qparams(job, uses, weights, variances(sources, columns) if sources else None)
+    qparams = _qparams(job, uses, weights, hessian_diagonal(sources, column_scales) if sources else None)
     if not np.isfinite(qparams.scale).all():
         raise ModelError(f"The weights or the bias of {unit.name!r} hold NaN or infinity. Check the float model.")
     if sources and job.settings[unit.name].rounding == "compensated" and unit.weights.qat_scale is None:
         is_table = any(use.unit.kind is Kind.EMBEDDING for use in uses)
-        codes = round_gptq(weights, qparams, hessians(sources, columns, is_table=is_table))
+        codes = round_gptq(weights, qparams, hessians(sources, column_scales, job.tuning, is_table=is_table))
     else:
         codes = round_nearest(weights, qparams)
     quantized = QuantizedWeights(
@@ -94,20 +126,24 @@ def fit_weights(job: Job, uses: Sequence[Use], input_channel_scales: Array | Non
         per_channel=_is_per_channel(job, uses) or bool(qparams.block_size),
         block_size=qparams.block_size,
     )
-    biases = {use.unit.name: _bias(job, use, weights, quantized, columns) for use in uses}
-    return Fit(weights=quantized, biases=biases, uses=uses, input_channel_scales=input_channel_scales)
+    biases = {}
+    for use in uses:
+        mean = use.moments.mean if use.moments and _corrects_bias(job, use) else None
+        biases[use.unit.name] = corrected_bias(use.unit.bias, weights, quantized, column_scales, use.centre, mean)
+    return Fit(weights=quantized, biases=biases, channel_scales=channel_scales)
 
 
 def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array | None) -> WeightQParams:
     unit = uses[0].unit
     assert unit.weights
-    settings, per_channel = job.settings[unit.name], _is_per_channel(job, uses)
+    settings = job.settings[unit.name]
     type = max((job.weight_type(use.unit) for use in uses), key=lambda type: type.bits)
+    per_channel = _is_per_channel(job, uses)
     least = _least_scale_for_biases(job, uses)
-    if (qat_qparams := unit.weights.qat_scale) is not None and type.bits == 8:
-        scale = np.maximum(qat_qparams, least if per_channel else np.max(np.maximum(qat_qparams, least))).astype(
-            np.float32
-        )
+    if unit.weights.qat_scale is not None and type.bits == 8:
+        scale = np.maximum(unit.weights.qat_scale, least).astype(np.float32)
+        if not per_channel:
+            scale[:] = scale.max()
         type = IntType.I8 if IntType.I8 in job.target.weight_types else IntType.I8_NARROW
         zeros = np.zeros(scale.shape, np.int32)
         return WeightQParams(type=type, scale=scale, zero_point=zeros, block_size=None, pairing=Pairing.NONE)
@@ -120,6 +156,7 @@ def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array 
         pairing=_pairing(job, uses),
         least_scale=least,
         column_costs=column_costs,
+        block_shrinks=job.tuning.block_shrinks,
     )
 
 
@@ -128,17 +165,21 @@ def _least_scale_for_biases(job: Job, uses: Sequence[Use]) -> Array:
     least = np.zeros(())
     for use in uses:
         if use.input_scale is not None and use.unit.bias is not None and use.unit.weights:
-            wide = job.activation_type(use.unit) is IntType.I16 and job.target.bias_16 == "int64"
+            is_int64 = job.activation_type(use.unit) is IntType.I16 and job.target.bias_16 == "int64"
+            limit = _BIAS_LIMIT * 2**16 if is_int64 else _BIAS_LIMIT
             bias = np.abs(use.unit.bias).reshape(*use.unit.weights.shape[:2], 1)
-            least = np.maximum(least, bias / (use.input_scale * _BIAS_LIMIT * (2**16 if wide else 1)))
-    return least
+            least = np.maximum(least, bias / (use.input_scale * limit))
+    return np.asarray(least)
 
 
 def _pairing(job: Job, uses: Sequence[Use]) -> Pairing:
     pairing = Pairing.NONE
-    for unit in (use.unit for use in uses if use.mode is not Mode.WEIGHT_ONLY):
-        if unit.weights and job.kernel(unit).saturates and job.settings[unit.name].bounded_pairs:
-            if unit.window and input_channels(unit) // unit.weights.shape[0] % 2:
+    for use in uses:
+        unit = use.unit
+        assert unit.weights
+        if use.mode is not Mode.WEIGHT_ONLY and job.kernel(unit).saturates and job.settings[unit.name].bounded_pairs:
+            channels_per_group = unit.input_channels // unit.weights.shape[0]
+            if unit.window and channels_per_group % 2:
                 return Pairing.ALL
             pairing = Pairing.EVEN
     return pairing
@@ -157,25 +198,3 @@ def _corrects_bias(job: Job, use: Use) -> bool:
     """Only a static kernel gets a new bias for free."""
     has_room = use.unit.bias is not None or use.centre is not None or (use.unit.takes_bias and use.mode is Mode.STATIC)
     return has_room and job.settings[use.unit.name].bias_correction
-
-
-def _bias(job: Job, use: Use, weights: Array, quantized: QuantizedWeights, columns: Array) -> Array | None:
-    """With what centring and rounding take from each output on average."""
-    terms = [] if use.unit.bias is None else [use.unit.bias]
-    centre = np.zeros_like(columns) if use.centre is None else use.centre[None]
-    if use.centre is not None:
-        terms.append((weights @ (centre / columns)[..., None]).ravel())
-    if use.moments and _corrects_bias(job, use):
-        terms.append(_mean_error(weights, quantized, (use.moments.mean - centre) / columns))
-    return np.asarray(np.sum(terms, 0), np.float32) if terms else None
-
-
-def _mean_error(weights: Array, quantized: QuantizedWeights, mean: Array) -> Array:
-    parts, k = [], weights.shape[-1]
-    for rows in row_chunks(weights.shape):
-        scale, zero_point = (
-            per_column(part[:, rows], quantized.block_size, k) for part in (quantized.scale, quantized.zero_point)
-        )
-        error = weights[:, rows] - np.subtract(quantized.codes[:, rows], zero_point, dtype=np.float32) * scale
-        parts.append(error @ mean[..., None].astype(np.float32))
-    return np.concatenate(parts, 1).ravel()

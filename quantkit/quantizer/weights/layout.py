@@ -6,40 +6,52 @@ and with an odd one all neighbours are bounded.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from quantkit.model.arithmetic import Array, QuantizedWeights
-from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.model.graph import Kind, Mode, Unit, Window
 from quantkit.model.plan import Plan, Relayout, UnitPlan
-from quantkit.quantizer.equalize.groups import input_channels, output_channels
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.partition import connected
 
-_MOST_GROWTH = 2.0  # of a tensor's channels; the fast kernels are two to three times as fast as the general ones
 _ELEMENTWISE = (Kind.MUL, Kind.POINTWISE, Kind.SIGMOID, Kind.TANH)
 
 
 def for_fast_kernels(job: Job, plan: Plan) -> Plan:
-    units, widths = dict(plan.units), dict(_wider_tensors(job, plan))
-    for unit in job.graph.units:
-        if (channel_scales := units[unit.name].gate_channel_scales) is not None and (
-            width := widths.get(unit.inputs[0])
-        ):
-            channel_scales = np.pad(channel_scales, (0, width - len(channel_scales)), constant_values=1)
-            units[unit.name] = dataclasses.replace(units[unit.name], gate_channel_scales=channel_scales)
-        if (cells := _cells_that_fill_lanes(job, unit, units[unit.name])) > 1:
-            units[unit.name] = _folded(unit, units[unit.name], cells)
-        if not _can_grow(job, unit, units[unit.name]):
-            continue
-        inputs, outputs = widths.get(unit.inputs[0]), widths.get(unit.outputs[0])
-        if inputs or outputs:
-            wider = inputs or input_channels(unit), outputs or output_channels(unit)
-            units[unit.name] = _with_channels(unit, units[unit.name], *wider)
-        if unit.kind is Kind.CONV and not inputs and input_channels(unit) % job.kernel(unit).input_multiple:
-            units[unit.name] = _with_fuller_input(job, unit, units[unit.name])
+    widths = dict(_wider_tensors(job, plan))
+    units = {unit.name: _laid_out(job, unit, plan.units[unit.name], widths) for unit in job.graph.units}
     return dataclasses.replace(plan, units=units)
+
+
+def _laid_out(job: Job, unit: Unit, plan: UnitPlan, widths: Mapping[str, int]) -> UnitPlan:
+    if plan.gate_channel_scales is not None and unit.inputs[0] in widths:
+        scales = _padded(plan.gate_channel_scales, widths[unit.inputs[0]], fill=1)
+        return dataclasses.replace(plan, gate_channel_scales=scales)
+    cells = _cells_that_fill_lanes(job, unit, plan) if job.tuning.fold_stems else 1
+    if cells > 1:
+        return _folded(unit, plan, cells)
+    if not _can_grow(job, unit, plan):
+        return plan
+    inputs, outputs = widths.get(unit.inputs[0]), widths.get(unit.outputs[0])
+    if inputs or outputs:
+        plan = _with_channels(unit, plan, inputs or unit.input_channels, outputs or unit.output_channels)
+    has_odd_input = not inputs and unit.input_channels % job.kernel(unit).input_multiple
+    if unit.kind is Kind.CONV and has_odd_input and job.tuning.fold_stems:
+        plan = _with_fuller_input(job, unit, plan)
+    return plan
+
+
+def _padded(channel_scales: Array | None, width: int, fill: float = 0) -> Array | None:
+    if channel_scales is None:
+        return None
+    return np.pad(channel_scales, (0, width - len(channel_scales)), constant_values=fill)
+
+
+def _output_width(window: Window, width: int) -> int:
+    assert window.pads
+    return (width + sum(window.pads[-1]) - window.size[-1]) // window.strides[-1] + 1
 
 
 def _cells_that_fill_lanes(job: Job, unit: Unit, plan: UnitPlan) -> int:
@@ -47,14 +59,17 @@ def _cells_that_fill_lanes(job: Job, unit: Unit, plan: UnitPlan) -> int:
     lanes, window = job.kernel(unit).lanes, unit.window
     if not (lanes and unit.weights and window and window.pads and plan.inputs and plan.inputs[0].type.bits == 8):
         return 1
-    (groups, outputs, _), stride = unit.weights.shape, window.strides[-1]
+    input_lanes, output_lanes = lanes
+    groups, outputs, _ = unit.weights.shape
+    stride = window.strides[-1]
     shape = job.graph.tensors[unit.inputs[0]].shape or (None, None)
     width = shape[-1 if unit.channel_axis == 1 else -2] if shape.count(None) < 2 else None  # a reshape must spell it
     alone = groups == 1 and len(job.sharers[unit.weights.key]) == 1
-    if not (width and alone and window.dilations[-1] == 1 and input_channels(unit) * stride <= lanes[0]):
+    if not (width and alone and window.dilations[-1] == 1 and unit.input_channels * stride <= input_lanes):
         return 1
-    places, made = (width + sum(window.pads[-1]) - window.size[-1]) // stride + 1, max(1, lanes[1] // outputs)
-    return 1 if window.size[-1] <= stride or width % (stride * made) or places % made else stride * made
+    made = max(1, output_lanes // outputs)
+    divides_evenly = width % (stride * made) == 0 and _output_width(window, width) % made == 0
+    return stride * made if divides_evenly and window.size[-1] > stride else 1
 
 
 def _can_grow(job: Job, unit: Unit, plan: UnitPlan) -> bool:
@@ -85,25 +100,27 @@ def _wider_tensors(job: Job, plan: Plan) -> Iterator[tuple[str, int]]:
     for names in connected(graph.tensors, ((*job.activations(unit), *unit.outputs) for unit in carriers.values())):
         if not all(map(is_inner, names)):
             continue
-        writers = [unit for name in names if (unit := graph.producers[name]).weights]
+        writers = [graph.producers[name] for name in names if graph.producers[name].weights]
         readers = [unit for name in names for unit in graph.readers(name) if unit.weights]
-        counts = {*map(output_channels, writers), *map(input_channels, readers)}
-        if len(counts) == 1 and writers:
-            count = counts.pop()
-            multiple = math.lcm(
-                *(job.kernel(unit).output_multiple for unit in writers),
-                *(job.kernel(unit).input_multiple for unit in readers),
-            )
-            least = max(count, *(job.kernel(unit).least_outputs for unit in writers))
-            if count < (width := least + -least % multiple) <= count * _MOST_GROWTH:
-                yield from ((name, width) for name in names)
+        counts = {unit.output_channels for unit in writers} | {unit.input_channels for unit in readers}
+        if len(counts) != 1 or not writers:
+            continue
+        count = counts.pop()
+        multiple = math.lcm(
+            *(job.kernel(unit).output_multiple for unit in writers),
+            *(job.kernel(unit).input_multiple for unit in readers),
+        )
+        least = max(count, *(job.kernel(unit).least_outputs for unit in writers))
+        width = math.ceil(least / multiple) * multiple
+        if count < width <= count * job.tuning.most_channel_growth:
+            for name in names:
+                yield name, width
 
 
 def _takes_any_width(job: Job, unit: Unit) -> bool:
     """Whether it treats all channels alike and apart. A move or a resize may spell out its shape."""
-    constants = (job.graph.tensors[name].constant for name in unit.inputs)
     apart = unit.kind in _ELEMENTWISE or (unit.keeps_channels and unit.kind not in (Kind.MOVE, Kind.RESIZE))
-    return apart and all(values is None or values.size == 1 for values in constants)
+    return apart and job.graph.has_only_scalar_constants(unit)
 
 
 def _with_channels(unit: Unit, plan: UnitPlan, inputs: int, outputs: int) -> UnitPlan:
@@ -114,12 +131,10 @@ def _with_channels(unit: Unit, plan: UnitPlan, inputs: int, outputs: int) -> Uni
     extra_rows = outputs - groups * out
     cells = np.pad(cells, ((0, extra_rows), (0, 0), (0, 0 if depthwise else inputs - cells.shape[2])))
     rows = np.r_[np.arange(groups * out), np.full(extra_rows, -1)]
-    input_channel_scales, output_channel_scales = (
-        None if channel_scales is None else np.pad(channel_scales, (0, width - len(channel_scales)))
-        for channel_scales, width in ((plan.input_channel_scales, inputs), (plan.output_channel_scales, outputs))
-    )
     plan = dataclasses.replace(
-        plan, input_channel_scales=input_channel_scales, output_channel_scales=output_channel_scales
+        plan,
+        input_channel_scales=_padded(plan.input_channel_scales, inputs),
+        output_channel_scales=_padded(plan.output_channel_scales, outputs),
     )
     return _with_rows(plan, cells.reshape((outputs, 1, -1) if depthwise else (1, outputs, -1)), rows)
 
@@ -135,14 +150,17 @@ def _with_rows(plan: UnitPlan, codes: Array, rows: Array) -> UnitPlan:
         zero_point=np.zeros(scale.shape, np.int32),
         per_channel=plan.weights.per_channel,
     )
-    bias, bias_codes = (None if part is None else part[rows] * (rows >= 0) for part in (plan.bias, plan.bias_codes))
-    return dataclasses.replace(plan, weights=weights, bias=bias, bias_codes=bias_codes)
+
+    def taken(bias: Array | None) -> Array | None:
+        return None if bias is None else np.where(rows >= 0, bias[rows], 0)
+
+    return dataclasses.replace(plan, weights=weights, bias=taken(plan.bias), bias_codes=taken(plan.bias_codes))
 
 
 def _with_fuller_input(job: Job, unit: Unit, plan: UnitPlan) -> UnitPlan:
     """Folds neighbouring cells into the channels where the width is known, which costs no copy; else pads them."""
     assert plan.weights and unit.window
-    kernel, window, channels = job.kernel(unit), unit.window, input_channels(unit)
+    kernel, window, channels = job.kernel(unit), unit.window, unit.input_channels
     outputs = plan.weights.codes.shape[1]
     cells = math.lcm(kernel.input_multiple // math.gcd(channels, kernel.input_multiple), window.strides[-1])
     width = (job.graph.tensors[unit.inputs[0]].shape or (None,))[-1 if unit.channel_axis == 1 else -2]
@@ -151,8 +169,8 @@ def _with_fuller_input(job: Job, unit: Unit, plan: UnitPlan) -> UnitPlan:
         return count >= kernel.least_outputs and count % kernel.output_multiple == 0
 
     if width and window.pads and window.dilations[-1] == 1 and width % cells == 0 and channels < 16:
-        places = (width + sum(window.pads[-1]) - window.size[-1]) // window.strides[-1] + 1
-        if places * window.strides[-1] == width and is_fast(outputs * cells // window.strides[-1]):
+        stride = window.strides[-1]
+        if _output_width(window, width) * stride == width and is_fast(outputs * cells // stride):
             return _folded(unit, plan, cells)
     extra = -channels % kernel.input_multiple
     if not is_fast(outputs) or extra > channels or math.prod(window.size) == 1:
@@ -168,13 +186,14 @@ def _folded(unit: Unit, plan: UnitPlan, cells: int) -> UnitPlan:
     assert plan.weights and window and window.pads
     size, stride, before = window.size[-1], window.strides[-1], window.pads[-1][0]
     outputs, made = plan.weights.codes.shape[1], cells // stride
-    lead = -before % cells
-    span = max(-(-(lead + (made - 1) * stride + size) // cells), (before + lead) // cells + 1)
-    old = plan.weights.codes.reshape(outputs, -1, size, input_channels(unit))
+    lead = -before % cells  # zero weights that make the padding before a whole number of new cells
+    first = (before + lead) // cells
+    span = max(math.ceil((lead + (made - 1) * stride + size) / cells), first + 1)
+    old = plan.weights.codes.reshape(outputs, -1, size, unit.input_channels)
     new = np.zeros((made, *old.shape[:2], span * cells, old.shape[3]), old.dtype)
     for index in range(made):
-        new[index, :, :, lead + index * stride :][:, :, :size] = old
-    first = (before + lead) // cells
+        start = lead + index * stride
+        new[index, :, :, start : start + size] = old
     folded = dataclasses.replace(
         window,
         size=(*window.size[:-1], span),

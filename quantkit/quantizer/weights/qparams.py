@@ -1,12 +1,45 @@
-"""Chooses the scales and zero points of weights."""
+"""Chooses the scales and zero points of weights, and rounds to the nearest code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.model.arithmetic import MIN_SCALE, Array, IntType, qparams_for
+from quantkit.model.arithmetic import MIN_SCALE, Array, IntType, per_column, qparams_for
 from quantkit.model.pairs import Pairing
-from quantkit.quantizer.weights.rounding import WeightQParams, row_chunks
+from quantkit.quantizer.tuning import TUNING
 
-_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8)  # with 16 codes, clipping a block's largest weight often pays
+_CHUNK = 1 << 20  # weights handled at once, which bounds the temporary arrays
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class WeightQParams:
+    type: IntType
+    scale: Array  # [groups, out, blocks]
+    zero_point: Array
+    block_size: int | None
+    pairing: Pairing
+
+
+def row_chunks(shape: tuple[int, ...]) -> list[slice]:
+    groups, out, k = shape
+    rows = max(_CHUNK // max(groups * k, 1), 1)
+    return [slice(start, start + rows) for start in range(0, out, rows)]
+
+
+def round_nearest(weights: Array, qparams: WeightQParams) -> Array:
+    k = weights.shape[-1]
+    codes = np.empty_like(weights, qparams.type.dtype)
+    for rows in row_chunks(weights.shape):
+        steps = weights[:, rows] / per_column(qparams.scale[:, rows], qparams.block_size, k)
+        np.rint(steps, out=steps)
+        zero_point = per_column(qparams.zero_point[:, rows], qparams.block_size, k)
+        if zero_point.any():
+            steps += zero_point
+        np.clip(steps, qparams.type.low, qparams.type.high, out=steps)
+        qparams.pairing.enforce(steps)
+        codes[:, rows] = steps
+    return codes
 
 
 def weight_qparams(
@@ -19,46 +52,50 @@ def weight_qparams(
     pairing: Pairing = Pairing.NONE,
     least_scale: Array | float = 0.0,
     column_costs: Array | None = None,
+    block_shrinks: Sequence[float] = TUNING.block_shrinks,
 ) -> WeightQParams:
-    """The grid for `weights`, [groups, out, k]. `column_costs`, [groups, k], weigh the errors within a block."""
+    """For `weights`, [groups, out, k]. `column_costs`, [groups, k], weigh the errors within a block."""
     if type.dtype.kind == "u":  # the u8 x u8 kernels widen before they add
         pairing = Pairing.NONE
     elif not symmetric and pairing is not Pairing.NONE:  # the kernels pair raw codes, so only a halved range is safe
         type, pairing = IntType.I7, Pairing.NONE
     chunks = [weights[:, rows] for rows in row_chunks(weights.shape)]
     if block_size:
-        all_qparams = [_block_qparams(chunk, type, symmetric, block_size, column_costs) for chunk in chunks]
-        scale, zero_point = (np.concatenate(parts, 1) for parts in zip(*all_qparams, strict=True))
+        found = [_block_qparams(chunk, type, symmetric, block_size, column_costs, block_shrinks) for chunk in chunks]
+        scale = np.concatenate([scale for scale, _ in found], 1)
+        zero_point = np.concatenate([zero_point for _, zero_point in found], 1)
     else:
-        figures = [(c.min(-1, keepdims=True), c.max(-1, keepdims=True), pairing.least_scale(c)) for c in chunks]
-        low, high, paired = (np.concatenate(parts, 1) for parts in zip(*figures, strict=True))
-        least = np.maximum(paired, least_scale)
+        low, high = weights.min(-1, keepdims=True), weights.max(-1, keepdims=True)
+        least = np.maximum(np.concatenate([pairing.least_scale(chunk) for chunk in chunks], 1), least_scale)
         if not per_channel:
-            low, high, least = (np.full_like(low, figure) for figure in (low.min(), high.max(), least.max()))
+            least = np.full_like(low, least.max())
+            low, high = np.full_like(low, low.min()), np.full_like(high, high.max())
         scale, zero_point = qparams_for(low, high, type, symmetric=symmetric)
-        # A row of zeros fits any grid. A usual scale keeps its requantization within what runtimes accept.
+        # Any scale suits a row of zeros. A usual one keeps its requantization within what runtimes accept.
         scale = np.where((low == 0) & (high == 0), max(scale.max(), MIN_SCALE), scale)
         scale = np.maximum(scale, least).astype(np.float32)
     return WeightQParams(type=type, scale=scale, zero_point=zero_point, block_size=block_size, pairing=pairing)
 
 
 def _block_qparams(
-    weights: Array, type: IntType, symmetric: bool, size: int, costs: Array | None
+    weights: Array, type: IntType, symmetric: bool, size: int, costs: Array | None, shrinks: Sequence[float]
 ) -> tuple[Array, Array]:
+    """Each block takes the one of its shrunken ranges that has the least error."""
     blocks = _in_blocks(weights, size)
     low, high = blocks.min(0), blocks.max(0)
     full, zero_point = qparams_for(low, high, type, symmetric=symmetric)
     if symmetric:  # the code below -7 counts
         full = np.maximum(np.maximum(low / type.low, high / type.high), MIN_SCALE)
     costs = None if costs is None else _in_blocks(costs[:, None].astype(np.float32), size)
-    least, most = (np.asarray(end - zero_point, np.float32) for end in (type.low, type.high))
+    least = np.asarray(type.low - zero_point, np.float32)
+    most = np.asarray(type.high - zero_point, np.float32)
     errors = []
-    for shrink in _SHRINKS:
+    for shrink in shrinks:
         steps = blocks / (full * shrink)
         steps -= np.clip(np.rint(steps), least, most)
         steps *= steps
         errors.append((steps if costs is None else steps * costs).sum(0) * shrink**2)
-    return (full * np.take(_SHRINKS, np.argmin(errors, 0))).astype(np.float32), zero_point
+    return (full * np.take(shrinks, np.argmin(errors, 0))).astype(np.float32), zero_point
 
 
 def _in_blocks(values: Array, size: int) -> Array:

@@ -19,7 +19,7 @@ from quantkit.report.render.wording import duration
 
 _FAITHFUL_DB = 35.0  # a result this close to float needs no mending
 _MOST_NOISY, _MOST_SLOW, _MOST_PLOTS = 3, 2, 6
-_MOST_SHARERS = 8  # that one finding moves off a tensor's grid
+_MOST_SHARERS = 8  # that one finding moves to float
 _UNEVEN, _PEAKED = 8, 16  # ratios that take 3 and 4 of the 8 bits
 _WORTH_SHARE, _LARGE_SHARE = 0.05, 0.25  # of the noise or the time
 _SLOWER = 1.5
@@ -40,10 +40,10 @@ class Diagnosis:
         self._facts = {unit.name: unit for unit in units}
         self._settings = settings_by_unit(recipe, graph)
         # As the file has them: a unit that falls back to float is rounded all the same.
-        self._modes = {
-            unit.name: plan.units[unit.name].mode if plan else Mode.STATIC if unit.fell_back else unit.mode
-            for unit in units
-        }
+        if plan:
+            self._modes = {unit.name: plan.units[unit.name].mode for unit in units}
+        else:
+            self._modes = {unit.name: Mode.STATIC if unit.fell_back else unit.mode for unit in units}
         uses_gptq = {u.name for u in graph.units if plan and u.inputs and self._settings[u.name].rounding != "nearest"}
         self._sources = trace(graph, self._modes, probes, plan, uses_gptq)
 
@@ -55,9 +55,11 @@ class Diagnosis:
         return [replace(facts, noise_share=shares.get(name)) for name, facts in self._facts.items()]
 
     def of_fidelity(self, sqnr_db: float | None) -> list[Finding]:
+        if sqnr_db is None or sqnr_db >= _FAITHFUL_DB:
+            return []
         findings: list[Finding] = []
         covered: set[str] = set()
-        for source in self._ranked() if sqnr_db is not None and sqnr_db < _FAITHFUL_DB else ():
+        for source in self._ranked():
             if len(findings) == _MOST_NOISY or source.share < _WORTH_SHARE:
                 break
             name = source.unit.name
@@ -72,13 +74,18 @@ class Diagnosis:
 
     def of_time(self) -> list[Finding]:
         total = sum(facts.seconds or 0 for facts in self._facts.values())
-        worth, findings = max(_WORTH_SHARE * total, _MEASURABLE), []
+        worth = max(_WORTH_SHARE * total, _MEASURABLE)
+        findings = []
         for unit in sorted(self._graph.units, key=lambda unit: -(self._facts[unit.name].seconds or 0)):
             seconds = self._facts[unit.name].seconds
-            if seconds and seconds >= worth and (slow := self._explain_time(unit, seconds, total)):
+            if not seconds or seconds < worth:
+                break
+            explanation = self._explain_time(unit, seconds, total)
+            if explanation:
+                cause, rules = explanation
                 evidence = f"takes {duration(seconds)}, {seconds / total:.0%} of the units' time."
                 findings.append(
-                    Finding(unit=unit.name, costs="time", evidence=evidence, cause=slow[0], recipe=as_toml(slow[1]))
+                    Finding(unit=unit.name, costs="time", evidence=evidence, cause=cause, recipe=as_toml(rules))
                 )
         return findings[:_MOST_SLOW]
 
@@ -129,9 +136,11 @@ class Diagnosis:
         stored = self._plan.units[unit.name].weights if self._plan else None
         if stored and settings.weights == "int4":
             return "4 bits are too few for its weights.", {unit.name: {"weights": "int8"}}
-        if stored and not settings.per_channel and (ratio := spread(np.abs(unit.weights.read()).max(-1))) >= 2:
-            cause = f"Its weights share one scale, and the widest channel is {ratio:,.0f} times the median one."
-            return cause, {unit.name: {"per_channel": True}}
+        if stored and not settings.per_channel:
+            ratio = spread(np.abs(unit.weights.read()).max(-1))
+            if ratio >= 2:
+                cause = f"Its weights share one scale, and the widest channel is {ratio:,.0f} times the median one."
+                return cause, {unit.name: {"per_channel": True}}
         if stored and settings.rounding == "nearest" and unit.inputs:
             cause = "Its weights are rounded to the nearest step, and the errors add up in its output."
             return cause, {unit.name: {"rounding": "compensated", "bias_correction": True}}
@@ -153,7 +162,7 @@ class Diagnosis:
         return None
 
     def _sharers(self, tensor: str) -> dict[Unit, Sequence[Mode]]:
-        """The units that keep a tensor's values on a grid, up to the next with weights, and modes that would not."""
+        """The units that keep a tensor's values quantized, up to the next with weights, and modes that would not."""
         sharers: dict[Unit, Sequence[Mode]] = {}
         waiting = [tensor]
         for name in waiting:

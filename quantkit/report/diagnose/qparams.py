@@ -1,4 +1,4 @@
-"""Tells how well a grid suits the values that a probe found in a tensor."""
+"""Tells how well a scale and zero point suit the values that a probe found in a tensor."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,10 +15,10 @@ _STEPS = 255
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rounding:
-    """A tensor on a grid."""
+    """A tensor as it is quantized."""
 
     tensor: str
-    stored: Probe  # the values as they meet the grid
+    stored: Probe  # the values as they meet the quantizer
     channel_scales: Array  # per channel, or one for all: the float model's values were divided by these
     qparams: QParams
 
@@ -38,12 +38,13 @@ class Rounding:
 
     @property
     def clipping(self) -> float:
-        """The share of the noise that comes from values beyond the grid's ends."""
-        return mean_square(self._error * (np.abs(self._error) > self.qparams.scale)) / (self.stored_noise or 1)
+        """The share of the noise that comes from values beyond the range."""
+        clipped = np.where(np.abs(self._error) > self.qparams.scale, self._error, 0)
+        return mean_square(clipped) / (self.stored_noise or 1)
 
     @property
     def crest(self) -> float:
-        """The grid's reach over the values' root mean square."""
+        """The range's reach over the values' root mean square."""
         return float(max(-self.qparams.low, self.qparams.high) / (self.stored.power**0.5 or 1))
 
     def distribution(self, unit: str) -> Distribution:
@@ -56,12 +57,12 @@ class Rounding:
 
 
 def spanning(extremes: Array) -> QParams:
-    """The grid that a dynamic kernel, or a min/max calibration, would give these values."""
+    """The qparams that a dynamic kernel, or a min/max calibration, would give these values."""
     return QParams.spanning(float(extremes.min()), float(extremes.max()), IntType.U8)
 
 
 def inferred_qparams(probe: Probe) -> QParams | None:
-    """The 8-bit grid that another tool's file holds the tensor on, if its values lie on one."""
+    """The 8-bit qparams that another tool's file holds the tensor with, if its values show any."""
     levels = np.unique(probe.actual) if probe.actual is not None else np.empty(0)
     if len(levels) < 2 or not np.isfinite(levels).all():
         return None

@@ -1,14 +1,15 @@
-"""Works out the noise that each rounding of a unit makes by itself, from the float values."""
+"""Finds the roundings of each unit, and asks the noise model what each of them adds to the unit's output."""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from quantkit.model.arithmetic import Array, IntType, QParams
-from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Unit, Weights
+from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Unit
 from quantkit.model.plan import Plan
+from quantkit.quantizer.noise import channel_gains, weight_noise
 from quantkit.report.diagnose.qparams import Rounding, inferred_qparams, spanning
-from quantkit.report.measure.probes import Probe
+from quantkit.report.measure.probes import Probe, mean_square
 
 SUMS = (Kind.ADD, Kind.SUB, Kind.CONCAT)  # their inputs' noise passes at its own size, not in proportion
 _MOVES = (Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.STATE)  # they pass codes on, and round nothing again
@@ -20,11 +21,12 @@ class Roundings:
 
     def __init__(self, graph: Graph, modes: Mapping[str, Mode], probes: Mapping[str, Probe], plan: Plan | None) -> None:
         self._graph, self._modes, self._probes = graph, modes, probes
-        self._plans, self._channel_scales = (plan.units, plan.channel_scales) if plan else ({}, {})
+        self._plans = plan.units if plan else {}
+        self._channel_scales = plan.channel_scales if plan else {}
         self._written = {name: qparams for unit in graph.units for name, qparams in self._output_qparams(unit)}
 
     def maker(self, rounding: Rounding | None, unit: Unit) -> Unit:
-        """The unit to blame for one of `unit`'s roundings: a grid belongs to the unit that writes it."""
+        """The unit to blame for one of `unit`'s roundings: a tensor's qparams belong to the unit that writes it."""
         if rounding and rounding.qparams == self._written.get(rounding.tensor):
             return self._graph.producers[rounding.tensor]
         return unit
@@ -32,18 +34,20 @@ class Roundings:
     def own_noise(self, unit: Unit, magnifies: bool) -> Iterator[tuple[Rounding | None, float]]:
         """The mean square that each rounding adds to the unit's first output. None stands for its weights.
 
-        An input's grid counts where it is written, unless this unit `magnifies` it beyond what shows there.
+        An input's rounding counts where it is written, unless this unit `magnifies` it beyond what shows there.
         """
         tensor, output = unit.outputs[0], self._probes[unit.outputs[0]]
         # A fused Relu wipes out the noise where it gives zero.
         active = 1.0 if unit.clamp == UNCLAMPED else float(np.mean(output.expected != 0))
-        read = [found for name in dict.fromkeys(unit.inputs) if (found := self._read(unit, name))]
+        found = [self._read(unit, name) for name in dict.fromkeys(unit.inputs)]
+        read = [rounding for rounding in found if rounding]
         for rounding in read:
             if magnifies or rounding.qparams != self._written.get(rounding.tensor):
                 yield rounding, active * self._passed_on(rounding, unit, output)
         if unit.weights:
-            yield None, active * self._weight_noise(unit, unit.weights)
-        if (qparams := self._written.get(tensor)) and not (unit.kind in _MOVES and read):
+            yield None, active * self._weight_noise(unit)
+        qparams = self._written.get(tensor)
+        if qparams and not (unit.kind in _MOVES and read):
             channel_scales = self._output_channel_scales(unit)
             rounding = Rounding(
                 tensor=tensor,
@@ -54,11 +58,12 @@ class Roundings:
             yield rounding, rounding.noise
 
     def _output_qparams(self, unit: Unit) -> Iterator[tuple[str, QParams]]:
-        if planned := self._plans.get(unit.name):
-            yield from zip(unit.outputs, planned.outputs, strict=False)
+        if unit.name in self._plans:
+            yield from zip(unit.outputs, self._plans[unit.name].outputs, strict=False)
         elif self._modes[unit.name] is Mode.STATIC:
             for name in unit.outputs:
-                if name in self._probes and (qparams := inferred_qparams(self._probes[name])):
+                qparams = inferred_qparams(self._probes[name]) if name in self._probes else None
+                if qparams:
                     yield name, qparams
 
     def _read(self, unit: Unit, name: str) -> Rounding | None:
@@ -83,36 +88,42 @@ class Roundings:
 
     def _output_channel_scales(self, unit: Unit) -> Array:
         planned, channel_scales = self._plans.get(unit.name), self._channel_scales.get(unit.outputs[0], _ONE)
-        return (
-            channel_scales
-            if planned is None or planned.output_channel_scales is None
-            else channel_scales * planned.output_channel_scales
-        )
+        if planned and planned.output_channel_scales is not None:
+            return np.asarray(channel_scales * planned.output_channel_scales)
+        return channel_scales
 
     def _passed_on(self, rounding: Rounding, unit: Unit, output: Probe) -> float:
         """What an input's rounding becomes in the output. Large weights can bring out the loss of small channels."""
         if unit.weights:
-            return rounding.stored_noise * gain(unit.weights, rounding.channel_scales)
+            return rounding.stored_noise * gain(unit, rounding.channel_scales)
         return rounding.noise * (1 if unit.kind in SUMS else output.power / self._probes[rounding.tensor].power)
 
-    def _weight_noise(self, unit: Unit, weights: Weights) -> float:
-        planned, gains = self._plans.get(unit.name), np.square(self._output_channel_scales(unit), dtype=np.float64)
+    def _weight_noise(self, unit: Unit) -> float:
+        assert unit.weights
+        planned = self._plans.get(unit.name)
         if planned and planned.weights:
-            steps = np.square(planned.weights.scale, dtype=np.float64).mean(-1).ravel()
+            steps = planned.weights.scale.astype(np.float64)
         else:
-            steps = np.square(np.abs(weights.read()).max(-1).ravel() / IntType.I8_NARROW.high, dtype=np.float64)
-        # An error that is spread evenly over one step has a twelfth of its square.
-        per_weight = float((steps * gains).mean() if gains.size == steps.size else steps.mean() * gains.mean()) / 12
+            steps = np.abs(unit.weights.read()).max(-1, keepdims=True).astype(np.float64) / IntType.I8_NARROW.high
+        groups, out, blocks = steps.shape
+        output_scales = self._output_channel_scales(unit)
+        if output_scales.size == groups * out:
+            steps *= output_scales.reshape(groups, out, 1)
+        else:  # a layout for the fast kernel has changed the rows
+            steps *= np.sqrt(mean_square(output_scales))
         if not unit.inputs:
-            return per_weight
-        if unit.inputs[0] not in self._probes:
+            exposure = 1.0  # a lookup hands on one weight as it is
+        elif unit.inputs[0] in self._probes:
+            stored, _ = self._stored_input(unit, unit.inputs[0])
+            exposure = unit.weights.shape[2] * stored.power
+        else:
             return 0
-        return per_weight * weights.shape[2] * self._stored_input(unit, unit.inputs[0])[0].power
+        return weight_noise(steps, np.full((groups, blocks), exposure / blocks)) / int(groups * out)
 
 
-def gain(weights: Weights, channel_scales: Array = _ONE) -> float:
+def gain(unit: Unit, channel_scales: Array = _ONE) -> float:
     """By how much the weights multiply the power of white noise in an input that is divided by `channel_scales`."""
-    (groups, out, _), values = weights.shape, weights.read()
-    gains = np.einsum("gok,gok->gk", values, values) / (groups * out)
-    per_channel = np.square(channel_scales).reshape(groups if channel_scales.size > 1 else 1, 1, -1)
-    return float((gains.reshape(groups, -1, per_channel.shape[-1]) * per_channel).sum())
+    assert unit.weights
+    channels = max(channel_scales.size, unit.weights.shape[0])
+    gains = channel_gains(unit.weights.read(), channels) * np.square(channel_scales)
+    return float(gains.sum()) / unit.output_channels

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.plan import Plan
-from quantkit.quantizer.noise import GPTQ_NOISE_SHARE
+from quantkit.quantizer.tuning import TUNING
 from quantkit.report.diagnose.qparams import Rounding
 from quantkit.report.diagnose.roundings import SUMS, Roundings, gain
 from quantkit.report.measure.probes import Probe
@@ -60,11 +60,11 @@ def _own_parts(
     magnifies = unit.weights is not None and measured > _LEEWAY * in_proportion
     own = dict(roundings.own_noise(unit, magnifies))
     if unit.weights and uses_gptq:
-        own[None] *= GPTQ_NOISE_SHARE
+        own[None] *= TUNING.gptq_noise_share
     inherited = max(measured - sum(own.values()), 0) if in_proportion else 0
-    if unit.weights and magnifies and inherited and (found := probes.get(unit.inputs[0])):
+    if magnifies and inherited and unit.inputs[0] in probes:
         # What the inputs cannot account for, such as a kernel that saturates, stays with this unit.
-        through_weights = relative[unit.inputs[0]] * found.power * gain(unit.weights)
+        through_weights = relative[unit.inputs[0]] * probes[unit.inputs[0]].power * gain(unit)
         inherited = min(inherited, _LEEWAY * max(in_proportion, through_weights))
     total = sum(own.values()) + inherited
     return {rounding: noise / total for rounding, noise in own.items() if noise}

@@ -35,17 +35,20 @@ def about_size(shrink: float) -> Iterator[str]:
 
 
 def about_units(units: Sequence[UnitFacts]) -> Iterator[str]:
-    if saturating := [unit.name for unit in units if unit.saturates]:
+    saturating = [unit.name for unit in units if unit.saturates]
+    if saturating:
         yield (
             f"The weights of {_listed(saturating)} can saturate on x86 CPUs without VNNI, where the answers will be "
             "worse than here. The target onnxruntime prevents it with bounded_pairs = true, the default."
         )
-    if fallen := [unit.name for unit in units if unit.fell_back]:
+    fallen = [unit.name for unit in units if unit.fell_back]
+    if fallen:
         yield (
             f"The runtime falls back to float for {_listed(fallen)} that the file has quantized. "
             'That costs fidelity and gains no speed: give them mode = "float" in a recipe.'
         )
-    if lost := [unit.name for unit in units if unit.weights and not unit.kernel]:
+    lost = [unit.name for unit in units if unit.weights and not unit.kernel]
+    if lost:
         yield f"Could not find {_listed(lost)} in the quantized file, so their mode is not confirmed."
     if all(unit.mode is Mode.FLOAT and not unit.fell_back for unit in units) and not lost:
         yield "No unit is quantized. Each unit's reason says why."

@@ -1,54 +1,21 @@
-"""Rounds weights onto a given grid: to the nearest code, or so that the errors cancel on real inputs."""
+"""GPTQ (Frantar et al., 2022): rounds weights so that their errors cancel on real inputs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.model.arithmetic import Array, IntType, per_column
-from quantkit.model.pairs import Pairing, bound_against
+from quantkit.model.arithmetic import Array
+from quantkit.model.pairs import bound_against
+from quantkit.quantizer.weights.qparams import WeightQParams
 
 _STRIDE = 64  # columns whose errors are pushed onward in one matrix product
-_CHUNK = 1 << 20  # weights rounded at once, which bounds the temporary arrays
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class WeightQParams:
-    type: IntType
-    scale: Array  # [groups, out, blocks]
-    zero_point: Array
-    block_size: int | None
-    pairing: Pairing
-
-
-def row_chunks(shape: tuple[int, ...]) -> list[slice]:
-    groups, out, k = shape
-    rows = max(_CHUNK // max(groups * k, 1), 1)
-    return [slice(start, start + rows) for start in range(0, out, rows)]
-
-
-def round_nearest(weights: Array, qparams: WeightQParams) -> Array:
-    codes = np.empty_like(weights, qparams.type.dtype)
-    for rows in row_chunks(weights.shape):
-        scale, zero_point = (
-            per_column(part[:, rows], qparams.block_size, weights.shape[-1])
-            for part in (qparams.scale, qparams.zero_point)
-        )
-        steps = weights[:, rows] / scale
-        np.rint(steps, out=steps)
-        if zero_point.any():
-            steps += zero_point
-        np.clip(steps, qparams.type.low, qparams.type.high, out=steps)
-        qparams.pairing.enforce(steps)
-        codes[:, rows] = steps
-    return codes
 
 
 def round_gptq(weights: Array, qparams: WeightQParams, hessians: Iterable[Array]) -> Array:
     """Rounds column by column, and lets each column make up for the errors of those before it.
 
-    This is GPTQ in its LDL form, which needs no inverse. `hessians` are the positive definite diagonal blocks,
-    [groups, b, b], of the inputs' covariance.
+    This is the LDL form, which needs no inverse. `hessians` are the positive definite blocks, [groups, b, b], along
+    the Hessian's diagonal.
     """
     groups, out, k = weights.shape
     codes = np.zeros((k, groups, out), np.int16)
@@ -77,7 +44,8 @@ def round_gptq(weights: Array, qparams: WeightQParams, hessians: Iterable[Array]
                 for partner in qparams.pairing.partners(column, k):
                     if done[partner]:
                         bound_against(steps, codes[partner])
-                codes[column], done[column] = steps + zero_points[block], True
+                codes[column] = steps + zero_points[block]
+                done[column] = True
                 errors[:, place] -= steps * scales[block]
         offset += len(order)
     return codes.astype(qparams.type.dtype).transpose(1, 2, 0)
@@ -89,7 +57,7 @@ def _feedback(hessian: Array, order: Array) -> Array:
 
     factors = hessian.take(order, 1).take(order, 2)
     for factor in factors:
-        if spotrf(factor.T, lower=True, overwrite_a=True)[1]:  # no covariance, to float32: nothing is pushed onward
+        if spotrf(factor.T, lower=True, overwrite_a=True)[1]:  # indefinite in float32: nothing is pushed onward
             factor[:] = np.eye(len(factor))
     factors /= np.einsum("gii->gi", factors)[..., None].copy()
     return factors
