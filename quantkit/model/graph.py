@@ -119,6 +119,8 @@ class Unit:
     keeps_channels: bool = False
     mixes_rows_of: str | None = None  # this input's channels pass as with `keeps_channels`, as attention's values do
     gates_itself: bool = False  # it is x * gate(x), and the emitter writes `UnitPlan.gate_channel_scales`
+    # The slope and shift of clip(slope * x + shift, 0, 1), where the emitter builds that gate from other kernels.
+    hard_gate: tuple[float, float] | None = None
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
 

@@ -42,6 +42,27 @@ class Split:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class ScalarGate:
+    """The slope * x + shift of a hard gate, as an integer addition."""
+
+    sloped: QParams  # read with these, the input's codes are slope * x
+    shift: QParams
+    shift_code: Array
+    output: QParams  # from 0 to 1, so that rounding cuts the gate off
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ChannelGate:
+    """The same with a slope for each channel, as a depthwise convolution: far quicker than a broadcast integer Mul."""
+
+    weight_codes: Array  # each of these four is [channels]
+    weight_scales: Array
+    bias_codes: Array
+    bias_scales: Array
+    output: QParams
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class UnitPlan:
     """How one unit computes.
 
@@ -67,6 +88,7 @@ class UnitPlan:
     # more, and the row of the product is multiplied by the same before the bias is added.
     token_floor: float | None = None
     gate_channel_scales: Array | None = None  # per channel: a unit that gates itself computes x * gate(x * these)
+    gate: ScalarGate | ChannelGate | None = None  # of a static unit with a `Unit.hard_gate`
     relayout: Relayout | None = None
 
 

@@ -10,6 +10,7 @@ from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
+from quantkit.quantizer.activations.gates import with_gates
 from quantkit.quantizer.activations.narrowing import narrowed, useful_limits
 from quantkit.quantizer.activations.qparams import ActivationQParams
 from quantkit.quantizer.equalize.channel_scales import ChannelScaleSearch
@@ -77,7 +78,7 @@ class Planner:
             form=job.recipe.form,
             warnings=(*about_values(graph, self.stats, choices), *about_ports(graph, self.stats, ports)),
         )
-        return for_fast_kernels(job, plan)
+        return with_gates(graph, for_fast_kernels(job, plan))
 
     def _fit(
         self, key: str, choices: Choices, reads: Mapping[str, Sequence[QParams]], rescaling: Rescaling

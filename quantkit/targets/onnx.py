@@ -1,5 +1,7 @@
 """The targets that take ONNX files."""
 
+from dataclasses import replace
+
 from quantkit.model.arithmetic import IntType
 from quantkit.model.graph import Kind, Mode
 from quantkit.model.target import Kernel, ModelFormat, Target
@@ -61,7 +63,9 @@ STANDARD = Target(
     symmetric_activations=True,
     advice_if_slow="This file is meant for other runtimes. For ONNX Runtime on a CPU, use the target onnxruntime.",
     kernels={
-        **dict.fromkeys((Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE, Kind.MATMUL), _STANDARD_WEIGHTED),
+        # On x86, runtimes shift i8 activations to u8 and then use the same instructions that can saturate.
+        **dict.fromkeys((Kind.CONV, Kind.MATMUL), replace(_STANDARD_WEIGHTED, saturates=True)),
+        **dict.fromkeys((Kind.DEPTHWISE, Kind.CONV_TRANSPOSE), _STANDARD_WEIGHTED),
         **dict.fromkeys((Kind.EMBEDDING, Kind.RECURRENT, Kind.PRODUCT), Kernel(modes=(Mode.WEIGHT_ONLY,))),
         **dict.fromkeys((Kind.ADD, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), Kernel()),
         **dict.fromkeys((Kind.MOVE, Kind.PAD, Kind.MAX_POOL), Kernel(same_scale=True)),

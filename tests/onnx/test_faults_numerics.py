@@ -87,8 +87,10 @@ def test_neighbouring_weights_cannot_saturate(preset):
 
 
 def test_weights_that_can_saturate_are_reported():
-    model = spell("(float[1,64] x) => (float[1,2] y) { [fc] y = MatMul(x, W) }", W=np.ones((64, 2), np.float32))
-    assert "can saturate" in quantized(model, samples(x=(1, 64)), close=None, bounded_pairs=False).warnings
+    weights = weight(64, 16)
+    weights[:2, 0] = 1  # one pair only, so that the result is usable on a CPU that does saturate
+    model = spell("(float[1,64] x) => (float[1,16] y) { [fc] y = MatMul(x, W) }", W=weights)
+    assert "can saturate" in quantized(model, samples(x=(1, 64)), "minmax", close=None, bounded_pairs=False).warnings
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def check(model, options):
     data = samples(x=(2, 12, 4, 4))
     outcome = quantized(model, data, close=None, **options)
     assert "with it quantized" not in " ".join(unit.reason for unit in outcome.report.units)
-    assert "target" in options or "saturate" not in outcome.warnings
+    assert "saturate" not in outcome.warnings
     if "target" not in options and "activations" not in options:
         assert "falls back" not in outcome.warnings
     for expected, fused, plain in zip(outcome.reference.run(None, data[0]), *outcome.answers(data[0]), strict=True):

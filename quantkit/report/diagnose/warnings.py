@@ -39,7 +39,7 @@ def about_units(units: Sequence[UnitFacts]) -> Iterator[str]:
     if saturating:
         yield (
             f"The weights of {_listed(saturating)} can saturate on x86 CPUs without VNNI, where the answers will be "
-            "worse than here. The target onnxruntime prevents it with bounded_pairs = true, the default."
+            "worse than here. quantkit prevents it with bounded_pairs = true, the default."
         )
     fallen = [unit.name for unit in units if unit.fell_back]
     if fallen:

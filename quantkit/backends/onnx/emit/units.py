@@ -34,7 +34,7 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
         builder.node = builder.nodes[unit.name]
         # The integer operators take 8 bits only.
         as_operator = plan.form == "operators" and all(qparams.type.bits == 8 for qparams in unit_plan.inputs)
-        if unit.kind is Kind.POINTWISE and (unit_plan.inputs or unit_plan.gate_channel_scales is not None):
+        if unit_plan.gate or unit_plan.gate_channel_scales is not None:
             write_hard_function(builder, unit, unit_plan, len(graph.tensors[unit.inputs[0]].shape or ()) - 2)
         elif unit_plan.mode is Mode.FLOAT:
             if unit_plan.output_channel_scales is not None:

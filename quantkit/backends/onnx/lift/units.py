@@ -133,6 +133,14 @@ def _clamp(node: ir.Node) -> tuple[float, float]:
     return lowest, highest
 
 
+def _hard_gate(node: ir.Node) -> tuple[float, float] | None:
+    if node.op_type == "HardSwish":
+        return 1 / 6, 0.5
+    if node.op_type == "HardSigmoid":
+        return node.attributes.get_float("alpha", 0.2), node.attributes.get_float("beta", 0.5)
+    return None
+
+
 def _unit(
     members: list[ir.Node],
     weighted: Weighted | None,
@@ -151,6 +159,7 @@ def _unit(
         channel_axis=1 if op.channels_first else -1,
         clamp=_clamp(members[-1]),
         flat_outside=op.flat_outside,
+        hard_gate=_hard_gate(node),
         gates_itself=node.op_type == "HardSwish" and node.inputs[0] in first and (rank(node.inputs[0]) or 0) > 2,
     )
     if weighted:
