@@ -63,27 +63,27 @@ def test_centring_spends_no_steps_on_the_channels_offsets(tune):
     assert centred > fidelity(model, data) + 10
 
 
-def two_convolutions(first, second):
-    text = "(float[1,16,8,8] x) => (float[1,16,8,8] y) { a = Conv(x, W) r = Relu(a) y = Conv(r, V) }"
-    return spell(text, W=np.float32(first)[..., None, None], V=np.float32(second)[..., None, None])
+def two_layers(first, second):
+    text = "(float[N,16] x) => (float[N,16] y) { a = Gemm(x, W) r = Relu(a) y = Gemm(r, V) }"
+    return spell(text, W=np.float32(first), V=np.float32(second))
 
 
 def test_a_range_follows_the_channels_that_are_read(tune):
     sizes = np.r_[8, np.ones(15)]
-    model = two_convolutions(weight(16, 16) * sizes[:, None], weight(16, 16, seed=1) / sizes**3)
-    data = samples(16, x=(1, 16, 8, 8))
+    model = two_layers(weight(16, 16) * sizes, weight(16, 16, seed=1) / sizes[:, None] ** 3)
+    data = samples(16, x=(64, 16))
     weighed = fidelity(model, data)
     tune(weigh_ranges_by_readers=False)
     assert weighed > fidelity(model, data) + 1
 
 
 def test_a_quiet_channel_keeps_room_to_fire_as_a_like_one_did(tune):
-    model = two_convolutions(np.eye(16), weight(16, 16))
-    data = samples(16, low=0, high=0.1, x=(1, 16, 8, 8))
+    model = two_layers(np.eye(16), weight(16, 16))
+    data = samples(16, low=0, high=0.1, x=(64, 16))
     for feeds in data:
-        feeds["x"][0, 0] /= 2
-    data[0]["x"][0, 0] = 1
-    later = samples(1, low=0, high=1, x=(1, 16, 8, 8))
+        feeds["x"][:, 0] /= 2
+    data[0]["x"][:, 0] = 1
+    later = samples(1, low=0, high=1, x=(64, 16))
     with_room = fidelity(model, data, later, ranges="minmax")
     tune(channel_headroom=False)
     assert with_room > fidelity(model, data, later, ranges="minmax") + 10
