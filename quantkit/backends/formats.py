@@ -32,8 +32,9 @@ def identify(model: object) -> ModelSource:
     if isinstance(model, bytes | bytearray):
         return ModelSource(model=bytes(model), format=ModelFormat.TFLITE if model[4:8] == b"TFL3" else ModelFormat.ONNX)
     for base in type(model).__mro__:
-        if format := _BY_PACKAGE.get(base.__module__.partition(".")[0]):
-            return ModelSource(model=model, format=format)
+        package = base.__module__.partition(".")[0]
+        if package in _BY_PACKAGE:
+            return ModelSource(model=model, format=_BY_PACKAGE[package])
     raise ModelError(f"A {type(model).__name__} is no model that quantkit reads. Export it to {_KNOWN}.")
 
 
@@ -52,8 +53,8 @@ def _format_of_path(path: Path) -> ModelFormat:
         raise ModelError(f"The model {path} does not exist. Check the path.")
     if path.is_dir():
         return ModelFormat.TENSORFLOW
-    if format := _BY_SUFFIX.get(path.suffix.lower()):
-        return format
+    if path.suffix.lower() in _BY_SUFFIX:
+        return _BY_SUFFIX[path.suffix.lower()]
     raise ModelError(f"The suffix of {path} names no model format. quantkit reads {_KNOWN}.")
 
 
@@ -61,6 +62,7 @@ def _module(backend: str) -> ModuleType:
     try:
         return importlib.import_module(f"quantkit.backends.{backend}.backend")
     except ModuleNotFoundError as error:
-        if extra := _EXTRAS.get((error.name or "").partition(".")[0]):
-            raise missing_extra(extra, "This model format") from error
+        package = (error.name or "").partition(".")[0]
+        if package in _EXTRAS:
+            raise missing_extra(_EXTRAS[package], "This model format") from error
         raise

@@ -11,14 +11,20 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from typing import IO, ParamSpec, TypeVar, cast
+from typing import IO, NamedTuple, ParamSpec, TypeVar, cast
 
 from quantkit.errors import QuantkitError, RuntimeRefusal
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_TIMEOUT_MARK = "Timeout ("  # how faulthandler starts its last words
+_TIMEOUT_MARK = "Timeout ("  # how faulthandler starts its message
+
+
+class _Child(NamedTuple):
+    process: subprocess.Popen[bytes]
+    log: IO[bytes]
+    parent_pid: int
 
 
 class Worker:
@@ -27,22 +33,22 @@ class Worker:
     def __init__(self, who: str, max_seconds: float) -> None:
         self._who, self._max_seconds = who, max_seconds
         self._lock = threading.Lock()
-        self._child: tuple[subprocess.Popen[bytes], IO[bytes], int] | None = None  # with its log and its parent
+        self._child: _Child | None = None
 
     def call(
         self, function: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
     ) -> _Result:
         with self._lock:
-            process, log = self._started()
+            process, log, _ = self._started()
             assert process.stdin and process.stdout
             try:
                 pickle.dump((function, args, kwargs, self._max_seconds), process.stdin, protocol=5)
                 process.stdin.flush()
                 result, error = pickle.load(process.stdout)
             except (EOFError, OSError, pickle.UnpicklingError):
-                epitaph = self._epitaph(process.wait(), log)
+                cause = self._cause_of_death(process.wait(), log)
                 self.stop()
-                raise RuntimeRefusal(f"{self._who} {epitaph}") from None
+                raise RuntimeRefusal(f"{self._who} {cause}") from None
             except BaseException:  # interrupted, so its answer would reach the next caller
                 self.stop()
                 raise
@@ -55,14 +61,15 @@ class Worker:
     def stop(self) -> None:
         child, self._child = self._child, None
         atexit.unregister(self.stop)
-        if child and child[2] == os.getpid():
+        if child and child.parent_pid == os.getpid():
             process, log, _ = child
             process.kill()
             with contextlib.suppress(BrokenPipeError), log, process:
                 process.wait()
 
-    def _started(self) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-        if self._child is None or self._child[2] != os.getpid():  # after a fork, the child is the other process's
+    def _started(self) -> _Child:
+        # After a fork, the child is the other process's.
+        if self._child is None or self._child.parent_pid != os.getpid():
             log = tempfile.TemporaryFile()  # noqa: SIM115  # lives as long as the child
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
@@ -72,17 +79,19 @@ class Worker:
                 pipesize=1 << 20,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
-            self._child = process, log, os.getpid()
+            self._child = _Child(process, log, os.getpid())
             atexit.register(self.stop)
-        return self._child[:2]
+        return self._child
 
-    def _epitaph(self, status: int, log: IO[bytes]) -> str:
+    def _cause_of_death(self, status: int, log: IO[bytes]) -> str:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 4096))
         words = log.read().decode(errors="replace").strip()
         if _TIMEOUT_MARK in words:
             return f"did not finish one step in {self._max_seconds:g} seconds. Check that the model's loops end."
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        last = "".join(line for line in words.splitlines()[-1:] if not line.startswith("INFO"))
+        last = words.splitlines()[-1] if words else ""
+        if last.startswith("INFO"):
+            last = ""
         return f"died on the model ({how}). {_one_line(last)}".strip()
 
 

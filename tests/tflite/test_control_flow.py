@@ -44,8 +44,8 @@ def test_a_loop_body_is_quantized(settings, carries_weights):
     assert [node.inputs[1].type for node in nodes_of(quantized, "FULLY_CONNECTED")] == ["INT8"] * 3
     (_, condition, body), (node,) = parse(quantized).bodies, nodes_of(quantized, "WHILE")
     ends = (node.inputs, node.outputs, condition.inputs, body.inputs, body.outputs)
-    all_qparams = {values[1].qparams for values in ends}
-    assert len(all_qparams) == 1 and (all_qparams == {None}) == (settings.get("mode") == "dynamic")
+    end_qparams = {values[1].qparams for values in ends}
+    assert len(end_qparams) == 1 and (end_qparams == {None}) == (settings.get("mode") == "dynamic")
     assert_close(model, quantized, samples, 0.04)
 
 
@@ -117,7 +117,7 @@ def streaming_model():
 
 
 @pytest.mark.parametrize("target", ["litert", "tflite-micro"])
-def test_a_variable_holds_int8_on_one_grid_and_the_stream_stays_close(target):
+def test_a_variable_holds_int8_with_shared_qparams_and_the_stream_stays_close(target):
     model, samples = streaming_model()
     result = quantize(model, samples, target=target)
     writes = [node.inputs[1] for node in nodes_of(result.model, "ASSIGN_VARIABLE")]

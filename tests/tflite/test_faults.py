@@ -293,8 +293,8 @@ def test_16x8_leaves_an_operator_without_a_kernel_in_float(op):
     model, samples = net.build(net.dense(result)), net.samples(low=1, high=2)
     result = quantize(model, samples, activations="int16", mode="static")
     assert modes(result)["tricky"] == ("static" if op == "RSQRT" else "float")
-    all_qparams = [value.qparams for value in parse(result.model).bodies[0].values() if value.type == "INT16"]
-    assert all_qparams and not any(qparams.zero_point for qparams in all_qparams)
+    int16_qparams = [value.qparams for value in parse(result.model).bodies[0].values() if value.type == "INT16"]
+    assert int16_qparams and not any(qparams.zero_point for qparams in int16_qparams)
     assert_close(model, result.model, samples)
     if op != "RSQRT":
         with pytest.raises(quantkit.QuantkitError, match=op):

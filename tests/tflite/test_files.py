@@ -64,7 +64,8 @@ def test_an_old_file_without_signatures_or_wide_opcodes():
 
 def test_a_model_is_cut_at_named_tensors(tmp_path):
     model, _ = small_model()
-    (path := tmp_path / "model.tflite").write_bytes(model)
+    path = tmp_path / "model.tflite"
+    path.write_bytes(model)
     samples = list(np.random.default_rng(0).normal(size=(8, 1, 4, 4, 5)).astype(np.float32))
     quantized = quantize(quantkit.load(path, inputs="stem", outputs="hidden"), samples).model
     assert [op for op in ops_of(quantized) if op != "RESHAPE"] == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
@@ -148,7 +149,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_a_damaged_file_is_refused_with_its_cause(tmp_path, cause):
-    (path := tmp_path / "model.tflite").write_bytes(DAMAGE[cause](small_model()[0]))
+    path = tmp_path / "model.tflite"
+    path.write_bytes(DAMAGE[cause](small_model()[0]))
     with pytest.raises(ModelError, match=cause):
         quantize(path, recipe="dynamic")
 

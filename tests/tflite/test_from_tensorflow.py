@@ -55,9 +55,8 @@ def test_a_frozen_graph_of_unknown_rank_keeps_its_fake_quantization(tmp_path):
         fake = tf.quantization.fake_quant_with_min_max_args
         return fake(tf.nn.conv2d(fake(x, -2, 2), fake(weights, -1, 1, narrow_range=True), 1, "SAME"), 0, 6)
 
-    (path := tmp_path / "frozen.pb").write_bytes(
-        trained.get_concrete_function().graph.as_graph_def().SerializeToString()
-    )
+    path = tmp_path / "frozen.pb"
+    path.write_bytes(trained.get_concrete_function().graph.as_graph_def().SerializeToString())
     samples = draw((1, 6, 6, 2))
     quantized = quantize(path, samples).model
     assert ops_of(quantized) == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]

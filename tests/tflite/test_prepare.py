@@ -66,7 +66,7 @@ REWRITES = {
         lambda n, x: n.op("RELU", n.binary("ADD", n.deconv(x, 8), CHANNELS)),
         ["TRANSPOSE_CONV"],
     ),
-    "divisor": (lambda n, x: n.binary("DIV", n.conv(x), [4.0]), [CONV]),
+    "division": (lambda n, x: n.binary("DIV", n.conv(x), [4.0]), [CONV]),
     "factor after an activation stays": (
         lambda n, x: n.binary("MUL", n.conv(x, activation=RELU), CHANNELS),
         [CONV, "MUL"],
@@ -129,7 +129,7 @@ QPARAMS = [QParams.spanning(low, high, IntType.I8) for low, high in ((-1, 1), (0
 
 
 def trained_model(spelling):
-    """The middle grid also does the work of a Relu."""
+    """The middle qparams also do the work of a Relu."""
     net = Net()
     x = through(net, net.input((1, 4, 4, 16)), QPARAMS[0], spelling)
     scale = net.rng.uniform(0.001, 0.002, 16)
@@ -139,7 +139,7 @@ def trained_model(spelling):
 
 
 @pytest.mark.parametrize("spelling", ["FAKE_QUANT", IntType.I8, IntType.U8])
-def test_the_grids_from_training_are_kept_and_need_no_data(spelling):
+def test_qat_qparams_are_kept_and_need_no_data(spelling):
     model, samples, codes = trained_model(spelling)
     quantized = quantize(model).model
     assert ops_of(quantized) == ["QUANTIZE", CONV, "ADD", "DEQUANTIZE"]
@@ -161,7 +161,7 @@ def test_a_unit_that_stays_float_still_clips_where_training_did(mode):
     assert_close(model, quantized, samples, 0.01)
 
 
-def test_calibration_sees_a_tensor_after_the_grid_that_clips_it():
+def test_calibration_sees_a_tensor_after_the_qat_qparams_that_clip_it():
     net = Net()
     clipped = through(net, net.dense(net.input((1, 8)), name="hidden"), QPARAMS[1], "FAKE_QUANT")
     backend = backend_of(net.build(net.dense(clipped)))
@@ -170,7 +170,7 @@ def test_calibration_sees_a_tensor_after_the_grid_that_clips_it():
     assert (seen.min(), seen.max()) == (0, pytest.approx(1.5))
 
 
-def test_a_grid_on_one_branch_does_not_clip_the_other():
+def test_qat_qparams_on_one_branch_do_not_clip_the_other():
     net = Net()
     shared = net.conv(net.input((1, 4, 4, 8)))
     model = net.build(net.conv(through(net, shared, QPARAMS[1], "FAKE_QUANT")), net.conv(shared))

@@ -82,7 +82,7 @@ def test_a_unit_that_claims_to_keep_channels_does():
         units = backend_of(model).graph.units
         if all(unit.keeps_channels for unit in units):
             claims += 1
-            (sample,), factors = net.samples(1), net.rng.uniform(0.2, 2, 8).astype(np.float32)
-            scaled = run(model, [values * factors for values in sample])[0]
-            np.testing.assert_allclose(scaled, run(model, sample)[0] * factors, atol=1e-5, err_msg=op)
+            (sample,), channel_scales = net.samples(1), net.rng.uniform(0.2, 2, 8).astype(np.float32)
+            scaled = run(model, [values * channel_scales for values in sample])[0]
+            np.testing.assert_allclose(scaled, run(model, sample)[0] * channel_scales, atol=1e-5, err_msg=op)
     assert claims > 15

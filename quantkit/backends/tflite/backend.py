@@ -40,7 +40,8 @@ def open_artifact(source: ModelSource) -> Artifact:
 
 class TfliteBackend:
     def __init__(self, source: ModelSource, *, for_micro: bool) -> None:
-        self._source, self._for_micro = source, for_micro
+        self._source = source
+        self._for_micro = for_micro
         self._file = model_file(source)
         program = self._file.program
         self.signatures = [

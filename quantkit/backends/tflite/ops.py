@@ -67,10 +67,12 @@ def _permutes_others(node: Node) -> bool:
 
 
 def _slices_forward(node: Node) -> bool:
-    strides, masks = _integers(node, 3), node.options
+    strides = _integers(node, 3)
+    masks = node.options
     if not strides or not masks or masks.ellipsisMask or masks.newAxisMask:
         return False
-    return min(strides) > 0 and not masks.shrinkAxisMask >> max(_last_axes(node)) & 1
+    shrinks_last_axis = masks.shrinkAxisMask & (1 << max(_last_axes(node)))
+    return min(strides) > 0 and not shrinks_last_axis
 
 
 def _recurrent(hybrid: int, *weights: int) -> Row:

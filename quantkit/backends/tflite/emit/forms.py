@@ -1,4 +1,4 @@
-"""Hands each reader a tensor in the form that it wants: float or on a grid, converted once for each form."""
+"""Hands each reader a tensor in the form that it wants: float or with some qparams, converted once for each form."""
 
 from collections.abc import Mapping
 
@@ -23,15 +23,16 @@ class Forms:
         """The tensor for a kernel, or the body's caller, to write `value` into."""
         if not value.is_float:
             return value
-        self._written[value] = self._new(value, form, self._ports.get(value, form) == form)
+        self._written[value] = self._new(value, form, bears_name=self._ports.get(value, form) == form)
         return self._written[value]
 
     def apply_qat_qparams(self, value: Value, *, is_input: bool = False) -> None:
-        """A float result passes through the grid that training left on it, since the model relies on its clipping."""
+        """A float result is rounded with its QAT qparams, since the model relies on their clipping."""
         unrounded = self.as_written(value)
         if value.qat_qparams and unrounded.is_float:
             if not is_input:  # the tensor's name goes to what its readers see
-                unrounded.name, unrounded.port_name = f"{value.name};unrounded", None
+                unrounded.name = f"{value.name};unrounded"
+                unrounded.port_name = None
             self._written[value] = codes = self.read(value, value.qat_qparams)
             if not is_input and value not in self._ports:
                 codes.name = value.name
@@ -53,21 +54,25 @@ class Forms:
             return self.as_written(value)
         if (value, form) not in self._forms:
             if form and value.floats is not None:
-                self._new(value, form, False).data = form.quantize(value.floats)
+                self._new(value, form, bears_name=False).data = form.quantize(value.floats)
             else:
                 source = self.as_written(value)
                 if form and source.qparams and {form.type, source.qparams.type} == {IntType.U8, IntType.I16}:
                     unsigned = form if form.type is IntType.U8 else source.qparams
                     source = self.read(value, unsigned.as_type(IntType.I8))  # no kernel converts between these two
-                self.convert(source, self._new(value, form, value in self._ports and self._ports[value] == form))
+                is_port = value in self._ports and self._ports[value] == form
+                self.convert(source, self._new(value, form, bears_name=is_port))
         return self._forms[value, form]
 
     def convert(self, source: Value, result: Value) -> Value:
         if result.is_float:
-            op, version = "DEQUANTIZE", {"UINT8": 1, "INT8": 2, "INT16": 3}[source.type]
-            version = 5 if source.scales and source.scales.scale.size > 1 else version
+            op = "DEQUANTIZE"
+            version = {"UINT8": 1, "INT8": 2, "INT16": 3}[source.type]
+            if source.scales and source.scales.scale.size > 1:
+                version = 5
         else:
-            op, version = "QUANTIZE", 2 if result.type == "INT16" else 1
+            op = "QUANTIZE"
+            version = 2 if result.type == "INT16" else 1
         self.nodes.append(Node(op=op, inputs=[source], outputs=[result], version=version))
         return result
 
@@ -80,7 +85,7 @@ class Forms:
         self.nodes.append(Node(op="MUL", inputs=[source, channel_scales], outputs=[result], options=options("Mul")))
         return result
 
-    def _new(self, value: Value, form: Form, bears_name: bool) -> Value:
+    def _new(self, value: Value, form: Form, *, bears_name: bool) -> Value:
         """One form bears the tensor's name. The others add a part after ";", as the converter does when it fuses."""
         suffix = form.type.dtype.name if form else "float"
         new = value.with_qparams(value.name if bears_name else f"{value.name};{suffix}", form)

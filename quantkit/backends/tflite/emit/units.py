@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantkit.backends.tflite.emit.folded_width import with_folded_width
 from quantkit.backends.tflite.emit.forms import Form, Forms
+from quantkit.backends.tflite.emit.weights import as_stored
 from quantkit.backends.tflite.lift.edges import Slot
 from quantkit.backends.tflite.lift.units import BORDER_OPS, Lifted, operands
-from quantkit.backends.tflite.lift.weights import as_stored
-from quantkit.backends.tflite.lift.windows import with_folded_width
 from quantkit.backends.tflite.native.program import Body, Node, Program, Scales, Value
 from quantkit.backends.tflite.ops import SHAPE_READERS, Row, row_of
 from quantkit.model.arithmetic import Array, IntType
@@ -30,7 +30,8 @@ def emit(lifted: Lifted, plan: Plan) -> Program:
         slots |= dict.fromkeys(edge.sources, form)
         arrivals |= dict.fromkeys(edge.targets, form)
     program = lifted.program
-    entered, bodies = {entry.body for entry in program.entries}, list(program.bodies)
+    entered = {entry.body for entry in program.entries}
+    bodies = list(program.bodies)
     for index in program.reached():
         body = bodies[index]
         ports = {v: plan.ports.get(v.name) for v in (*body.inputs, *body.outputs)} if index in entered else {}
@@ -47,7 +48,11 @@ class _Emitter:
         arrivals: Mapping[Value, Form],
         ports: Mapping[Value, Form],
     ) -> None:
-        self._units, self._plan, self._slots, self._arrivals, self._ports = units, plan, slots, arrivals, ports
+        self._units = units
+        self._plan = plan
+        self._slots = slots
+        self._arrivals = arrivals
+        self._ports = ports
         self._forms = Forms(ports)
 
     def body(self, old: Body) -> Body:
@@ -64,23 +69,30 @@ class _Emitter:
         return replace(old, inputs=inputs, outputs=outputs, nodes=forms.nodes)
 
     def _node(self, old: Node) -> None:
-        forms, unit, node = self._forms, self._units.get(old), old.copy()
+        forms = self._forms
+        unit = self._units.get(old)
+        node = old.copy()
         plan = self._plan.units.get(unit.name, _FLOAT) if unit else _FLOAT
+        row = row_of(old)
         if old.op in SHAPE_READERS:
             node.inputs = [forms.as_written(old.operands[0])]
             forms.nodes.append(node)
         elif unit and unit.kind is Kind.MOVE and old.op in BORDER_OPS:
             self._border(node)
-        elif unit and plan.mode is not Mode.FLOAT and (row := row_of(old)):
+        elif unit and row and plan.mode is not Mode.FLOAT:
             self._quantized(node, unit, row, plan)
         else:
-            node.inputs = [v and forms.read(v, self._slots.get((old, place))) for place, v in enumerate(old.inputs)]
+            for place, value in enumerate(old.inputs):
+                if value:
+                    node.inputs[place] = forms.read(value, self._slots.get((old, place)))
             node.outputs = [forms.write(value, self._arrivals.get(value)) for value in old.outputs]
             forms.nodes.append(node)
 
     def _border(self, node: Node) -> None:
         """Where the model already enters or leaves integers, no second conversion is added."""
-        forms, source, result = self._forms, node.operands[0], node.outputs[0]
+        forms = self._forms
+        source = node.operands[0]
+        result = node.outputs[0]
         if node.op == "DEQUANTIZE":
             forms.adopt(result, source)
         elif forms.as_written(source).qparams == result.qparams and result.port_name is None:
@@ -89,7 +101,8 @@ class _Emitter:
             forms.convert(forms.as_written(source), result)
 
     def _quantized(self, node: Node, unit: Unit, row: Row, plan: UnitPlan) -> None:
-        forms, results = self._forms, node.outputs
+        forms = self._forms
+        results = node.outputs
         weights = dict(as_stored(node, row, plan, unit.name)) if plan.weights else {}
         places = operands(node, unit)
         wanted: dict[int, Form] = dict(zip(places, plan.inputs, strict=False))
@@ -108,51 +121,50 @@ class _Emitter:
             return
         for place, codes in weights.items():
             node.inputs[place] = forms.dequantize(codes) if plan.mode is Mode.WEIGHT_ONLY else codes
-        if row.layout and row.layout.bias and (bias := _bias(unit, plan, weights[row.layout.weights[0]])):
-            node.set_input(row.layout.bias, bias)
+        if row.layout and row.layout.bias:
+            bias = _bias(unit, plan, weights[row.layout.weights[0]])
+            if bias:
+                node.set_input(row.layout.bias, bias)
         _set_kernel(node, row, plan)
-        all_qparams = iter(plan.outputs)
+        output_qparams = iter(plan.outputs)  # one for each float result
         if plan.output_channel_scales is None:
             node.outputs = [
-                forms.write(value, next(all_qparams, None) if value.is_float else None) for value in results
+                forms.write(value, next(output_qparams, None) if value.is_float else None) for value in results
             ]
         else:
-            node.outputs = [results[0].with_qparams(f"{unit.name};unscaled", next(all_qparams, None))]
+            node.outputs = [results[0].with_qparams(f"{unit.name};unscaled", next(output_qparams, None))]
         forms.nodes += with_folded_width(node, plan.relayout) if plan.relayout else [node]
         if plan.output_channel_scales is not None:
-            forms.multiply(
-                forms.dequantize(forms.nodes[-1].outputs[0]), plan.output_channel_scales, forms.write(results[0], None)
-            )
+            unscaled = forms.dequantize(forms.nodes[-1].outputs[0])
+            forms.multiply(unscaled, plan.output_channel_scales, forms.write(results[0], None))
 
     def _lookup(self, node: Node, plan: UnitPlan, table: Value) -> None:
         """Rows are looked up as codes. With a scale for each row, the scales are looked up too."""
-        forms, result = self._forms, node.outputs[0]
+        forms = self._forms
+        result = node.outputs[0]
         assert table.scales
         scale = table.scales.scale
-        channel_scales: list[Value | Array] = [] if plan.output_channel_scales is None else [plan.output_channel_scales]
+        multipliers: list[Value | Array] = [] if plan.output_channel_scales is None else [plan.output_channel_scales]
         if (scale != scale[0]).any():
             ones = (1,) * (len(table.dims) - 1)
             column = Value.constant(f"{result.name};scales", scale.reshape(-1, *ones))
             found = result.with_qparams(f"{result.name};row_scales", None)
             found.dims = (*found.dims[: -len(ones)], *ones)
-            found.shape = found.shape and (*found.shape[: -len(ones)], *ones)
+            if found.shape:
+                found.shape = (*found.shape[: -len(ones)], *ones)
             forms.nodes.append(replace(node, inputs=[column, node.inputs[1]], outputs=[found]))
-            channel_scales.insert(0, found)
+            multipliers.insert(0, found)
             scale = np.ones(1)
         table.scales = Scales.symmetric(scale[:1])
-        rows = (
-            result.with_qparams(f"{result.name};codes", table.qparams)
-            if channel_scales
-            else forms.write(result, table.qparams)
-        )
+        if multipliers:
+            rows = result.with_qparams(f"{result.name};codes", table.qparams)
+        else:
+            rows = forms.write(result, table.qparams)
         forms.nodes.append(replace(node, inputs=[table, node.inputs[1]], outputs=[rows], version=max(node.version, 2)))
-        for factor in channel_scales:
-            product = (
-                forms.write(result, None)
-                if factor is channel_scales[-1]
-                else rows.with_qparams(f"{rows.name};scaled", None)
-            )
-            rows = forms.multiply(forms.dequantize(rows), factor, product)
+        for multiplier in multipliers:
+            is_last = multiplier is multipliers[-1]
+            product = forms.write(result, None) if is_last else rows.with_qparams(f"{rows.name};scaled", None)
+            rows = forms.multiply(forms.dequantize(rows), multiplier, product)
 
 
 def _bias(unit: Unit, plan: UnitPlan, weights: Value) -> Value | None:
@@ -162,24 +174,26 @@ def _bias(unit: Unit, plan: UnitPlan, weights: Value) -> Value | None:
     assert weights.scales and plan.weights
     codes = plan.bias_codes
     if codes is None:  # the convolutions' integer kernels need one
-        codes = np.zeros(
-            math.prod(plan.weights.codes.shape[:2]), np.int64 if plan.inputs[0].type is IntType.I16 else np.int32
-        )
+        dtype = np.int64 if plan.inputs[0].type is IntType.I16 else np.int32
+        codes = np.zeros(math.prod(plan.weights.codes.shape[:2]), dtype)
     return Value.constant(name, codes, Scales.symmetric(np.float32(plan.inputs[0].scale) * weights.scales.scale))
 
 
 def _set_kernel(node: Node, row: Row, plan: UnitPlan) -> None:
     """Sets the operator's version, and the options that choose among its kernels."""
-    all_qparams, version = (*plan.inputs, *plan.outputs), node.version
+    activations = (*plan.inputs, *plan.outputs)
+    version = node.version
     if plan.mode is Mode.DYNAMIC and row.layout and plan.weights:
-        version = (0 if plan.weights.per_channel else row.layout.hybrid_per_tensor) or row.layout.hybrid
+        version = row.layout.hybrid
+        if row.layout.hybrid_per_tensor and not plan.weights.per_channel:
+            version = row.layout.hybrid_per_tensor
         if hasattr(node.options, "asymmetricQuantizeInputs"):
             node.set_options(asymmetricQuantizeInputs=True)
-    elif all_qparams and all_qparams[0].type is IntType.I16:
+    elif activations and activations[0].type is IntType.I16:
         version = row.int16
         if node.op in ("ADD", "SUB") and node.options:
             node.set_options(potScaleInt16=False)
-    elif all_qparams:
-        scales_up = node.op == "MUL" and all_qparams[0].scale * all_qparams[1].scale >= all_qparams[2].scale
+    elif activations:
+        scales_up = node.op == "MUL" and activations[0].scale * activations[1].scale >= activations[2].scale
         version = 3 if scales_up else row.int8
     node.version = max(node.version, version)

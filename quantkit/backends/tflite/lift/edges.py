@@ -27,12 +27,14 @@ class Edge:
 def find_edges(program: Program) -> list[Edge]:
     calls = Counter(callee for node in program.nodes() for callee in node.callees)
     calls.update(entry.body for entry in program.entries)
-    edges, claimed = [], set[Value]()
+    edges = []
+    claimed: set[Value] = set()
     for node in (node for index in program.reached() for node in program.bodies[index].nodes):
         if node.op not in ("WHILE", "IF"):
             continue
         first, second = (program.bodies[callee] for callee in node.callees)
-        for edge in (_loop_edges if node.op == "WHILE" else _branch_edges)(node, first, second):
+        edges_of = _loop_edges if node.op == "WHILE" else _branch_edges
+        for edge in edges_of(node, first, second):
             if any(calls[callee] > 1 for callee in node.callees):
                 edge.refusal = "several operators run the same body"
             edge.targets = [value for value in edge.targets if value not in claimed]
@@ -62,7 +64,8 @@ def _variables(program: Program) -> list[Edge]:
     names: dict[Value, str] = {}  # of the variable behind each handle
     traced = True
     reached = program.reached()
-    for index in (*reached, *sorted(set(range(len(program.bodies))) - set(reached))):
+    unreached = [index for index in range(len(program.bodies)) if index not in reached]
+    for index in reached + unreached:
         for node in program.bodies[index].nodes:
             if node.op == "VAR_HANDLE":
                 parts = filter(None, (node.options.container, node.options.sharedName))

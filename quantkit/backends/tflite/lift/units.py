@@ -32,7 +32,8 @@ def operands(node: Node, unit: Unit) -> dict[int, Value]:
 
 
 def lift(program: Program, *, for_micro: bool) -> Lifted:
-    reached, unique = program.reached(), Namer()
+    reached = program.reached()
+    unique = Namer()
     _refuse_other_floats(program)
     units = {
         node: _unit(node, unique, for_micro)
@@ -44,7 +45,8 @@ def lift(program: Program, *, for_micro: bool) -> Lifted:
     entered = [program.bodies[index] for index in dict.fromkeys(entry.body for entry in program.entries)]
     inputs = _floats([value for body in entered for value in body.inputs])
     outputs = _floats([value for body in entered for value in body.outputs])
-    ordered = list(_in_running_order(list(units.values()), [_state(*item) for item in edges.items()], inputs))
+    states = [_state(name, edge) for name, edge in edges.items()]
+    ordered = list(_in_running_order(list(units.values()), states, inputs))
     shown = {*inputs, *outputs, *(name for unit in ordered for name in (*unit.inputs, *unit.outputs))}
     measured = {node.operands[0] for node in program.nodes() if node.op in SHAPE_READERS}
     tensors = {
@@ -65,8 +67,9 @@ def lift(program: Program, *, for_micro: bool) -> Lifted:
 
 def _refuse_other_floats(program: Program) -> None:
     for node in program.nodes():
-        row, types = row_of(node), {value.type for value in node.outputs}
-        if row and row.layout and (others := types & {"BFLOAT16", "FLOAT16", "FLOAT64"}):
+        row = row_of(node)
+        others = {value.type for value in node.outputs} & {"BFLOAT16", "FLOAT16", "FLOAT64"}
+        if row and row.layout and others:
             raise ModelError(f"The model computes {node.op} in {others.pop().lower()}. Export it in float32.")
 
 
@@ -92,16 +95,17 @@ def _in_running_order(units: list[Unit], states: list[Unit], inputs: tuple[str, 
     seen: set[Unit] = set()
 
     def earlier(unit: Unit) -> Iterator[str]:
-        return iter(unit.inputs[: {"WHILE": 1, "VAR_HANDLE": 0}.get(unit.op)])
+        if unit.op == "VAR_HANDLE":
+            return iter(())
+        return iter(unit.inputs[:1] if unit.op == "WHILE" else unit.inputs)
 
     for start in (*units, *states):
         path = [] if start in seen else [(start, earlier(start))]
         seen.add(start)
         while path:
-            pending = path[-1][1]
-            before = next(
-                (producers[name] for name in pending if name in producers and producers[name] not in seen), None
-            )
+            _, pending = path[-1]
+            writers = (producers[name] for name in pending if name in producers)
+            before = next((writer for writer in writers if writer not in seen), None)
             if before:
                 seen.add(before)
                 path.append((before, earlier(before)))
@@ -110,7 +114,8 @@ def _in_running_order(units: list[Unit], states: list[Unit], inputs: tuple[str, 
 
 
 def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
-    op, row = node.custom or node.op, row_of(node)
+    op = node.custom or node.op
+    row = row_of(node)
     unit = Unit(
         name=unique(node.outputs[0].name if node.outputs else op),
         kind=Kind.OTHER,
@@ -122,7 +127,8 @@ def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
         return replace(unit, kind=Kind.MOVE)
     if row is None:
         return unit
-    if obstacle := _obstacle(node, row):
+    obstacle = _obstacle(node, row)
+    if obstacle:
         activations = _floats([value for value in node.operands if value.data is None and not value.is_variable])
         return replace(unit, inputs=activations, refusals=dict.fromkeys(_QUANTIZED_MODES, obstacle))
     unit = replace(
@@ -147,7 +153,8 @@ def _obstacle(node: Node, row: Row) -> str | None:
         return "it reads a variable tensor"
     if not row.layout:
         return None
-    weights, bias = stored_weights(node, row.layout).values(), node.input(row.layout.bias)
+    weights = stored_weights(node, row.layout).values()
+    bias = node.input(row.layout.bias)
     if not weights or any(value.floats is None for value in weights) or (bias and bias.floats is None):
         return "its weights or its bias are computed at run time"
     if node.op == "LSTM" and node.options.kernelType != schema.LSTMKernelType.FULL:

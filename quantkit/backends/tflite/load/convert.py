@@ -44,7 +44,9 @@ def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signatu
     if any(port.shape is None for signature in loaded.signatures for port in signature.inputs):
         functions = {name: _with_ranks(function) for name, function in loaded.functions.items()}
         loaded = dataclasses.replace(loaded, functions=functions, folder=None)
-    folder, names, signatures = loaded.as_saved_model(scratch), list(loaded.functions), loaded.signatures
+    folder = loaded.as_saved_model(scratch)
+    names = list(loaded.functions)
+    signatures = loaded.signatures
     del loaded  # the converter loads a copy of its own
     gc.collect()
     converter = require().lite.TFLiteConverter.from_saved_model(str(folder), names)
@@ -60,9 +62,8 @@ def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signatu
 def _with_ranks(function: SignatureFunction) -> SignatureFunction:
     """TFLite needs the rank of an input, which old graphs leave open. The first layer's weights tell it."""
     tf = require()
-    frozen = require("tensorflow.python.framework.convert_to_constants").convert_variables_to_constants_v2(
-        function.concrete
-    )
+    freezing = require("tensorflow.python.framework.convert_to_constants")
+    frozen = freezing.convert_variables_to_constants_v2(function.concrete)
     specs = [
         tf.TensorSpec(_shape_for_first_layer(tensor) if port.shape is None else port.shape, port.dtype, port.name)
         for port, tensor in zip(function.signature.inputs, frozen.inputs, strict=False)
@@ -72,22 +73,27 @@ def _with_ranks(function: SignatureFunction) -> SignatureFunction:
 
 
 def _shape_for_first_layer(tensor: Any) -> Shape | None:
-    reached, seen = [tensor], set()
+    reached = [tensor]
+    seen = set()
     for source in reached:
         for op in source.consumers():
             if (op.type in _KEEPING_SHAPE or op.type.startswith("FakeQuant")) and op not in seen:
                 seen.add(op)
                 reached.append(op.outputs[0])
-            elif op.type in _LAYERS and op.inputs[0] is source and (weights := op.inputs[1].shape).rank:
+            elif op.type in _LAYERS and op.inputs[0] is source and op.inputs[1].shape.rank:
+                weights = op.inputs[1].shape
                 transposed = op.type == "MatMul" and op.get_attr("transpose_b")
-                return (*[None] * (weights.rank - 1), weights[-1 if transposed else -2])
+                channels = weights[-1 if transposed else -2]
+                leading: Shape = (None,) * (weights.rank - 1)
+                return (*leading, channels)
     return None
 
 
 def _cause(message: str) -> str:
     if "TensorList" in message:
         return "a loop keeps a list of unknown shape. Give the model's inputs a fixed shape, the batch size too."
-    if ops := re.search(r"(?:TF Select|Custom) ops: (.+)", message):
+    ops = re.search(r"(?:TF Select|Custom) ops: (.+)", message)
+    if ops:
         return f"it has no operator for {ops[1]}. Replace these, or keep the model in TensorFlow with a .savedmodel."
     errors = re.findall(r"error: (.+)", message) or message.strip().splitlines() or ["no reason given"]
     return f"{errors[0][:300]}. Check that tf.lite.TFLiteConverter takes the float model."

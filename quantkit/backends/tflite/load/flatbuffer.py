@@ -53,7 +53,10 @@ def _check_start(start: bytes, called: str) -> None:
 
 
 def _listed(vector: Any) -> list[Any]:
-    return [] if vector is None else vector.tolist() if isinstance(vector, np.ndarray) else vector
+    if vector is None:
+        return []
+    items: list[Any] = vector.tolist() if isinstance(vector, np.ndarray) else vector
+    return items
 
 
 def _text(stored: bytes | None) -> str:

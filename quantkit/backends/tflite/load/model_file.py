@@ -17,7 +17,8 @@ from quantkit.errors import OutputError
 
 class ModelFile:
     def __init__(self, path: Path, called: str) -> None:
-        self.path, self._called = path.absolute(), called
+        self.path = path.absolute()
+        self._called = called
 
     @classmethod
     def temporary(cls, write: Callable[[Path], object], called: str = "the model") -> "ModelFile":

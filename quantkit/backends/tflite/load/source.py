@@ -52,7 +52,8 @@ def _write_converted(source: ModelSource, path: Path) -> None:
 
 def _restore_order(program: Program, signatures: Sequence[Signature]) -> bool:
     """Puts inputs and outputs in the source's order, and tells whether that changed anything."""
-    by_name, changed = {signature.name: signature for signature in signatures}, False
+    by_name = {signature.name: signature for signature in signatures}
+    changed = False
     for index, entry in enumerate(program.entries):
         body, signature = program.bodies[entry.body], by_name[entry.name]
         inputs = {port.name: body.inputs[entry.inputs[port.name]] for port in signature.inputs}
@@ -87,9 +88,13 @@ def _cut(program: Program, source: ModelSource) -> Program:
     body.nodes = [node for node in body.nodes if set(body.inputs).isdisjoint(node.outputs)]
     drop_dead_nodes(body, keep_effects=False)
     written = {*body.inputs, *body.producers()}
-    if unfed := [value.name for value in body.values() if value in old_inputs and value not in written]:
+    unfed = [value.name for value in body.values() if value in old_inputs and value not in written]
+    if unfed:
         raise ModelError(f"The outputs also depend on {', '.join(unfed)}. Add that to the inputs.")
-    body.inputs = [value for value in body.inputs if value in body.uses() or source.inputs]
-    inputs, outputs = (_places([value.name for value in values]) for values in (body.inputs, body.outputs))
+    if not source.inputs:
+        uses = body.uses()
+        body.inputs = [value for value in body.inputs if value in uses]
+    inputs = _places([value.name for value in body.inputs])
+    outputs = _places([value.name for value in body.outputs])
     program.entries = [Entry(name=entry.name, body=entry.body, inputs=inputs, outputs=outputs)]
     return program

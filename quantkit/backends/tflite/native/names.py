@@ -53,6 +53,8 @@ def shorten_names(program: Program) -> None:
 def _short(name: str, op: str) -> str:
     parts = name.split(";")
     if len(parts) > 1 and op in _LAYER_KERNELS:
-        for match in filter(None, map(_LAYER_KERNELS[op].fullmatch, reversed(parts))):
-            return match[1]
+        for part in reversed(parts):
+            match = _LAYER_KERNELS[op].fullmatch(part)
+            if match:
+                return match[1]
     return parts[0] or op.lower() or "tensor"

@@ -45,7 +45,7 @@ class Value:
     data: Array | None = None
     scales: Scales | None = None
     port_name: bytes | None = None  # a model's input or output keeps the name that it was stored under
-    qat_qparams: QParams | None = None  # the grid that training left on a float activation
+    qat_qparams: QParams | None = None  # what quantization-aware training (QAT) left on a float activation
     qat_scales: Scales | None = None  # and on float weights
     parts: Mapping[str, "Value"] = field(default_factory=dict)  # tensors that hold a blockwise quantization
     native: Any = None
@@ -75,14 +75,15 @@ class Value:
     def qparams(self) -> QParams | None:
         if self.scales is None or self.scales.scale.size != 1 or self.type not in _QUANTIZED_TYPES:
             return None
-        scale, zero_point = float(self.scales.scale[0]), int(self.scales.zero_point[0])
+        scale = float(self.scales.scale[0])
+        zero_point = int(self.scales.zero_point[0])
         return QParams(type=_QUANTIZED_TYPES[self.type], scale=scale, zero_point=zero_point)
 
     def with_qparams(self, name: str, qparams: QParams | None) -> "Value":
-        """A new activation of the same shape. No grid means float."""
-        scales = (
-            Scales(np.array([qparams.scale], np.float32), np.array([qparams.zero_point], np.int64)) if qparams else None
-        )
+        """A new activation of the same shape, which is float without qparams."""
+        scales = None
+        if qparams:
+            scales = Scales(np.array([qparams.scale], np.float32), np.array([qparams.zero_point], np.int64))
         type = qparams.type.dtype.name.upper() if qparams else "FLOAT32"
         return Value(name=name, type=type, dims=self.dims, shape=self.shape, scales=scales)
 

@@ -19,7 +19,8 @@ MAX_INLINE_BYTES = (1 << 31) - (1 << 27)  # a flatbuffer's offsets have 31 bits,
 
 
 def write_program(program: Program, path: Path, *, max_inline_bytes: int = MAX_INLINE_BYTES) -> None:
-    buffers, codes = _Buffers(), dict[tuple[str, str, int], int]()
+    buffers = _Buffers()
+    codes: dict[tuple[str, str, int], int] = {}
     model = schema.ModelT()
     model.version, model.description = VERSION, program.description
     places = [{value: index for index, value in enumerate(body.values())} for body in program.bodies]
@@ -133,7 +134,8 @@ def _tensor(value: Value, at: Mapping[Value, int], buffers: _Buffers) -> Any:
     if value.parts:
         details = _table("", value.native.quantization.details, **{key: at[part] for key, part in value.parts.items()})
         quantization = _table("", value.native.quantization, details=details)
-    elif scales := value.scales:
+    elif value.scales:
+        scales = value.scales
         quantization = _table(
             "QuantizationParameters", scale=scales.scale, zeroPoint=scales.zero_point, quantizedDimension=scales.axis
         )

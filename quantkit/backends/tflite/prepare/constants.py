@@ -22,19 +22,23 @@ _FOLDED = frozenset(
 def fold(program: Program) -> None:
     """The runtime itself computes the values, so each operator means what it means there."""
     for body in (program.bodies[index] for index in program.reached()):
-        folded, known, ports = dict[Node, None](), set[Value](), set(body.outputs)
+        folded: dict[Node, None] = {}  # an ordered set
+        known: set[Value] = set()
+        ports = set(body.outputs)
         for node in body.nodes:
             constant = all(v in known or (v.data is not None and not v.is_variable) for v in node.operands)
             if constant and _is_worth_folding(node) and ports.isdisjoint(node.outputs):
                 folded[node] = None
                 known.update(node.outputs)
         body.nodes = [node for node in body.nodes if node not in folded]
-        if results := [value for value in body.values() if value in known]:
+        results = [value for value in body.values() if value in known]
+        if results:
             _compute(list(folded), results)
 
 
 def _is_worth_folding(node: Node) -> bool:
-    read, written = (sum(math.prod(value.dims) for value in side) for side in (node.operands, node.outputs))
+    read = sum(math.prod(value.dims) for value in node.operands)
+    written = sum(math.prod(value.dims) for value in node.outputs)
     plain = all(value.type in DTYPES and None not in (value.shape or ()) for value in node.outputs)
     return node.op in _FOLDED and plain and written <= read
 
@@ -61,9 +65,10 @@ def sink_into_bodies(program: Program, unique: Namer) -> None:
     calls = Counter(callee for node in program.nodes() for callee in node.callees)
     for index in program.reached():
         outer = program.bodies[index]
-        ports, results = set(outer.outputs), dict[Value, Value]()
+        ports = set(outer.outputs)
+        results: dict[Value, Value] = {}
         for node in outer.nodes:
-            node.inputs = [value and results.get(value, value) for value in node.inputs]
+            node.inputs = [results.get(value, value) if value else None for value in node.inputs]
             if any(calls[callee] > 1 for callee in node.callees):
                 continue
             bodies = [program.bodies[callee] for callee in node.callees]
@@ -75,7 +80,8 @@ def sink_into_bodies(program: Program, unique: Namer) -> None:
 
 def _sink_into_loop(loop: Node, bodies: list[Body], ports: set[Value], unique: Namer) -> dict[Value, Value]:
     """Returns the constant that stands for each result that is gone."""
-    (_, body), results = bodies, {}
+    _, body = bodies
+    results = {}
     for place, start in reversed(list(enumerate(loop.operands))):
         unchanged = body.inputs[place] is body.outputs[place] and len(loop.inputs) > 1
         if unchanged and start.floats is not None and loop.outputs[place] not in ports:
@@ -95,4 +101,6 @@ def _sink_into_branches(choice: Node, branches: list[Body], unique: Namer) -> No
 def _make_constant(bodies: list[Body], place: int, constant: Value, unique: Namer) -> None:
     """Each body's input changes in place, so that its readers need no rewiring."""
     for body in bodies:
-        vars(body.inputs.pop(place)).update(vars(replace(constant, name=unique(constant.name))))
+        argument = body.inputs.pop(place)
+        renamed = replace(constant, name=unique(constant.name))
+        vars(argument).update(vars(renamed))

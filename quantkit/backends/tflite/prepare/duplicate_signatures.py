@@ -39,11 +39,12 @@ def duplicate_groups(program: Program) -> list[list[Entry]]:
 
 
 def merge_duplicate_signatures(program: Program) -> None:
-    """Twins come to share the first of their bodies. The others stay as empty ones, since bodies keep their places."""
+    """Duplicates come to share the first of their bodies. The others stay, empty, since bodies keep their places."""
     before = set(program.reached())
-    shared = {
-        entry.name: min(duplicate.body for duplicate in group) for group in duplicate_groups(program) for entry in group
-    }
+    shared: dict[str, int] = {}
+    for group in duplicate_groups(program):
+        first_body = min(entry.body for entry in group)
+        shared |= {entry.name: first_body for entry in group}
     program.entries = [replace(entry, body=shared[entry.name]) for entry in program.entries]
     for index in before - set(program.reached()):
         program.bodies[index] = Body(inputs=[], outputs=[], nodes=[])
@@ -54,7 +55,9 @@ def _listed(field: object) -> object:
 
 
 def _fields(table: object) -> object:
-    return table and {name: _listed(field) for name, field in vars(table).items()}
+    if table is None:
+        return None
+    return {name: _listed(field) for name, field in vars(table).items()}
 
 
 def _tensor(value: Value) -> object:

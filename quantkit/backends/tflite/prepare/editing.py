@@ -17,7 +17,8 @@ _SIDE_EFFECTS = frozenset({"CUSTOM", "IF", "WHILE"})
 
 class Editor:
     def __init__(self, body: Body, unique: Namer) -> None:
-        self._body, self.unique = body, unique
+        self._body = body
+        self.unique = unique
         self._uses = body.uses()
         self._producers: dict[Value, Node] = {}
 
@@ -35,9 +36,10 @@ class Editor:
         return node if node and node.op in ops else None
 
     def private_producer(self, value: Value | None, *ops: str) -> Node | None:
-        """The producer of a float tensor that one operand alone reads, and that training did not put on a grid."""
-        private = value and value.is_float and self._uses[value] == 1 and not value.qat_qparams
-        return self.producer(value, *ops) if private else None
+        """The producer of a float tensor that one operand alone reads, and that has no QAT qparams."""
+        if value and value.is_float and self._uses[value] == 1 and not value.qat_qparams:
+            return self.producer(value, *ops)
+        return None
 
     def take_over(self, producer: Node, node: Node) -> list[Node]:
         """Lets the producer write what `node` wrote, which then goes."""
@@ -68,7 +70,8 @@ def constant_operand(node: Node) -> tuple[Value, Array] | None:
 
 
 def drop_dead_nodes(body: Body, *, keep_effects: bool = True) -> None:
-    needed, kept = set(body.outputs), []
+    needed = set(body.outputs)
+    kept = []
     for node in reversed(body.nodes):
         has_effect = not node.outputs or (keep_effects and (node.op in _SIDE_EFFECTS or "STABLEHLO" in node.op))
         if has_effect or not needed.isdisjoint(node.outputs):

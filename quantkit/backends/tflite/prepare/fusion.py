@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from quantkit.backends.tflite.lift.windows import same_pads
 from quantkit.backends.tflite.native.program import Node, Scales
 from quantkit.backends.tflite.native.schema import schema
 from quantkit.backends.tflite.ops import CLAMPS, ROWS
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, constant_operand
+from quantkit.model.graph import same_pads
 
 _LINEAR = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _CLAMPING = (*_LINEAR, "ADD", "SUB", "MUL", "AVERAGE_POOL_2D", "MAX_POOL_2D")
@@ -20,12 +20,15 @@ def _set_activation(node: Node, name: str) -> None:
 
 
 def fold_affine(node: Node, editor: Editor) -> list[Node] | None:
-    """A constant factor or offset for each channel goes into the weights and the bias before it."""
+    """A constant gain or offset for each channel goes into the weights and the bias before it."""
     found = constant_operand(node)
-    producer = found and editor.private_producer(found[0], *_LINEAR)
-    if not found or not producer or not producer.options or producer.activation != "NONE":
+    if not found:
         return None
-    (source, numbers), layout = found, ROWS[producer.op].layout
+    source, numbers = found
+    producer = editor.private_producer(source, *_LINEAR)
+    if not producer or not producer.options or producer.activation != "NONE":
+        return None
+    layout = ROWS[producer.op].layout
     assert layout and layout.bias
     weights, bias = producer.input(layout.weights[0]), producer.input(layout.bias)
     if not weights or weights.floats is None or (bias and bias.floats is None) or not np.isfinite(numbers).all():
@@ -36,22 +39,22 @@ def fold_affine(node: Node, editor: Editor) -> list[Node] | None:
         return None
     numbers = np.broadcast_to(numbers.reshape(-1), channels)
     sign = np.float32(-1 if node.op == "SUB" else 1)
-    factors, offsets = np.ones(channels, np.float32), sign * numbers
+    gains, offsets = np.ones(channels, np.float32), sign * numbers
     if node.op == "MUL":
-        factors, offsets = numbers, 0 * numbers
+        gains, offsets = numbers, 0 * numbers
     elif node.inputs[1] is source:
-        factors, offsets = sign * factors, numbers
-    if (factors != 1).any():
-        if not factors.all() and weights.qat_scales:
+        gains, offsets = sign * gains, numbers
+    if (gains != 1).any():
+        qat_scales = weights.qat_scales
+        if qat_scales and not gains.all():
             return None
-        scaled = editor.constant(
-            weights, np.moveaxis(np.moveaxis(weights.floats, layout.axis, -1) * factors, -1, layout.axis)
-        )
-        if (qat_qparams := weights.qat_scales) and (qat_qparams.scale.size == 1 or qat_qparams.axis == layout.axis):
-            scaled.qat_scales = Scales.symmetric(qat_qparams.scale * np.abs(factors), layout.axis)
+        channels_last = np.moveaxis(weights.floats, layout.axis, -1)
+        scaled = editor.constant(weights, np.moveaxis(channels_last * gains, -1, layout.axis))
+        if qat_scales and (qat_scales.scale.size == 1 or qat_scales.axis == layout.axis):
+            scaled.qat_scales = Scales.symmetric(qat_scales.scale * np.abs(gains), layout.axis)
         producer.inputs[layout.weights[0]] = scaled
     old = bias.floats.ravel() if bias and bias.floats is not None else 0
-    producer.set_input(layout.bias, editor.constant(source, np.asarray(old * factors + offsets, np.float32)))
+    producer.set_input(layout.bias, editor.constant(source, np.asarray(old * gains + offsets, np.float32)))
     if producer.op == "TRANSPOSE_CONV":
         producer.version = max(producer.version, 3)
     _set_activation(producer, node.activation)
@@ -60,21 +63,28 @@ def fold_affine(node: Node, editor: Editor) -> list[Node] | None:
 
 def fuse_clamp(node: Node, editor: Editor) -> list[Node] | None:
     """A RELU of any kind, or a MINIMUM that caps one, becomes the activation of the kernel before it."""
-    source, (low, high) = node.operands[0], CLAMPS.get(node.op, CLAMPS["NONE"])
+    source = node.operands[0]
+    low, high = CLAMPS.get(node.op, CLAMPS["NONE"])
     if node.op == "MINIMUM":
         found = constant_operand(node)
-        if not found or found[1].size != 1 or found[1].ndim > len(found[0].dims):
+        if not found:
             return None
-        source, high = found[0], float(found[1].item())
+        source, cap = found
+        if cap.size != 1 or cap.ndim > len(source.dims):
+            return None
+        high = float(cap.item())
     producer = editor.private_producer(source, *_CLAMPING, "RELU")
     if not producer or not (producer.options or producer.op == "RELU"):
         return None
     before = CLAMPS.get("RELU" if producer.op == "RELU" else producer.activation)
-    joined = before and _ACTIVATION_OF.get((max(low, before[0]), min(high, before[1])))
+    if not before:
+        return None
+    joined = _ACTIVATION_OF.get((max(low, before[0]), min(high, before[1])))
     if not joined:
         return None
     if producer.op == "RELU":
-        producer.op, producer.native = joined, None
+        producer.op = joined
+        producer.native = None
     else:
         _set_activation(producer, joined)
     return editor.take_over(producer, node)
@@ -82,10 +92,13 @@ def fuse_clamp(node: Node, editor: Editor) -> list[Node] | None:
 
 def fold_pad(node: Node, editor: Editor) -> list[Node] | None:
     """A PAD that adds just what SAME padding would becomes the convolution's own."""
-    pad, weights, window = editor.producer(node.inputs[0], "PAD"), node.operands[1], node.options
+    pad = editor.producer(node.inputs[0], "PAD")
+    weights = node.operands[1]
+    window = node.options
     if not pad or window.padding != schema.Padding.VALID or len(weights.dims) != 4:
         return None
-    (source, amounts), padded = pad.operands, pad.outputs[0]
+    source, amounts = pad.operands
+    padded = pad.outputs[0]
     if (
         amounts.data is None
         or not source.is_float

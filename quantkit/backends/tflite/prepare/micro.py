@@ -20,7 +20,8 @@ OPERATORS = frozenset(
 def check_for_micro(program: Program) -> None:
     if {entry.body for entry in program.entries} != {0}:
         raise ModelError("TFLite Micro runs one signature, and the model has several. Export each one by itself.")
-    if missing := sorted({node.custom or node.op for node in program.nodes()} - OPERATORS):
+    missing = sorted({node.custom or node.op for node in program.nodes()} - OPERATORS)
+    if missing:
         raise ModelError(
             f"TFLite Micro has no kernel for {', '.join(missing)}. Replace that in the model, or use the target litert."
         )

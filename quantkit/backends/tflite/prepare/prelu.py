@@ -1,4 +1,4 @@
-"""Finds a PRELU in any spelling, such as max(x, a * x) or relu(x) + a * (x - abs(x)) / 2.
+"""PReLU fusion: finds a PRELU in any spelling, such as max(x, a * x) or relu(x) + a * (x - abs(x)) / 2.
 
 Such steps keep a function of x linear on each side of zero, so it is known by its two slopes.
 """
@@ -30,10 +30,12 @@ def _slopes(node: Node, editor: Editor, depth: int) -> _Slopes | None:
             return _Slopes(source, np.abs(above), -np.abs(below))
         return _Slopes(source, np.maximum(above, 0), np.minimum(below, 0))
     if node.op == "MUL":
-        if not (found := constant_operand(node)):
+        found = constant_operand(node)
+        if not found:
             return None
-        source, above, below = _of_value(found[0], editor, depth)
-        return _Slopes(source, above * found[1], below * found[1])
+        activation, gain = found
+        source, above, below = _of_value(activation, editor, depth)
+        return _Slopes(source, above * gain, below * gain)
     left, right = (_of_value(value, editor, depth) for value in node.operands)
     for_above, for_below = _JOINS[node.op]
     if left.source is not right.source:
@@ -43,7 +45,8 @@ def _slopes(node: Node, editor: Editor, depth: int) -> _Slopes | None:
 
 def _of_value(value: Value, editor: Editor, depth: int) -> _Slopes:
     producer = editor.private_producer(value, "RELU", "ABS", "MUL", *_JOINS)
-    return (producer and _slopes(producer, editor, depth - 1)) or _Slopes(value, np.ones(()), np.ones(()))
+    slopes = _slopes(producer, editor, depth - 1) if producer else None
+    return slopes or _Slopes(value, np.ones(()), np.ones(()))
 
 
 def fuse_prelu(node: Node, editor: Editor) -> list[Node] | None:

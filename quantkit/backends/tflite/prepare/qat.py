@@ -1,4 +1,4 @@
-"""Keeps the grids that training, or an earlier quantizer, left in the model."""
+"""Keeps the qparams that quantization-aware training (QAT), or an earlier quantizer, left in the model."""
 
 import math
 
@@ -17,19 +17,20 @@ _WEIGHT_POSITIONS = {op: row.layout.weights for op, row in ROWS.items() if row.l
 
 def refuse_if_quantized(program: Program) -> None:
     """Integer weights are the sign, unless float kernels read them between pairs that training left."""
-    as_integers = as_floats = pairs = 0
+    has_integers = has_floats = has_pairs = False
     for body in program.bodies:
         producers = body.producers()
         for node in body.nodes:
             first = producers.get(node.operands[0]) if node.operands else None
-            pairs += node.op == "FAKE_QUANT" or bool(node.op == "DEQUANTIZE" and first and first.op == "QUANTIZE")
+            if node.op == "FAKE_QUANT" or (node.op == "DEQUANTIZE" and first and first.op == "QUANTIZE"):
+                has_pairs = True
             for value in filter(None, map(node.input, _WEIGHT_POSITIONS.get(node.op, ()))):
                 while value in producers and producers[value].op in ("DENSIFY", "DEQUANTIZE", "FAKE_QUANT", "QUANTIZE"):
                     value = producers[value].operands[0]
                 if value.data is not None and (node.op != "GATHER" or math.prod(value.dims[1:]) > 1):
-                    as_integers += bool(value.scales or value.parts)
-                    as_floats += "FLOAT" in value.type
-    if as_integers and not as_floats and not pairs:
+                    has_integers |= bool(value.scales or value.parts)
+                    has_floats |= "FLOAT" in value.type
+    if has_integers and not has_floats and not has_pairs:
         raise ModelError("The model is already quantized: all its weights are integers. Pass the float model.")
 
 
@@ -38,9 +39,8 @@ def fake_quant_to_pair(node: Node, editor: Editor) -> list[Node] | None:
     source, limits = node.operands[0], node.options
     if limits.numBits != 8 or limits.narrowRange or not limits.min <= 0 <= limits.max or limits.min == limits.max:
         return None
-    codes = source.with_qparams(
-        editor.unique(f"{source.name};int8"), QParams.spanning(limits.min, limits.max, IntType.I8)
-    )
+    qparams = QParams.spanning(limits.min, limits.max, IntType.I8)
+    codes = source.with_qparams(editor.unique(f"{source.name};int8"), qparams)
     return [
         Node(op="QUANTIZE", inputs=[source], outputs=[codes]),
         Node(op="DEQUANTIZE", inputs=[codes], outputs=node.outputs, version=2),
@@ -51,17 +51,25 @@ RULES: dict[str, list[Rule]] = {"FAKE_QUANT": [fake_quant_to_pair]}
 
 
 def absorb_pairs(body: Body) -> None:
-    """QUANTIZE then DEQUANTIZE becomes one pinned tensor. At other borders, the float side is pinned."""
-    producers, uses, ports = body.producers(), body.uses(), {*body.inputs, *body.outputs}
+    """QUANTIZE then DEQUANTIZE becomes one tensor with QAT qparams. At other borders, the float side gets them."""
+    producers = body.producers()
+    uses = body.uses()
+    ports = {*body.inputs, *body.outputs}
     merged: dict[Value, Value] = {}
     gone: set[Node] = set()
     for node in body.nodes:
-        node.inputs = [value and merged.get(value, value) for value in node.inputs]
-        if node.op == "QUANTIZE" and uses[source := node.operands[0]] == 1 and source.is_float:
-            source.qat_qparams = source.qat_qparams or _signed(node.outputs[0].qparams)
-        if node.op != "DEQUANTIZE" or not (qparams := _signed(node.operands[0].qparams)):
+        node.inputs = [merged.get(value, value) if value else None for value in node.inputs]
+        if node.op == "QUANTIZE":
+            source = node.operands[0]
+            if uses[source] == 1 and source.is_float and not source.qat_qparams:
+                source.qat_qparams = _signed(node.outputs[0].qparams)
+        if node.op != "DEQUANTIZE":
             continue
-        codes, result, quantize = node.operands[0], node.outputs[0], producers.get(node.operands[0])
+        codes, result = node.operands[0], node.outputs[0]
+        qparams = _signed(codes.qparams)
+        if not qparams:
+            continue
+        quantize = producers.get(codes)
         result.qat_qparams = qparams
         if not quantize or quantize.op != "QUANTIZE" or uses[codes] > 1:
             continue
@@ -69,7 +77,8 @@ def absorb_pairs(body: Body) -> None:
         if source.qat_qparams != qparams or uses[source] > 1:
             continue
         if result not in ports:
-            merged[result], uses[source] = source, uses[result]
+            merged[result] = source
+            uses[source] = uses[result]
             gone |= {quantize, node}
         elif source in producers and source not in ports:
             writer = producers[source]

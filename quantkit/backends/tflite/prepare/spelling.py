@@ -22,26 +22,34 @@ def neg_to_mul(node: Node, editor: Editor) -> list[Node] | None:
 
 def div_to_mul(node: Node, editor: Editor) -> list[Node] | None:
     """Division by a constant is multiplication by its reciprocal."""
-    source, divisor = node.operands
-    if divisor.floats is None or (np.abs(divisor.floats) < np.finfo(np.float32).tiny).any():
+    source, denominator = node.operands
+    if denominator.floats is None or (np.abs(denominator.floats) < np.finfo(np.float32).tiny).any():
         return None
-    reciprocal = editor.constant(divisor, np.asarray(1 / divisor.floats, np.float32))
+    reciprocal = editor.constant(denominator, np.asarray(1 / denominator.floats, np.float32))
     return [binary("MUL", source, reciprocal, node.outputs[0], getattr(node.options, "fusedActivationFunction", 0))]
 
 
 def add_n_to_adds(node: Node, editor: Editor) -> list[Node] | None:
-    (total, *terms), result = node.operands, node.outputs[0]
+    total, *terms = node.operands
+    result = node.outputs[0]
     if not result.is_float or not terms:
         return None
-    sums = [*(result.with_qparams(editor.unique(f"{result.name}/partial"), None) for _ in terms[1:]), result]
-    return [binary("ADD", *parts) for parts in zip([total, *sums], terms, sums, strict=False)]
+    adds = []
+    for term in terms[:-1]:
+        partial = result.with_qparams(editor.unique(f"{result.name}/partial"), None)
+        adds.append(binary("ADD", total, term, partial))
+        total = partial
+    return [*adds, binary("ADD", total, terms[-1], result)]
 
 
 def maximum_to_relu(node: Node, editor: Editor) -> list[Node] | None:
     found = constant_operand(node)
-    if not found or found[1].any() or found[0].shape != node.outputs[0].shape:
+    if not found:
         return None
-    return [Node(op="RELU", inputs=[found[0]], outputs=node.outputs)]
+    source, floor = found
+    if floor.any() or source.shape != node.outputs[0].shape:
+        return None
+    return [Node(op="RELU", inputs=[source], outputs=node.outputs)]
 
 
 def lookup_to_gather(node: Node, editor: Editor) -> list[Node] | None:
@@ -53,17 +61,18 @@ def lookup_to_gather(node: Node, editor: Editor) -> list[Node] | None:
 def matmul_to_dense(node: Node, editor: Editor) -> list[Node] | None:
     """BATCH_MATMUL by one constant matrix is FULLY_CONNECTED, which has a scale for each channel, and a bias."""
     source, matrix = node.operands
-    transposed = getattr(node.options, "adjX", False), getattr(node.options, "adjY", False)
-    if matrix.floats is None or transposed[0] or math.prod(matrix.dims[:-2]) != 1 or source.data is not None:
+    source_transposed = getattr(node.options, "adjX", False)
+    matrix_transposed = getattr(node.options, "adjY", False)
+    if matrix.floats is None or source_transposed or math.prod(matrix.dims[:-2]) != 1 or source.data is not None:
         return None
     if not 2 <= len(matrix.dims) <= len(source.dims):
         return None
     rows = matrix.floats.reshape(matrix.dims[-2:])
-    weights = editor.constant(matrix, np.ascontiguousarray(rows if transposed[1] else rows.T))
-    if (qat_qparams := matrix.qat_scales) and (
-        qat_qparams.scale.size == 1 or qat_qparams.axis == len(matrix.dims) - 1 - transposed[1]
-    ):
-        weights.qat_scales = dataclasses.replace(qat_qparams, axis=0)
+    weights = editor.constant(matrix, np.ascontiguousarray(rows if matrix_transposed else rows.T))
+    output_axis = len(matrix.dims) - (2 if matrix_transposed else 1)
+    qat_scales = matrix.qat_scales
+    if qat_scales and (qat_scales.scale.size == 1 or qat_scales.axis == output_axis):
+        weights.qat_scales = dataclasses.replace(qat_scales, axis=0)
     table = options("FullyConnected", keepNumDims=True)
     return [Node(op="FULLY_CONNECTED", inputs=[source, weights, None], outputs=node.outputs, options=table, version=5)]
 
@@ -76,7 +85,8 @@ def flatten_before_dense(node: Node, editor: Editor) -> list[Node] | None:
     rows = source.with_qparams(editor.unique(f"{source.name}/rows"), None)
     rows.dims = (max(1, math.prod(source.dims) // max(1, weights.dims[-1])), weights.dims[-1])
     rows.shape = rows.dims if source.shape and None not in source.shape else (None, weights.dims[-1])
-    rows.qat_qparams, node.inputs[0] = source.qat_qparams, rows
+    rows.qat_qparams = source.qat_qparams
+    node.inputs[0] = rows
     return [editor.reshape(source, rows, (None, weights.dims[-1])), node]
 
 

@@ -22,7 +22,9 @@ def global_pool_to_mean(node: Node, editor: Editor) -> list[Node] | None:
 
 def reshape_to_constant(node: Node, editor: Editor) -> list[Node] | None:
     """A shape with at most one unknown size needs no computing: that size is -1."""
-    source, shape, size = node.operands[0], node.outputs[0].shape, math.prod(node.outputs[0].dims)
+    source = node.operands[0]
+    shape = node.outputs[0].shape
+    size = math.prod(node.outputs[0].dims)
     is_computed = node.op != "RESHAPE" or any(value.data is None for value in node.operands[1:])
     if not is_computed or not source.is_float or not shape or shape.count(None) > 1 or 0 in shape:
         return None

@@ -22,7 +22,8 @@ _TALLY = "quantkit/extremes/"  # holds the greatest value, the negated least, an
 
 def expose(program: Program, names: Collection[str]) -> Program:
     """A copy whose signatures' bodies also hand out the named tensors that they compute."""
-    exposed, wanted = program.copy(), set(names)
+    exposed = program.copy()
+    wanted = set(names)
     for body in (exposed.bodies[index] for index in {entry.body for entry in program.entries}):
         ports = set(body.outputs)
         body.outputs += [value for value in body.producers() if value.name in wanted and value not in ports]
@@ -45,8 +46,8 @@ def observe(program: Program, whole: Collection[str], extremes: Collection[str])
             reduced = [value for value in found if _label(value) not in in_full]
             seen = {}
             for value, array in zip((*full, *reduced), session.fetch_stored(sample, full, reduced), strict=True):
-                if name := tallies.get(_label(value)):
-                    seen[name] = _from_tally(array)
+                if _label(value) in tallies:
+                    seen[tallies[_label(value)]] = _from_tally(array)
                 else:
                     seen[_label(value)] = value.qparams.dequantize(array) if value.qparams else array
             return seen
@@ -62,12 +63,15 @@ def _label(value: Value) -> str:
 def _from_tally(tally: Array) -> Array:
     high, negated_low, flawed = tally
     ends = [-negated_low, high] if high > _LOWEST or negated_low > _LOWEST else []
-    return np.array(ends + [np.nan] * int(flawed > 0), np.float32)
+    if flawed > 0:
+        ends.append(np.nan)
+    return np.array(ends, np.float32)
 
 
 def _add_tallies(program: Program, names: Collection[str]) -> list[str]:
     """The names of the nested tensors, in the order of their tallies."""
-    entered, nested = {entry.body for entry in program.entries}, list[str]()
+    entered = {entry.body for entry in program.entries}
+    nested: list[str] = []
     for body in (program.bodies[index] for index in program.reached() if index not in entered):
         for value in (*body.inputs, *body.producers()):
             if value.name in names and value.is_float:
@@ -85,7 +89,8 @@ class _Steps:
     """Builds the nodes that work on one tally."""
 
     def __init__(self, index: int) -> None:
-        self._name, self._nodes = f"{_TALLY}{index}", list[Node]()
+        self._name = f"{_TALLY}{index}"
+        self._nodes: list[Node] = []
         table = options("VarHandle", container=b"", sharedName=self._name)
         self._handle = self._add("VAR_HANDLE", [], (), "RESOURCE", table)
 
@@ -99,8 +104,9 @@ class _Steps:
     def update(self, value: Value) -> list[Node]:
         flat = self._add("RESHAPE", [value, _constant([-1], "int32")], (None,))
         finite = self._add("LESS", [self._add("ABS", [flat], (None,)), _constant(np.inf)], (None,), "BOOL")
+        negated = self._add("NEG", [flat], (None,))
         figures = []
-        for usual, otherwise in ((flat, _LOWEST), (self._add("NEG", [flat], (None,)), _LOWEST), (_constant(0), 1)):
+        for usual, otherwise in ((flat, _LOWEST), (negated, _LOWEST), (_constant(0), 1)):
             picked = self._add("SELECT_V2", [finite, usual, _constant(otherwise)], (None,))
             figures.append(self._add("REDUCE_MAX", [picked, _constant([0], "int32")], (), table=options("Reducer")))
         new = self._add("PACK", figures, (3,), table=options("Pack", valuesCount=3))

@@ -17,7 +17,8 @@ from quantkit.model.signature import Sample
 
 class TfliteArtifact:
     def __init__(self, file: ModelFile, notes: Sequence[str] = ()) -> None:
-        self._file, self.notes = file, notes
+        self._file = file
+        self.notes = notes
         self.size = file.path.stat().st_size
 
     @property

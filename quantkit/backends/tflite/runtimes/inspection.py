@@ -8,7 +8,7 @@ from quantkit.backends.tflite.ops import ROWS
 from quantkit.model.backend import Execution
 from quantkit.model.graph import Graph, Kind, Mode, Unit
 
-_EPILOGUES = ("QUANTIZE", "DEQUANTIZE", "MUL", "RESHAPE")  # conversions, channel factors and a folded width
+_EPILOGUES = ("QUANTIZE", "DEQUANTIZE", "MUL", "RESHAPE")  # conversions, channel scales and a folded width
 
 
 def executions(
@@ -23,10 +23,14 @@ def executions(
     dequantized = {value for node in program.nodes() if node.op == "DEQUANTIZE" for value in node.operands}
     found = {}
     for unit in graph.units:
-        if unit.kind is Kind.STATE and (edge := carried.get(unit.name) or carried.get(next(iter(unit.outputs), ""))):
+        output = unit.outputs[0] if unit.outputs else unit.name
+        edge = carried.get(unit.name) or carried.get(output)
+        if unit.kind is Kind.STATE and edge:
             is_integer = any(value.qparams for value in edge.values)
             found[unit.name] = Execution(mode=Mode.STATIC if is_integer else Mode.FLOAT, kernel=unit.op)
-        elif node := _kernel(unit, values.get(next(iter(unit.outputs), unit.name)), producers):
+            continue
+        node = _kernel(unit, values.get(output), producers)
+        if node:
             kernel = (node.custom or node.op) + engines.get(node, "")
             found[unit.name] = Execution(mode=_mode(unit, node, producers, dequantized), kernel=kernel)
     return found
@@ -36,7 +40,8 @@ def _delegated(body: Body, partitions: Sequence[tuple[Collection[int], Collectio
     producers = {value.native.index: node for value, node in body.producers().items()}
     taken: set[Node] = set()
     for inputs, outputs in partitions:
-        border, pending = set(inputs), list(outputs)
+        border = set(inputs)
+        pending = list(outputs)
         while pending:
             index = pending.pop()
             if index not in border and index in producers and producers[index] not in taken:

@@ -63,7 +63,8 @@ def run(
 
 
 def _view(interpreter: Any, index: int, body: int) -> Array:
-    shape, type = interpreter.TensorSize(index, body), interpreter.TensorType(index, body)
+    shape = interpreter.TensorSize(index, body)
+    type = interpreter.TensorType(index, body)
     if not shape.all():
         return np.empty(shape, type)
     if not shape.size or not np.issubdtype(type, np.number):

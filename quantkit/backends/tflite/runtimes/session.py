@@ -14,6 +14,7 @@ from quantkit.backends.tflite.runtimes import litert
 from quantkit.backends.worker import Worker
 from quantkit.errors import RuntimeRefusal
 from quantkit.model.arithmetic import Array
+from quantkit.model.ports import PortQParams, dequantize_outputs, quantize_inputs
 from quantkit.model.signature import Sample
 
 MAX_SECONDS = 600  # for one call of a model
@@ -26,18 +27,18 @@ class Session:
     """The `Runner` of this backend. `taps` name outputs of the signatures' bodies."""
 
     def __init__(self, file: ModelFile, setup: litert.Setup, taps: Collection[str]) -> None:
-        self._program, self._setup = file.program, setup
+        self._program = file.program
+        self._setup = setup
         self._taps = set(taps)
 
     def run(self, sample: Sample) -> Mapping[str, Array]:
         entry = self._entry(sample)
         outputs = self._program.bodies[entry.body].outputs
-        ports = sorted(entry.outputs, key=entry.outputs.__getitem__)
-        return dict(zip(ports, self.fetch(sample, [outputs[entry.outputs[name]] for name in ports]), strict=True))
+        names = sorted(entry.outputs, key=entry.outputs.__getitem__)
+        return self._fetch(sample, {name: outputs[entry.outputs[name]] for name in names})
 
     def tap(self, sample: Sample) -> Mapping[str, Array]:
-        tapped = [value for value in self.exposed(sample) if value.name in self._taps]
-        return {value.name: values for value, values in zip(tapped, self.fetch(sample, tapped), strict=True)}
+        return self._fetch(sample, {value.name: value for value in self.exposed(sample) if value.name in self._taps})
 
     def time(self, sample: Sample) -> float:
         with _naming_custom_ops():
@@ -48,19 +49,20 @@ class Session:
         body = self._program.bodies[self._entry(sample).body]
         return list(dict.fromkeys(body.inputs + body.outputs))
 
-    def fetch(self, sample: Sample, values: Sequence[Value]) -> list[Array]:
-        stored = zip(values, self.fetch_stored(sample, values), strict=True)
-        return [value.qparams.dequantize(array) if value.qparams else array for value, array in stored]
-
     def fetch_stored(self, sample: Sample, whole: Sequence[Value], extremes: Sequence[Value] = ()) -> list[Array]:
-        places = ([value.native.index for value in values] for values in (whole, extremes))
+        body = self._entry(sample).body
+        feeds = self._feeds(sample)
         with _naming_custom_ops():
-            return _worker.call(litert.run, self._setup, self._entry(sample).body, self._feeds(sample), *places)
+            return _worker.call(litert.run, self._setup, body, feeds, _indices(whole), _indices(extremes))
 
     def partitions(self, sample: Sample | None) -> list[tuple[list[int], list[int]]]:
         feeds = self._feeds(sample) if sample and self._entry(sample).body == 0 else {}
         with _naming_custom_ops():
             return _worker.call(litert.partitions, self._setup, feeds)
+
+    def _fetch(self, sample: Sample, ports: Mapping[str, Value]) -> dict[str, Array]:
+        stored = self.fetch_stored(sample, list(ports.values()))
+        return dequantize_outputs(dict(zip(ports, stored, strict=True)), _qparams_of(ports))
 
     def _entry(self, sample: Sample) -> Entry:
         entries = self._program.entries
@@ -75,15 +77,23 @@ class Session:
         names = sorted(entry.inputs, key=entry.inputs.__getitem__)
         if len(names) != len(sample.feeds):
             raise RuntimeRefusal(f"The TFLite model takes {names}, not {list(sample.feeds)}. Is it the right file?")
-        # Another tool may have renamed the inputs.
-        fed = [sample.feeds[name] for name in names] if set(names) == set(sample.feeds) else sample.feeds.values()
-        ports = (inputs[entry.inputs[name]] for name in names)
-        return {port.native.index: _as_input(port, values) for port, values in zip(ports, fed, strict=True)}
+        feeds = sample.feeds
+        if set(names) != set(feeds):  # another tool has renamed the inputs
+            feeds = dict(zip(names, feeds.values(), strict=True))
+        ports = {name: inputs[entry.inputs[name]] for name in names}
+        feeds = quantize_inputs(feeds, _qparams_of(ports))
+        return {port.native.index: _text_as_bytes(feeds[name]) for name, port in ports.items()}
 
 
-def _as_input(port: Value, values: Array) -> Array:
-    if port.qparams and values.dtype.kind == "f":
-        return port.qparams.quantize(values)
+def _indices(values: Sequence[Value]) -> list[int]:
+    return [value.native.index for value in values]
+
+
+def _qparams_of(ports: Mapping[str, Value]) -> PortQParams:
+    return {name: port.qparams for name, port in ports.items() if port.qparams}
+
+
+def _text_as_bytes(values: Array) -> Array:
     return np.char.encode(values.astype(str)) if values.dtype.kind in "UT" else values
 
 
@@ -114,7 +124,8 @@ def _naming_custom_ops() -> Iterator[None]:
     try:
         yield
     except RuntimeRefusal as refusal:
-        if found := re.search(r"unresolved custom op: (\S+?)\.|\((Flex\w+)\)", str(refusal)):
+        found = re.search(r"unresolved custom op: (\S+?)\.|\((Flex\w+)\)", str(refusal))
+        if found:
             raise RuntimeRefusal(
                 f"Stock LiteRT lacks the custom operator {found[1] or found[2]}, so the model cannot be run. Export it "
                 "with builtin operators, or cut it before that one: quantkit.load(path, outputs=), or --outputs."

@@ -1,0 +1,30 @@
+"""Puts quantized weights back from the engine's [groups, out, k] into an operator's layout."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantkit.backends.tflite.lift.weights import stored_weights
+from quantkit.backends.tflite.native.program import Node, Scales, Value
+from quantkit.backends.tflite.ops import Row
+from quantkit.model.graph import Kind
+from quantkit.model.plan import UnitPlan
+
+
+def as_stored(node: Node, row: Row, plan: UnitPlan, name: str) -> Iterator[tuple[int, Value]]:
+    """The int8 constants for the node's weight inputs, by position."""
+    layout, weights = row.layout, plan.weights
+    assert layout and weights
+    for group, (position, old) in enumerate(stored_weights(node, layout).items()):
+        if row.kind is Kind.RECURRENT:
+            codes = weights.codes[group, 0, : math.prod(old.dims)].reshape(old.dims)
+            scales = Scales.symmetric(weights.scale[group, 0])
+        else:
+            channels_first = (old.dims[layout.axis], *np.delete(old.dims, layout.axis))
+            if plan.relayout:
+                channels_first = (weights.codes.shape[1], *plan.relayout.window.size, -1)
+            codes = np.moveaxis(weights.codes.reshape(channels_first), 0, layout.axis)
+            scale = weights.scale.ravel()
+            scales = Scales.symmetric(scale if weights.per_channel else scale[:1], layout.axis)
+        yield position, Value.constant(f"{name};w{group or ''}", codes, scales)
