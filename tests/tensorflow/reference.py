@@ -6,7 +6,7 @@ from quantkit.model.graph import Kind
 
 
 def reference_codes(unit, plan, values, output_shape):
-    """The unit's result in steps of its output grid, counted from the zero point."""
+    """The unit's result in steps of its output scale, counted from the zero point."""
     source, target, weights = plan.inputs[0], plan.outputs[0], plan.weights
     x = source.quantize(values).astype(np.int64) - source.zero_point
     w = weights.codes.astype(np.int64) - weights.zero_point

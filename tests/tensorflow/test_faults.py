@@ -63,7 +63,7 @@ def test_a_tied_table_is_stored_once(target):
 
 
 @pytest.mark.parametrize("target", ["xla", "onednn"])
-def test_a_relu_is_not_lost_on_a_symmetric_grid(target):
+def test_a_relu_is_not_lost_with_symmetric_qparams(target):
     def net(x):
         y = x @ normal(4, 4)
         return [y, tf.nn.relu(y) @ np.eye(4, dtype="f"), tf.nn.relu6(x @ normal(4, 5) * 9) @ np.eye(5, dtype="f")]
@@ -193,8 +193,8 @@ def test_ranges_from_training_are_kept(target):
 
     result = quantized(traced(net, (None, 4)), [UNIFORM], target, "default")
     (plan,) = (plan for plan in result.plan.units.values() if plan.weights)
-    all_qparams = [qparams.as_type(IntType.U8) for qparams in (*plan.inputs, *plan.outputs)]
-    assert [(round(qparams.scale, 6), qparams.zero_point) for qparams in all_qparams] == [(0.01, 100), (0.01, 51)]
+    unsigned = [qparams.as_type(IntType.U8) for qparams in (*plan.inputs, *plan.outputs)]
+    assert [(round(qparams.scale, 6), qparams.zero_point) for qparams in unsigned] == [(0.01, 100), (0.01, 51)]
     np.testing.assert_allclose(plan.weights.scale.ravel(), limits / 127, rtol=1e-5)
     np.testing.assert_allclose(result.outputs()[0], net(UNIFORM), atol=0.0101)
 

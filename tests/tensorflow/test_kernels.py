@@ -13,7 +13,7 @@ from tests.tensorflow.reference import reference_codes
 
 
 def weights(*shape):
-    return normal(*shape) + np.float32(0.4)  # off centre, so that asymmetric grids have a zero point
+    return normal(*shape) + np.float32(0.4)  # off centre, so that asymmetric qparams have a zero point
 
 
 def transposed(x, size, stride, padding, extent):

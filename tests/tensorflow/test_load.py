@@ -119,7 +119,7 @@ def test_files_with_code_are_refused_and_hashed_without_tensorflow(tmp_path):
     script = """
 import sys
 from quantkit.backends.formats import identify
-from quantkit.backends.tensorflow.load import load_signatures, model_digest
+from quantkit.backends.tensorflow.load.source import load_signatures, model_digest
 for path in sys.argv[1:]:
     try:
         model_digest(identify(path)), load_signatures(identify(path))

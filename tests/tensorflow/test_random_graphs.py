@@ -74,7 +74,8 @@ def shape_of(x, y):
 
 
 def contents(artifact):
-    if not (folder := getattr(artifact, "folder", None)):
+    folder = getattr(artifact, "folder", None)
+    if not folder:
         return artifact.native()
     return {file.name: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 

@@ -67,27 +67,28 @@ def _as_saved_model(source: ModelSource, process: Process) -> tuple[SavedModel, 
     folder = saved_model_folder(source.model) if isinstance(source.model, Path) else None
     if folder and not (source.inputs or source.outputs):
         return SavedModel(folder=folder, process=process), ()
-    loaded, scratch = load_signatures(source), TemporaryDirectory(prefix="quantkit-")
-    return SavedModel(
-        folder=loaded.as_saved_model(Path(scratch.name)), process=process, scratch=scratch
-    ), loaded.signatures
+    loaded = load_signatures(source)
+    scratch = TemporaryDirectory(prefix="quantkit-")
+    folder = loaded.as_saved_model(Path(scratch.name))
+    return SavedModel(folder=folder, process=process, scratch=scratch), loaded.signatures
 
 
 class TensorFlowBackend:
     def __init__(self, source: ModelSource, target: Target) -> None:
         if _is_module(source):
             raise ModelError(f"{source.model} is StableHLO, which quantkit only writes. Pass the TensorFlow model.")
-        self._source, self._target, self._kernels = source, target, _KERNELS[target.name]
+        self._source = source
+        self._target = target
+        self._kernels = _KERNELS[target.name]
         self._process = Process(onednn=self._kernels is OneDnnKernels, libraries=source.custom_ops)
         self.original, ordered = _as_saved_model(source, self._process)
         self._meta = read_meta_graph(self.original.folder)
         if is_ours(self._meta):
             raise ModelError("The model is already quantized. Pass the float model.")
         program = read_program(self.original.folder, self._meta)
-        kernels = [node for node in program.flow.nodes.values() if is_integer_kernel(node.op, node.attrs)]
-        if kernels and not any(
-            node.op in ops.WEIGHTED and node["T"] == tf.float32 for node in program.flow.nodes.values()
-        ):
+        nodes = program.flow.nodes.values()
+        kernels = [node for node in nodes if is_integer_kernel(node.op, node.attrs)]
+        if kernels and not any(node.op in ops.WEIGHTED and node["T"] == tf.float32 for node in nodes):
             raise ModelError(f"The model is already quantized ({kernels[0].op}). Pass the float model.")
         drop_plumbing(program.flow)
         entries = dict(program.entries)
@@ -122,7 +123,7 @@ class TensorFlowBackend:
     def emit(self, plan: Plan) -> Artifact:
         if self._target.suffix == ".mlir":
             return self._module(plan)
-        return self._saved_model(plan, [], False)
+        return self._saved_model(plan, taps=[], plain=False)
 
     @cached_property
     def _lifted(self) -> Lifted:
@@ -153,6 +154,7 @@ class TensorFlowBackend:
 
 
 def _port(name: str, node: str, info: Any) -> Port:
-    shape, dtype = tf.TensorShape(info.tensor_shape), tf.as_dtype(info.dtype)
+    shape = tf.TensorShape(info.tensor_shape)
+    dtype = tf.as_dtype(info.dtype)
     sizes = None if shape.rank is None else tuple(shape.as_list())
     return Port(name=name, dtype=np.dtype(dtype.as_numpy_dtype), shape=sizes, aliases=(f"{name}:0", node))

@@ -1,6 +1,7 @@
 """TensorFlow's operators as table rows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -82,9 +83,8 @@ def weights_of(flow: Flow, node: Node) -> Array | None:
         return None
     if row.kind is Kind.EMBEDDING:
         axis = flow.value(node.inputs[2])
-        return (
-            weights if weights.ndim == 2 and axis is not None and axis in (0, -2) and not node["batch_dims"] else None
-        )
+        along_rows = axis is not None and axis in (0, -2) and not node["batch_dims"]
+        return weights if weights.ndim == 2 and along_rows else None
     if row.transposes:
         return weights if weights.ndim == 2 and not node[row.transposes[0]] else None
     return weights if node["data_format"].endswith("C") else None
@@ -124,7 +124,15 @@ def clamp_of(flow: Flow, node: Node) -> tuple[float, float] | None:
     limits = [float(value) for value in values if value is not None and value.shape == () and not np.isnan(value)]
     if len(limits) < len(values):
         return None
-    return UNCLAMPED[0] if node.op == "Minimum" else limits[0], UNCLAMPED[1] if node.op == "Maximum" else limits[-1]
+    low = UNCLAMPED[0] if node.op == "Minimum" else limits[0]
+    high = UNCLAMPED[1] if node.op == "Maximum" else limits[-1]
+    return low, high
+
+
+def constant_inputs(flow: Flow, tensors: Sequence[str]) -> list[Array] | None:
+    """The tensors' values, or None if any is computed at run time."""
+    values = [value for value in map(flow.value, tensors) if value is not None]
+    return values if len(values) == len(tensors) else None
 
 
 def guarded_nodes(flow: Flow) -> set[str]:
@@ -144,9 +152,18 @@ def nested_nodes(flow: Flow) -> set[str]:
     return {name for name, depth in depths.items() if depth}
 
 
+def fake_quant_range(node: Node, limits: Sequence[Array]) -> tuple[Array, Array]:
+    """`limits` are the values of its inputs after the first. The form without such inputs has attributes instead."""
+    if limits:
+        low, high = limits
+        return low, high
+    return np.array(node["min"]), np.array(node["max"])
+
+
 def nudged_qparams(low: Array, high: Array, bits: int, narrow: bool) -> tuple[Array, Array]:
     """The scale and the unsigned zero point by which the FakeQuant operators round."""
-    first, last = int(narrow), 2**bits - 1
+    first = int(narrow)
+    last = 2**bits - 1
     scale = (np.asarray(high, np.float32) - np.asarray(low, np.float32)) / np.float32(last - first)
     with np.errstate(all="ignore"):
         return scale, np.floor(np.clip(first - low / scale, first, last) + 0.5)

@@ -11,7 +11,7 @@ import numpy as np
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.native.flow import Builder, Node, Operand, ints, tf
 from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
-from quantkit.model.graph import Shape, Unit, Window
+from quantkit.model.graph import Shape, Unit, Window, same_pads
 from quantkit.model.plan import UnitPlan
 
 Pads = list[tuple[int, int]]
@@ -23,7 +23,7 @@ class Product:
 
     unit: Unit
     plan: UnitPlan
-    codes: str  # the input, on `plan.inputs[0]`
+    codes: str  # the input, quantized with `plan.inputs[0]`
     input_shape: Shape | None
     output_shape: Shape | None
     output: QParams | None  # None for float
@@ -74,19 +74,21 @@ def known_pads(window: Window, shape: Shape | None) -> Pads | None:
     """None if they depend on an image size that is open."""
     if window.pads is not None:
         return list(window.pads)
-    pads, extents = [], shape[1:-1] if shape else (None,) * len(window.size)
+    pads = []
+    extents = shape[1:-1] if shape else (None,) * len(window.size)
     for extent, size, stride, dilation in zip(extents, window.size, window.strides, window.dilations, strict=True):
         if extent is None and stride > 1 and size > 1:
             return None
-        total = max((size - 1) * dilation - ((extent or 1) - 1) % stride, 0)
-        pads.append((total // 2, total - total // 2))
+        pads.append(same_pads(extent or 1, size, stride, dilation))
     return pads
 
 
 def padded(build: Builder, codes: str, window: Window, shape: Shape | None, fill: Operand) -> str:
     """The kernels pad with code 0, which is not the value 0, so the padding is a step of its own."""
-    if (pads := known_pads(window, shape)) is not None:
+    pads = known_pads(window, shape)
+    if pads is not None:
         return build("PadV2", codes, ints([(0, 0), *pads, (0, 0)]), fill) if np.any(pads) else codes
+    # The image size is open, so the graph computes `same_pads` as it runs.
     reach = ints([0, *((size - 1) * dilation for size, dilation in zip(window.size, window.dilations, strict=True)), 0])
     rest = build("FloorMod", build("Sub", build("Shape", codes), ints(1)), ints([1, *window.strides, 1]))
     total = build("Maximum", build("Sub", reach, rest), ints(0))
@@ -109,10 +111,11 @@ def clamp_codes(qparams: QParams, clamp: tuple[float, float]) -> tuple[int, int]
 
 
 def rounded(build: Builder, steps: str, qparams: QParams, clamp: tuple[float, float] = (-math.inf, math.inf)) -> str:
-    """Codes for values that are counted in steps of the grid. Cast would wrap, so they are clipped first."""
+    """Codes for values that are divided by the scale already. Cast would wrap, so they are clipped first."""
     low, high = clamp_codes(qparams, clamp)
     codes = build("Rint", steps)
-    codes = build("AddV2", codes, np.float32(qparams.zero_point)) if qparams.zero_point else codes
+    if qparams.zero_point:
+        codes = build("AddV2", codes, np.float32(qparams.zero_point))
     return build.cast(build("Minimum", build("Maximum", codes, np.float32(low)), np.float32(high)), qparams.type.dtype)
 
 
@@ -134,7 +137,8 @@ class Kernels(ABC):
 
     def dequantize(self, build: Builder, codes: str, qparams: QParams) -> str:
         steps = build.cast(codes, tf.float32)
-        steps = build("Sub", steps, np.float32(qparams.zero_point)) if qparams.zero_point else steps
+        if qparams.zero_point:
+            steps = build("Sub", steps, np.float32(qparams.zero_point))
         return build("Mul", steps, np.float32(qparams.scale))
 
     def port(self, build: Builder, placeholder: str, qparams: QParams) -> None:
@@ -149,7 +153,9 @@ class Kernels(ABC):
         if node.op == "Pad":
             return build("PadV2", codes, node.inputs[1], self.constant(build, np.zeros(()), qparams))
         copy = node.copy()
-        copy.name, copy.group, copy.inputs[0] = f"{build.scope}/{node.op}", build.group, codes
+        copy.name = f"{build.scope}/{node.op}"
+        copy.group = build.group
+        copy.inputs[0] = codes
         copy.set(T=tf.as_dtype(qparams.type.dtype))
         return build.flow.add(copy)
 

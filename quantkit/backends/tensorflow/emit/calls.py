@@ -16,7 +16,8 @@ _FUSIBLE = frozenset({*ops.KINDS, "Shape", "Pack", "Prod", "GatherV2", "Cast", "
 
 def as_functions(emitted: Emitted, *, compiled: bool, merged: bool) -> Program:
     """`merged`: XLA compiles each unbroken run of integer units as a whole, not each unit alone."""
-    flow, groups = emitted.program.flow, defaultdict(list)
+    flow = emitted.program.flow
+    groups = defaultdict(list)
     for node in flow.nodes.values():
         if node.group:
             groups[node.group].append(node)
@@ -32,14 +33,21 @@ def as_functions(emitted: Emitted, *, compiled: bool, merged: bool) -> Program:
 
 def _runs(program: Program, integer: Collection[str]) -> list[list[Node]]:
     """Nodes of one run serve the same signatures, and have left XLA equally often. So no run waits for itself."""
-    flow, served = program.flow, defaultdict(list)
+    flow = program.flow
+    served = defaultdict(list)
     for name, entry in program.distinct_entries.items():
         for node in flow.ancestry(entry.outputs.values()):
             served[node.name].append(name)
-    members, exits, runs = _members(flow, integer), dict[str, int](), defaultdict(list)
+    members = _members(flow, integer)
+    exits: dict[str, int] = {}
+    runs = defaultdict(list)
     for node in flow.nodes.values():
         inside = node.name in members
-        exits[node.name] = max((exits.get(s, 0) + (s in members and not inside) for s in node.sources), default=0)
+        counts = [0]
+        for source in node.sources:
+            leaves_xla = source in members and not inside
+            counts.append(exits.get(source, 0) + (1 if leaves_xla else 0))
+        exits[node.name] = max(counts)
         if inside:
             runs[exits[node.name], *served[node.name]].append(node)
     return list(runs.values())
@@ -47,13 +55,15 @@ def _runs(program: Program, integer: Collection[str]) -> list[list[Node]]:
 
 def _members(flow: Flow, integer: Collection[str]) -> set[str]:
     """XLA compiles anew for each value of an integer operand, so those must be constants or come from shapes."""
-    members, settled, excluded = set(integer), set[str](), ops.guarded_nodes(flow) | set(flow.roots)
+    members = set(integer)
+    static: set[str] = set()  # nodes whose values XLA knows as it compiles
+    excluded = ops.guarded_nodes(flow) | set(flow.roots)
     awaited = {name for node in flow.nodes.values() for name in node.controls}
     for node in flow.nodes.values():
-        if node.value is not None or node.op == "Shape" or (node.op in _FUSIBLE and settled.issuperset(node.sources)):
-            settled.add(node.name)
+        if node.value is not None or node.op == "Shape" or (node.op in _FUSIBLE and static.issuperset(node.sources)):
+            static.add(node.name)
         if node.op in _FUSIBLE and node.name not in excluded and node.name not in awaited:
-            known = all(node_of(name) in settled or flow.dtype(name).is_floating for name in node.inputs)
+            known = all(node_of(name) in static or flow.dtype(name).is_floating for name in node.inputs)
             if (known or node.op == "Shape") and any(source in members for source in node.sources):
                 members.add(node.name)
     return members

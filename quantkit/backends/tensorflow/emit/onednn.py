@@ -46,12 +46,13 @@ class OneDnnKernels(Kernels):
         if node.op != "MaxPool":
             return super().select(build, node, codes, qparams)
         geometry = {name: node.attrs[name] for name in ("ksize", "strides", "padding")}
-        return build(
-            "Bitcast", build("QuantizedMaxPool", _typed(build, codes), *_UNIT_RANGE, **geometry), type=tf.uint8
-        )
+        pooled = build("QuantizedMaxPool", _typed(build, codes), *_UNIT_RANGE, **geometry)
+        return build("Bitcast", pooled, type=tf.uint8)
 
     def product(self, build: Builder, product: Product) -> str:
-        window, shape, zero_point = product.unit.window, product.input_shape, product.plan.inputs[0].zero_point
+        window = product.unit.window
+        shape = product.input_shape
+        zero_point = product.plan.inputs[0].zero_point
         if window is None:  # a matrix product is a 1x1 convolution over its rows
             _, out, k = product.weights.codes.shape
             result = self._convolve(build, product, build("Reshape", product.codes, ints([1, 1, -1, k])), _POINT)
@@ -69,26 +70,26 @@ class OneDnnKernels(Kernels):
             rows = self.stored(build, weights, "rows", weights.codes[0])
             return build("Reshape", build("Transpose", rows, ints([1, 0])), ints([1, 1, k, out]))
         if groups > 1:
-            return self.stored(
-                build, weights, "depthwise", ops.as_stored(weights.codes, "depthwise", (*window.size, groups, 1))
-            )
+            codes = ops.as_stored(weights.codes, "depthwise", (*window.size, groups, 1))
+            return self.stored(build, weights, "depthwise", codes)
         return self.stored(build, weights, "filter", as_filter(weights.codes, window))
 
     def _convolve(self, build: Builder, product: Product, cells: str, window: Window) -> str:
-        qparams, depthwise = product.output, len(product.weights.codes) > 1
-        factors = product.scales / qparams.scale if qparams else np.ones(product.scales.shape)
-        bias = product.corrected_bias * factors + (qparams.zero_point if qparams else 0)
-        fused, summand, summand_range = ["BiasAdd"], list[Operand](), list[Operand]()
+        qparams = product.output
+        depthwise = len(product.weights.codes) > 1
+        multipliers = product.scales / qparams.scale if qparams else np.ones(product.scales.shape)
+        bias = product.corrected_bias * multipliers + (qparams.zero_point if qparams else 0)
+        fused = ["BiasAdd"]
+        summand: list[Operand] = []
+        summand_range: list[Operand] = []
         if product.summand and qparams:
             codes, summand_qparams = product.summand
             bias -= summand_qparams.zero_point * summand_qparams.scale / qparams.scale
             fused += ["Sum", "Relu"]  # the only form with a sum; it cuts where unsigned codes end anyway
-            summand, summand_range = (
-                [_typed(build, codes)],
-                [np.float32(0), np.float32(255 * summand_qparams.scale / qparams.scale)],
-            )
+            summand = [_typed(build, codes)]
+            summand_range = [np.float32(0), np.float32(255 * summand_qparams.scale / qparams.scale)]
         stored = build("Bitcast", self._filter(build, product), type=tf.qint8)
-        peaks = (127 * factors).astype(np.float32)
+        peaks = (127 * multipliers).astype(np.float32)
         operands: list[Operand] = [_typed(build, cells), stored, bias.astype(np.float32), *summand]
         operands += [*_UNIT_RANGE, -peaks, peaks, *summand_range, *(_UNIT_RANGE if qparams else ())]
         out_type = tf.quint8 if qparams else tf.qint32
@@ -108,8 +109,10 @@ class OneDnnKernels(Kernels):
         if not qparams:
             sums = build.cast(build("Bitcast", result, type=tf.int32), tf.float32)
             return clamped(build, build("Mul", sums, product.scales.astype(np.float32)), product.clamp)
-        result, (low, high) = build("Bitcast", result, type=tf.uint8), clamp_codes(qparams, product.clamp)
-        result = build("Maximum", result, np.uint8(low)) if low > 0 else result
+        result = build("Bitcast", result, type=tf.uint8)
+        low, high = clamp_codes(qparams, product.clamp)
+        if low > 0:
+            result = build("Maximum", result, np.uint8(low))
         return build("Minimum", result, np.uint8(high)) if high < 255 else result
 
 

@@ -41,20 +41,24 @@ class QuantTypeKernels(Kernels):
         joined = (*shape[:-2], 1, shape[-2] * shape[-1]) if layout == "depthwise" else shape
         layout = "filter" if layout == "depthwise" else layout
         axis = {"rows": 0, "transposed_filter": len(shape) - 2}.get(layout, len(shape) - 1)
-        values = build.cast(
-            self._weights(build, weights, layout, ops.as_stored(weights.codes, layout, joined), axis), tf.float32
-        )
+        codes = self._weights(build, weights, layout, ops.as_stored(weights.codes, layout, joined), axis)
+        values = build.cast(codes, tf.float32)
         return values if joined == shape else build("Reshape", values, np.array(shape, np.int32))
 
     def product(self, build: Builder, product: Product) -> str:
-        weights, window, cells = product.weights, product.unit.window, product.codes
+        weights = product.weights
+        window = product.unit.window
+        cells = product.codes
         last = len(product.input_shape or (None, None)) - 1
         if window is None:
             sums = dot(build, cells, self._weights(build, weights, "rows", weights.codes[0], 0), last + 1)
         else:
-            codes, form, source = weights.codes, "filter", product.plan.inputs[0]
+            codes = weights.codes
+            form = "filter"
+            source = product.plan.inputs[0]
             if product.unit.kind is Kind.CONV_TRANSPOSE:
-                codes, form = mirrored(codes, window), "mirrored"
+                codes = mirrored(codes, window)
+                form = "mirrored"
                 cells, window = spread_out(build, product, self.constant(build, np.zeros(()), source))
                 _typed(build, cells, _activation(source))
             filter = self._weights(build, weights, form, as_filter(codes, window), last)
@@ -62,11 +66,8 @@ class QuantTypeKernels(Kernels):
             sums = convolution(build, cells, filter, window, len(codes), product.output_shape, pads)
         scales = product.scales if weights.per_channel else product.scales[:1]
         wide = _uniform("i32", scales, last if weights.per_channel else None)
-        bias = _typed(
-            build,
-            build.constant(product.bias.astype(np.int32), "bias"),
-            _uniform("i32", scales, 0 if weights.per_channel else None),
-        )
+        bias_type = _uniform("i32", scales, 0 if weights.per_channel else None)
+        bias = _typed(build, build.constant(product.bias.astype(np.int32), "bias"), bias_type)
         sums = _typed(build, build("AddV2", _typed(build, sums, wide), bias), wide)
         qparams = product.output
         if qparams and clamp_codes(qparams, product.clamp) == (qparams.type.low, qparams.type.high):
@@ -87,15 +88,12 @@ def _typed(build: Builder, tensor: str, element: str) -> str:
 
 
 def _activation(qparams: QParams) -> str:
-    return (
-        f"!quant.uniform<{'u8' if qparams.type is IntType.U8 else 'i8'}:f32, {qparams.scale:.9e}:{qparams.zero_point}>"
-    )
+    storage = "u8" if qparams.type is IntType.U8 else "i8"
+    return f"!quant.uniform<{storage}:f32, {qparams.scale:.9e}:{qparams.zero_point}>"
 
 
 def _uniform(storage: str, scales: Array, axis: int | None) -> str:
     listed = ",".join(f"{scale:.9e}" for scale in scales)
-    return (
-        f"!quant.uniform<{storage}:f32, {listed}>"
-        if axis is None
-        else f"!quant.uniform<{storage}:f32:{axis}, {{{listed}}}>"
-    )
+    if axis is None:
+        return f"!quant.uniform<{storage}:f32, {listed}>"
+    return f"!quant.uniform<{storage}:f32:{axis}, {{{listed}}}>"

@@ -33,19 +33,25 @@ def emit_units(lifted: Lifted, plan: Plan, kernels: Kernels, taps: list[str], *,
 
 class _Emitter:
     def __init__(self, lifted: Lifted, plan: Plan, kernels: Kernels) -> None:
-        self.lifted, self.graph, self.plan, self.kernels = lifted, lifted.graph, plan, kernels
+        self.lifted = lifted
+        self.graph = lifted.graph
+        self.plan = plan
+        self.kernels = kernels
         self.flow = lifted.program.flow.copy()
         self.floats: dict[str, str] = {}  # where a tensor of the float model is now found
         self.codes: dict[tuple[str, QParams], str] = {}
-        self.written: dict[str, QParams] = {}  # the grid on which a tensor comes into being
+        self.written: dict[str, QParams] = {}  # the qparams with which a tensor's producer writes it
         self.units: dict[str, list[str]] = {}
         self.float_groups: set[str] = set()
 
     def emit(self, taps: list[str], fuse: bool) -> Emitted:
-        graph, plan, flow = self.graph, self.plan, self.flow
+        graph = self.graph
+        plan = self.plan
+        flow = self.flow
         untouched = list(flow.nodes.values())
         for name in graph.inputs:
-            if qparams := plan.ports.get(name):
+            qparams = plan.ports.get(name)
+            if qparams:
                 self.kernels.port(self._builder(name), name, qparams)
                 self._wrote(name, self._marked(name, qparams), qparams)
         sums = fusible_sums(graph, plan, [*graph.outputs, *taps]) if fuse and self.kernels.adds_in_place else {}
@@ -72,24 +78,26 @@ class _Emitter:
         return node
 
     def _wrote(self, tensor: str, codes: str, qparams: QParams) -> None:
-        self.codes[tensor, qparams], self.written[tensor] = codes, qparams
+        self.codes[tensor, qparams] = codes
+        self.written[tensor] = qparams
 
     def _float(self, tensor: str) -> str:
         if tensor in self.written and tensor not in self.floats:
-            qparams, build = self.written[tensor], self._builder(f"{tensor}/dequantize")
+            qparams = self.written[tensor]
+            build = self._builder(f"{tensor}/dequantize")
             values = self.kernels.dequantize(build, self.codes[tensor, qparams], qparams)
             self.floats[tensor] = build.cast(values, self.lifted.program.flow.dtype(tensor))
         return self.floats.get(tensor, tensor)
 
     def _codes(self, tensor: str, qparams: QParams) -> str:
         if (tensor, qparams) not in self.codes:
-            build, constant = self._builder(f"{tensor}/quantize"), self.graph.tensors[tensor].constant
+            build = self._builder(f"{tensor}/quantize")
+            constant = self.graph.tensors[tensor].constant
             if constant is not None:
                 self.codes[tensor, qparams] = self.kernels.constant(build, constant, qparams)
             else:
-                self.codes[tensor, qparams] = self.kernels.quantize(
-                    build, build.cast(self._float(tensor), tf.float32), qparams
-                )
+                values = build.cast(self._float(tensor), tf.float32)
+                self.codes[tensor, qparams] = self.kernels.quantize(build, values, qparams)
         return self.codes[tensor, qparams]
 
     def _reconnect(self, node: Node) -> None:
@@ -111,7 +119,8 @@ class _Emitter:
             self.float_groups.add(build.group or "")
             result = self._weight_only(build, unit)
         elif planned.mode is Mode.DYNAMIC:
-            values, shape = self._scaled_input(build, unit), self.lifted.shapes[unit.inputs[0]] or (None, None)
+            values = self._scaled_input(build, unit)
+            shape = self.lifted.shapes[unit.inputs[0]] or (None, None)
             result = clamped(build, self.kernels.dynamic_product(build, values, planned, shape), unit.clamp)
         elif unit.weights:
             result = self.kernels.product(build, self._product(build, unit))
@@ -119,10 +128,11 @@ class _Emitter:
             codes = self._codes(unit.inputs[0], qparams)
             result = self.kernels.select(build, site.nodes[0], codes, qparams)
         else:
-            result = self._between_qparams(build, unit)
+            result = self._float_between_codes(build, unit)
         if planned.output_channel_scales is not None:
             values = self.kernels.dequantize(build, result, qparams) if qparams else result
-            result, qparams = build("Mul", values, planned.output_channel_scales), None
+            result = build("Mul", values, planned.output_channel_scales)
+            qparams = None
         for tensor in unit.outputs:
             if qparams:
                 self._wrote(tensor, result, qparams)
@@ -130,7 +140,8 @@ class _Emitter:
                 self.floats[tensor] = result
 
     def _scaled_input(self, build: Builder, unit: Unit) -> str:
-        values, channel_scales = self._float(unit.inputs[0]), self.plan.units[unit.name].input_channel_scales
+        values = self._float(unit.inputs[0])
+        channel_scales = self.plan.units[unit.name].input_channel_scales
         return values if channel_scales is None else build("Mul", values, channel_scales)
 
     def _product(self, build: Builder, unit: Unit) -> Product:
@@ -150,13 +161,14 @@ class _Emitter:
         )
 
     def _static_sum(self, add: Unit, conv: Unit) -> None:
-        build, qparams = self._builder(conv.name, conv, add), self.plan.units[add.name].outputs[0]
+        build = self._builder(conv.name, conv, add)
+        qparams = self.plan.units[add.name].outputs[0]
         (other,) = set(add.inputs) - set(conv.outputs)
         summand = self.codes[other, self.written[other]], self.written[other]
         product = replace(self._product(build, conv), output=qparams, clamp=add.clamp, summand=summand)
         self._wrote(add.outputs[0], self.kernels.product(build, product), qparams)
 
-    def _between_qparams(self, build: Builder, unit: Unit) -> str:
+    def _float_between_codes(self, build: Builder, unit: Unit) -> str:
         """Dequantizes the inputs, runs the float operator and rounds its result."""
         planned = self.plan.units[unit.name]
         values = {
@@ -169,7 +181,8 @@ class _Emitter:
 
     def _copy(self, build: Builder, unit: Unit, inputs: Mapping[str, str]) -> Node:
         node = self.lifted.sites[unit.name].nodes[0].copy()
-        node.name, node.group = f"{build.scope}/{node.op}", build.group
+        node.name = f"{build.scope}/{node.op}"
+        node.group = build.group
         node.inputs = [inputs.get(tensor, tensor) for tensor in node.inputs]
         self.flow.add(node)
         return node
@@ -183,18 +196,21 @@ class _Emitter:
             return self.kernels.float_weights(build, planned.weights, site.layout, site.stored.shape)
         kernel = self._copy(build, unit, {unit.inputs[0]: self._scaled_input(build, unit)})
         layout, shape = site.layout, site.stored.shape
-        if transposes := ops.WEIGHTED[kernel.op].transposes:  # stored as for the integer kernels and a tied lookup
-            layout, shape = "rows", planned.weights.codes.shape[1:]
+        transposes = ops.WEIGHTED[kernel.op].transposes
+        if transposes:  # stored as for the integer kernels and a tied lookup
+            layout = "rows"
+            shape = planned.weights.codes.shape[1:]
             kernel.set(**{transposes[1]: True})
         kernel.inputs[site.position] = self.kernels.float_weights(build, planned.weights, layout, shape)
         result = kernel.name if planned.bias is None else build("BiasAdd", kernel.name, planned.bias)
-        if (last := site.nodes[-1]).op not in ops.FAKE_QUANTS:
-            return clamped(build, result, unit.clamp)
-        return build(last.op, clamped(build, result, unit.clamp), *last.inputs[1:], **last.attrs)
+        result = clamped(build, result, unit.clamp)
+        last = site.nodes[-1]
+        return build(last.op, result, *last.inputs[1:], **last.attrs) if last.op in ops.FAKE_QUANTS else result
 
     def _tapped(self, taps: list[str]) -> dict[str, Entry]:
         """Each signature also gives the tapped tensors that it computes."""
-        entries, original = {}, self.lifted.program
+        entries = {}
+        original = self.lifted.program
         for name, entry in original.distinct_entries.items():
             reached = {node.name for node in original.flow.ancestry(entry.outputs.values())}
             outputs = dict(entry.outputs)

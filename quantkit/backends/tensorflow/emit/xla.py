@@ -70,7 +70,9 @@ def convolution(
 
 def spread_out(build: Builder, product: Product, fill: Operand) -> tuple[str, Window]:
     """A transposed convolution is a plain one with a mirrored filter, on an input with zeros between its cells."""
-    window, source, result = product.unit.window, product.input_shape, product.output_shape
+    window = product.unit.window
+    source = product.input_shape
+    result = product.output_shape
     assert window and source and result
     before, after = [], []
     for axis, (first, _) in enumerate(known_pads(window, result) or ()):
@@ -78,9 +80,10 @@ def spread_out(build: Builder, product: Product, fill: Operand) -> tuple[str, Wi
         filled = ((source[axis + 1] or 1) - 1) * window.strides[axis] + 1
         before.append(reach - first)
         after.append((result[axis + 1] or 1) + first - filled)
-    amounts = ([0, *values, 0] for values in (before, after, [stride - 1 for stride in window.strides]))
+    between = [stride - 1 for stride in window.strides]
+    amounts = [ints([0, *values, 0]) for values in (before, after, between)]
     plain = replace(window, strides=(1,) * len(before), pads=((0, 0),) * len(before))
-    return build("XlaPad", product.codes, fill, *map(ints, amounts)), plain
+    return build("XlaPad", product.codes, fill, *amounts), plain
 
 
 def mirrored(codes: Array, window: Window) -> Array:
@@ -97,23 +100,22 @@ class PlainKernels(Kernels):
         else:
             sums = self._multiply(build, product.codes, product.weights, len(product.input_shape or (None, None)))
         sums = build.cast(build("AddV2", sums, product.corrected_bias.astype(np.int32)), tf.float32)
-        if qparams := product.output:
-            return rounded(
-                build, build("Mul", sums, (product.scales / qparams.scale).astype(np.float32)), qparams, product.clamp
-            )
+        if product.output:
+            steps = build("Mul", sums, (product.scales / product.output.scale).astype(np.float32))
+            return rounded(build, steps, product.output, product.clamp)
         return clamped(build, build("Mul", sums, product.scales.astype(np.float32)), product.clamp)
 
     def dynamic_product(self, build: Builder, values: str, plan: UnitPlan, shape: Shape) -> str:
-        """Each row of the input gets a grid of its own, so no entry of a batch depends on another."""
+        """Per-token scales: each row of the input has its own, so no entry of a batch depends on another."""
         assert plan.weights
         last = ints([len(shape) - 1])
-        low, high = (build(op, values, last, keep_dims=True) for op in ("Min", "Max"))
+        low = build("Min", values, last, keep_dims=True)
+        high = build("Max", values, last, keep_dims=True)
         scale = build("Maximum", build("Mul", build("Sub", high, low), np.float32(1 / 255)), np.float32(MIN_SCALE))
         steps = build("Rint", build("Mul", build("Sub", values, low), build("Reciprocal", scale)))
         codes = build.cast(build("Sub", build("Minimum", steps, np.float32(255)), np.float32(128)), tf.int8)
-        sums = build(
-            "AddV2", self._multiply(build, codes, plan.weights, len(shape)), ints(128 * row_sums(plan.weights))
-        )
+        sums = self._multiply(build, codes, plan.weights, len(shape))
+        sums = build("AddV2", sums, ints(128 * row_sums(plan.weights)))
         offsets = build("Mul", low, row_sums(plan.weights).astype(np.float32))
         total = build("AddV2", build("Mul", build.cast(sums, tf.float32), scale), offsets)
         result = build("Mul", total, plan.weights.scale.ravel())
@@ -128,11 +130,15 @@ class PlainKernels(Kernels):
         return build("Sub", sums, build("Mul", totals, ints(zero_points)))
 
     def _convolve(self, build: Builder, product: Product) -> str:
-        window, (codes, zero_points) = product.unit.window, signed(product.weights)
+        window = product.unit.window
+        codes, zero_points = signed(product.weights)
         assert window
-        fill, form = np.int8(product.plan.inputs[0].zero_point), "filter"
+        fill = np.int8(product.plan.inputs[0].zero_point)
+        form = "filter"
         if product.unit.kind is Kind.CONV_TRANSPOSE:
-            (cells, window), codes, form = spread_out(build, product, fill), mirrored(codes, window), "mirrored"
+            cells, window = spread_out(build, product, fill)
+            codes = mirrored(codes, window)
+            form = "mirrored"
         else:
             cells = padded(build, product.codes, window, product.input_shape, fill)
         groups, out, k = codes.shape

@@ -16,7 +16,8 @@ _MOST_TAPS = 16  # along one axis
 class XlaCpuKernels(PlainKernels):
     def _convolve(self, build: Builder, product: Product) -> str:
         """A convolution over few channels, such as an image's, is a matrix product over its gathered patches."""
-        window, (groups, _, k) = product.unit.window, product.weights.codes.shape
+        window = product.unit.window
+        groups, _, k = product.weights.codes.shape
         assert window
         narrow = groups == 1 and k // math.prod(window.size) < _FEWEST_CHANNELS
         if product.unit.kind is not Kind.CONV or not narrow or max(window.size) > _MOST_TAPS:
@@ -34,11 +35,11 @@ def _shifted(build: Builder, cells: str, window: Window, axis: int) -> list[str]
     size, stride, dilation = window.size[axis], window.strides[axis], window.dilations[axis]
     if size == stride == 1:
         return [cells]
-    slices, whole = [], 2 ** (axis + 1) - 1
+    slices = []
+    whole = axis + 1  # the batch and the earlier spatial axes are taken whole
     for tap in range(size):
         start, stop = tap * dilation, (tap + 1 - size) * dilation
-        bounds = (ints([default] * (axis + 1) + [value]) for default, value in ((0, start), (0, stop), (1, stride)))
-        slices.append(
-            build("StridedSlice", cells, *bounds, begin_mask=whole, end_mask=whole if stop else 2 * whole + 1)
-        )
+        bounds = ints([0] * whole + [start]), ints([0] * whole + [stop]), ints([1] * whole + [stride])
+        open_ends = whole if stop else whole + 1  # the last tap reads to the end of its axis
+        slices.append(build("StridedSlice", cells, *bounds, begin_mask=2**whole - 1, end_mask=2**open_ends - 1))
     return slices

@@ -44,8 +44,11 @@ def lift(program: Program, static_limits: Mapping[str, str]) -> Lifted:
 
 class _Lifter:
     def __init__(self, program: Program, static_limits: Mapping[str, str]) -> None:
-        self.program, self.flow, self.limits = program, program.flow, static_limits
-        self.shapes, self.guarded = infer_shapes(self.flow), ops.guarded_nodes(self.flow)
+        self.program = program
+        self.flow = program.flow
+        self.limits = static_limits
+        self.shapes = infer_shapes(self.flow)
+        self.guarded = ops.guarded_nodes(self.flow)
         self.nested = ops.nested_nodes(self.flow)
         self.readers: dict[str, list[Node]] = defaultdict(list)
         for node in self.flow.nodes.values():
@@ -55,8 +58,10 @@ class _Lifter:
         self.qat_qparams: dict[str, QParams] = {}
 
     def lift(self) -> Lifted:
-        flow, entries = self.flow, self.program.distinct_entries.values()
-        units, taken = [], set(flow.roots)
+        flow = self.flow
+        entries = self.program.distinct_entries.values()
+        units = []
+        taken = set(flow.roots)
         for node in flow.nodes.values():
             floats = self._floats([*node.inputs, *self._outputs(node)])
             if floats and node.name not in taken and node.value is None and node.op not in ops.SHAPE_READERS:
@@ -91,16 +96,23 @@ class _Lifter:
         )
 
     def _unit(self, node: Node) -> Unit:
-        if CAPTURED in node.attrs and (captured := self.flow.value(node.inputs[0])) is not None:
+        captured = self.flow.value(node.inputs[0]) if CAPTURED in node.attrs else None
+        if captured is not None:
             return self._captured(node, captured)
         stored = None if node.name in self.guarded else ops.weights_of(self.flow, node)
         unit = self._weightless(node) if stored is None else self._weighted(node, stored)
-        nodes, clamp = [node], self._clamp(node) or UNCLAMPED
+        nodes = [node]
+        clamp = self._clamp(node) or UNCLAMPED
         bias = None
-        if unit.weights and unit.takes_bias and (bias_add := self._next(node)) and bias_add.op == "BiasAdd":
-            bias = self.flow.value(bias_add.inputs[1]) if bias_add["data_format"] == "NHWC" else None
-            nodes += [] if bias is None else [bias_add]
-        while unit.kind in _TAKE_CLAMPS and nodes[-1].name not in self.qat_qparams and (after := self._next(nodes[-1])):
+        bias_add = self._next(node) if unit.weights and unit.takes_bias else None
+        if bias_add and bias_add.op == "BiasAdd" and bias_add["data_format"] == "NHWC":
+            bias = self.flow.value(bias_add.inputs[1])
+            if bias is not None:
+                nodes.append(bias_add)
+        while unit.kind in _TAKE_CLAMPS and nodes[-1].name not in self.qat_qparams:
+            after = self._next(nodes[-1])
+            if after is None:
+                break
             limits = self._clamp(after)
             if limits is None or max(clamp[0], limits[0]) >= min(clamp[1], limits[1]):
                 break
@@ -121,21 +133,24 @@ class _Lifter:
         return readers[0] if readers[0].inputs[:1] == [node.name] else None
 
     def _clamp(self, node: Node) -> tuple[float, float] | None:
-        """An 8-bit FakeQuant is a clamp, and pins its output to its grid."""
+        """An 8-bit FakeQuant is a clamp, and gives its output QAT qparams."""
         if node.op not in ops.FAKE_QUANTS or node["num_bits"] != 8:
             return ops.clamp_of(self.flow, node)
-        low, high = [self.flow.value(name) for name in node.inputs[1:]] or (
-            np.array(node["min"]),
-            np.array(node["max"]),
-        )
-        if low is None or high is None or not low < high:
+        limits = ops.constant_inputs(self.flow, node.inputs[1:])
+        if limits is None:
+            return None
+        low, high = ops.fake_quant_range(node, limits)
+        if not low < high:
             return None
         scale, zero_point = ops.nudged_qparams(low, high, 8, node["narrow_range"])
-        qparams = self.qat_qparams[node.name] = QParams(type=IntType.U8, scale=float(scale), zero_point=int(zero_point))
-        return qparams.low + qparams.scale * node["narrow_range"], qparams.high
+        qparams = QParams(type=IntType.U8, scale=float(scale), zero_point=int(zero_point))
+        self.qat_qparams[node.name] = qparams
+        lowest = qparams.low + qparams.scale if node["narrow_range"] else qparams.low
+        return lowest, qparams.high
 
     def _weighted(self, node: Node, stored: Array) -> Unit:
-        row, layout = ops.WEIGHTED[node.op], ops.layout_of(node)
+        row = ops.WEIGHTED[node.op]
+        layout = ops.layout_of(node)
         inputs = () if row.data is None else (node.inputs[row.data],)
         groups = stored.shape[-2] if layout == "depthwise" else 1
         if layout == "filter":
@@ -179,7 +194,8 @@ class _Lifter:
         widths = {shape[-1] if shape else None for shape in shapes}
         if len(widths) > 1 or None in widths or any(self.flow.value(name) is not None for name in inputs):
             return False
-        last, setting = len(shapes[0] or ()) - 1, self.flow.value(node.inputs[-1]) if node.inputs else None
+        last = len(shapes[0] or ()) - 1
+        setting = self.flow.value(node.inputs[-1]) if node.inputs else None
         if node.op in ("Mean", "Sum", "Max", "ConcatV2"):
             return setting is not None and last not in setting.ravel() % (last + 1)
         if node.op == "Transpose":
@@ -199,9 +215,8 @@ class _Lifter:
         elif types:
             reason = f"it computes in {min(dtype.name for dtype in types)}"
         elif unit.weights:
-            return (
-                dict.fromkeys((Mode.STATIC, Mode.DYNAMIC), limit) if (limit := self._static_limit(node, unit)) else {}
-            )
+            limit = self._static_limit(node, unit)
+            return dict.fromkeys((Mode.STATIC, Mode.DYNAMIC), limit) if limit else {}
         elif node.op in ops.WEIGHTED and node.op != "GatherV2" and unit.kind is not Kind.PRODUCT:
             reason = "its weights are not constant, or its channels are not last"
         elif node.op == "MaxPool" and (node["padding"] == "EXPLICIT" or node["ksize"][-1] != 1):

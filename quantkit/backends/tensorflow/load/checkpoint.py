@@ -45,7 +45,8 @@ def restored(program: Program, meta: Any) -> Program:
                 checks[node.name] = tf.raw_ops.VarIsInitializedOp(resource=handle)
                 reads[node.name] = tf.raw_ops.ReadVariableOp(resource=handle, dtype=node["dtype"])
             else:
-                checks[node.name], reads[node.name] = tf.raw_ops.IsVariableInitialized(ref=handle), handle
+                checks[node.name] = tf.raw_ops.IsVariableInitialized(ref=handle)
+                reads[node.name] = handle
         filled = {name: reads[name] for name, is_filled in session.run(checks).items() if is_filled}
         values, tables = session.run([filled, exports])
     program = replace(program, variables={name: np.asarray(value) for name, value in values.items()})
@@ -54,7 +55,8 @@ def restored(program: Program, meta: Any) -> Program:
 
 def _filled_at_start(program: Program, tables: dict[str, tuple[Array, Array]]) -> Program:
     """The tables' keys and values become constants, which the init op puts in."""
-    flow, steps = program.flow.copy(), [program.init] if program.init else []
+    flow = program.flow.copy()
+    steps = [program.init] if program.init else []
     for table, contents in tables.items():
         constants = []
         for part in map(tf.make_tensor_proto, contents):

@@ -19,8 +19,9 @@ def frozen_function(graph_def: Any, inputs: Sequence[str], outputs: Sequence[str
     fetches = [_tensor(whole.graph, name) for name in outputs] or _loose_ends(whole.graph)
     feeds = [_tensor(whole.graph, name) for name in inputs]
     needed = _operators_between(feeds, fetches)
-    if variable := next((op for op in needed if op.type in _VARIABLES), None):
-        raise ModelError(f"The graph is not frozen: {variable.name!r} is a variable. Pass its SavedModel instead.")
+    variables = [op.name for op in needed if op.type in _VARIABLES]
+    if variables:
+        raise ModelError(f"The graph is not frozen: {variables[0]!r} is a variable. Pass its SavedModel instead.")
     unfed = [op.outputs[0] for op in needed if op.type == "Placeholder"]
     if feeds and unfed:
         raise ModelError(f"The outputs also depend on {unfed[0].op.name!r}. Add it to the inputs.")
@@ -29,7 +30,8 @@ def frozen_function(graph_def: Any, inputs: Sequence[str], outputs: Sequence[str
         raise ModelError(
             "Cannot find the graph's inputs and outputs. Name them: quantkit.load(path, inputs=, outputs=)."
         )
-    input_names, output_names = ([tensor.name.removesuffix(":0") for tensor in ends] for ends in (feeds, fetches))
+    input_names = [tensor.name.removesuffix(":0") for tensor in feeds]
+    output_names = [tensor.name.removesuffix(":0") for tensor in fetches]
     return whole.prune(feeds, dict(zip(output_names, fetches, strict=True))), input_names, output_names
 
 
@@ -55,9 +57,11 @@ def _loose_ends(graph: Any) -> list[Any]:
 
 def _operators_between(feeds: Sequence[Any], fetches: Sequence[Any]) -> list[Any]:
     cut = {tensor.name for tensor in feeds}
-    found, pending = set(), [tensor.op for tensor in fetches if tensor.name not in cut]
+    found = set()
+    pending = [tensor.op for tensor in fetches if tensor.name not in cut]
     while pending:
-        if (op := pending.pop()) not in found:
+        op = pending.pop()
+        if op not in found:
             found.add(op)
             pending += [tensor.op for tensor in op.inputs if tensor.name not in cut] + op.control_inputs
     return [op for op in fetches[0].graph.get_operations() if op in found] if fetches else []

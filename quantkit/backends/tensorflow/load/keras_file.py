@@ -22,7 +22,8 @@ def check_keras_file(path: Path) -> str:
         config, version = _read_archive(path) if zipfile.is_zipfile(path) else _read_hdf5(path)
         config.pop("compile_config", None)  # losses and metrics are never loaded
         for entry in _dictionaries(config):
-            if code := _code_in(entry):
+            code = _code_in(entry)
+            if code:
                 raise ModelError(
                     f"{path} carries code ({code}), which loading it would run. If you trust the file, "
                     "load it yourself and pass the live model to quantkit.quantize()."
@@ -59,7 +60,8 @@ def _hdf5_attributes(content: Path | IO[bytes], path: Path) -> dict[str, Any]:
             item = file[name]
             return name if isinstance(item, h5py.Dataset) and (item.external or item.is_virtual) else None
 
-        if name := file.visititems_links(points_outside):
+        name = file.visititems_links(points_outside)
+        if name:
             raise ModelError(f"{path} keeps {name!r} in another place. Save it again with model.save().")
         return dict(file.attrs)
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from quantkit.backends.tensorflow.load.frozen_graph import frozen_function
 from quantkit.backends.tensorflow.load.keras_file import check_keras_file
+from quantkit.backends.tensorflow.native.lfs import refuse_pointers
 from quantkit.backends.tensorflow.native.library import failing_as, require
 from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Port, Signature
 
 DEFAULT_SIGNATURE = "serving_default"
-_LFS_MARK = b"version https://git-lfs"
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 
 
@@ -68,17 +68,10 @@ def load_signatures(source: ModelSource) -> LoadedModel:
         return _from_frozen_graph(source)
     if not isinstance(model, Path):
         return _from_object(model)
-    if folder := saved_model_folder(model):
+    folder = saved_model_folder(model)
+    if folder:
         return _from_saved_model(folder)
     return _from_keras_file(model)
-
-
-def refuse_pointers(path: Path) -> None:
-    """A clone without Git LFS has small text files in place of the large ones."""
-    for file in (*path.glob("saved_model.pb"), *path.glob("variables/*")) if path.is_dir() else (path,):
-        with failing_as(f"Cannot read {file}", "Check the path."), file.open("rb") as content:
-            if content.read(len(_LFS_MARK)) == _LFS_MARK:
-                raise ModelError(f"{file} is a Git LFS pointer, not the model. Fetch it with `git lfs pull`.")
 
 
 def load_custom_ops(libraries: Sequence[Path]) -> None:
@@ -163,7 +156,8 @@ def _from_keras_file(path: Path) -> LoadedModel:
 
 
 def _from_frozen_graph(source: ModelSource) -> LoadedModel:
-    tf, graph_def = require(), source.model
+    tf = require()
+    graph_def = source.model
     remedy = "Export it again. If it has custom operators, pass their library: quantkit.load(path, custom_ops=)."
     with failing_as(f"Cannot read {graph_def if isinstance(graph_def, Path) else 'it'} as a frozen graph", remedy):
         if isinstance(graph_def, Path):

@@ -68,7 +68,9 @@ def attribute(value: object) -> Any:
 def _plain(kind: str, value: Any) -> Any:
     if kind == "list":
         return [_plain(column.name, item) for column, items in value.ListFields() for item in items]
-    return tf.as_dtype(value) if kind == "type" else value.decode(errors="replace") if kind == "s" else value
+    if kind == "type":
+        return tf.as_dtype(value)
+    return value.decode(errors="replace") if kind == "s" else value
 
 
 @dataclass(kw_only=True, eq=False)
@@ -79,7 +81,7 @@ class Node:
     controls: list[str] = field(default_factory=list)  # nodes that must run first
     attrs: dict[str, Any] = field(default_factory=dict)  # AttrValues, which are replaced and never changed
     value: Array | None = None  # of a numeric constant
-    trained_scale: Array | None = None  # broadcasts against `value`: the symmetric grid that training left on it
+    trained_scale: Array | None = None  # broadcasts against `value`: its symmetric QAT scales
     group: str | None = None  # the function that an emitter wants it in
 
     @classmethod
@@ -176,7 +178,8 @@ class Flow:
     def ancestry(self, roots: Iterable[str]) -> list[Node]:
         """The roots and all that they need, in running order. Only a TensorFlow 1 loop may point backwards."""
         done: dict[str, Node] = {}
-        entered, later = set(), list(roots)[::-1]
+        entered = set()
+        later = list(roots)[::-1]
         while later:
             pending = [(later.pop(), False)]
             while pending:
@@ -210,9 +213,11 @@ class Flow:
         return proto
 
     def reachable_functions(self, names: Iterable[str]) -> list[Any]:
-        found, pending = {}, list(names)
+        found = {}
+        pending = list(names)
         while pending:
-            if (name := pending.pop()) in self.library and name not in found:
+            name = pending.pop()
+            if name in self.library and name not in found:
                 found[name] = self.library[name]
                 for proto in found[name].node_def:
                     pending += [proto.op, *Node(name=proto.name, op=proto.op, attrs=dict(proto.attr)).functions]

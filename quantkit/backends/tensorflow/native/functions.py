@@ -105,15 +105,15 @@ def outline(flow: Flow, groups: Mapping[str, Sequence[Node]], attrs: Mapping[str
         for tensor in node.inputs
         if home.get(node_of(tensor)) != home.get(node.name)
     }
-    calls, moved = [], dict[str, str]()
+    calls = []
+    moved: dict[str, str] = {}
     for label, members in groups.items():
         outputs = (tensor_name(node.name, index) for node in members for index in range(len(node.output_slots())))
         results = [tensor for tensor in outputs if tensor in leaving]
         function, arguments = _function(flow, members, results)
-        stem = name = "quantkit_" + re.sub(r"\W", "_", label, flags=re.ASCII)
+        name = "quantkit_" + re.sub(r"\W", "_", label, flags=re.ASCII)
         while name in flow.library:
-            name = f"{stem}_{len(flow.library)}"
-            stem = name
+            name = f"{name}_{len(flow.library)}"
         function.signature.name = name
         flow.library[name] = function
         call = Node(name=node_name(label), op="PartitionedCall", inputs=arguments)
@@ -139,7 +139,8 @@ def _function(flow: Flow, members: Collection[Node], results: Sequence[str]) -> 
     read = dict.fromkeys(tensor for node in members for tensor in node.inputs if node_of(tensor) not in inside)
     arguments: dict[str, str] = {}
     for tensor in read:
-        if (value := flow.value(tensor)) is not None and value.nbytes <= _LARGEST_INNER_CONSTANT:
+        value = flow.value(tensor)
+        if value is not None and value.nbytes <= _LARGEST_INNER_CONSTANT:
             inside[tensor] = Node.constant(tensor, value)
         else:
             arguments[tensor] = f"quantkit_input_{len(arguments)}"

@@ -29,7 +29,8 @@ def require(module: str = "tensorflow") -> Any:
 @contextmanager
 def quiet() -> Iterator[None]:
     """Drops logs and warnings. Some of TensorFlow's C++ obeys no log level, so the descriptor is redirected."""
-    disabled, screen = logging.root.manager.disable, os.dup(2)
+    disabled = logging.root.manager.disable
+    screen = os.dup(2)
     sys.stderr.flush()
     try:
         with Path(os.devnull).open("wb") as nowhere, warnings.catch_warnings(action="ignore"):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantkit.backends.tensorflow.load.source import refuse_pointers
 from quantkit.backends.tensorflow.native.flow import Flow, Node, node_of, tf
 from quantkit.backends.tensorflow.native.functions import inline_calls, node_name, read_node
+from quantkit.backends.tensorflow.native.lfs import refuse_pointers
 from quantkit.backends.tensorflow.native.library import failing_as, quiet, require
 from quantkit.backends.tensorflow.native.shapes import Shapes, unoptimized
 from quantkit.errors import ModelError
@@ -75,7 +75,9 @@ def read_program(folder: Path, meta: Any) -> Program:
         init = _init_node(flow, meta)
         assets = _assets(flow, meta)
         _refuse_outside_links(folder)
-        flow.roots += [*assets, *([init] if init else [])]
+        flow.roots += assets
+        if init:
+            flow.roots.append(init)
         flow.prune()
         inline_calls(flow)
         flow.prune()
@@ -112,8 +114,11 @@ def _copy_after_cut(flow: Flow, outputs: list[str], cut: Mapping[str, str]) -> N
     for node in copies.values():
         node.controls = [copies[name].name if name in copies else name for name in node.controls]
         for position, tensor in enumerate(node.inputs):
-            if tensor in cut or node_of(tensor) in copies:
-                node.inputs[position] = cut.get(tensor) or copies[node_of(tensor)].name + tensor[len(node_of(tensor)) :]
+            source = node_of(tensor)
+            if tensor in cut:
+                node.inputs[position] = cut[tensor]
+            elif source in copies:
+                node.inputs[position] = copies[source].name + tensor.removeprefix(source)
 
 
 def _init_node(flow: Flow, meta: Any) -> str | None:
@@ -128,7 +133,8 @@ def _assets(flow: Flow, meta: Any) -> dict[str, str]:
     files = {
         node: tf.compat.as_text(path).removeprefix("assets/") for node, path in assets.items() if node in flow.nodes
     }
-    if outside := [file for file in files.values() if Path(file).is_absolute() or ".." in Path(file).parts]:
+    outside = [file for file in files.values() if Path(file).is_absolute() or ".." in Path(file).parts]
+    if outside:
         raise ModelError(f"The asset {outside[0]!r} lies outside the SavedModel's folder. Export it again.")
     return files
 
@@ -165,7 +171,8 @@ def write_program(program: Program, shapes: Shapes, folder: Path) -> None:
         signature.method_name = entry.method
         for infos, nodes in ((signature.inputs, entry.inputs), (signature.outputs, entry.outputs)):
             for port, node in nodes.items():
-                infos[port].name, infos[port].dtype = f"{node}:0", flow.dtype(node).as_datatype_enum
+                infos[port].name = f"{node}:0"
+                infos[port].dtype = flow.dtype(node).as_datatype_enum
                 infos[port].tensor_shape.CopyFrom(tf.TensorShape(shapes.get(node)).as_proto())
     if program.init:
         meta.collection_def[_INIT_COLLECTIONS[0]].node_list.value.append(program.init)
@@ -187,7 +194,8 @@ def _save_variables(program: Program, checkpoint: Path) -> Any:
             start = tf.compat.v1.placeholder_with_default(
                 tf.zeros(value.shape, node["dtype"]), value.shape, name="quantkit_state/start"
             )
-            shape, resource = tf.TensorShape(node["shape"]), node.op == "VarHandleOp"
+            shape = tf.TensorShape(node["shape"])
+            resource = node.op == "VarHandleOp"
             tf.compat.v1.Variable(start, name=name, trainable=False, use_resource=resource, shape=shape)
             feeds[start] = value
         session.run([variable.initializer for variable in tf.compat.v1.global_variables()], feeds)

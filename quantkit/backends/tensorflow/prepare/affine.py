@@ -9,6 +9,7 @@ from quantkit.backends.tensorflow.ops import (
     RESHAPES,
     WEIGHTED,
     clamp_of,
+    constant_inputs,
     layout_of,
     output_channels,
     per_output,
@@ -42,13 +43,14 @@ def spell_out_batch_norm(rewriter: Rewriter, node: Node) -> str | None:
     """A FusedBatchNorm with stored statistics becomes a Mul and an Add."""
     if not node.op.startswith("FusedBatchNorm") or "Grad" in node.op or node["is_training"]:
         return None
-    values = [value for tensor in node.inputs[1:] if (value := rewriter.flow.value(tensor)) is not None]
+    values = constant_inputs(rewriter.flow, node.inputs[1:])
     others_read = any(rewriter.uses[tensor_name(node.name, index)] for index in range(1, 6))
-    if len(values) < 4 or others_read or node["T"] != np.float32:
+    if values is None or others_read or node["T"] != np.float32:
         return None
     gain, offset, mean, variance = (value.astype(np.float64) for value in values)
     scale = gain / np.sqrt(variance + node["epsilon"])
-    shape = (-1, *[1] * (len(node["data_format"]) - 1 - node["data_format"].index("C")))
+    axes_after_channels = len(node["data_format"].partition("C")[2])
+    shape = (-1,) + (1,) * axes_after_channels
     build = rewriter.builder(node)
     scaled = build("Mul", node.inputs[0], scale.astype(np.float32).reshape(shape))
     return build("AddV2", scaled, (offset - mean * scale).astype(np.float32).reshape(shape))
@@ -59,7 +61,8 @@ def fold_affine(rewriter: Rewriter, node: Node) -> str | None:
     flow = rewriter.flow
     if node.op not in ("AddV2", "BiasAdd", "Sub", "Mul", "RealDiv") or node["data_format"] == "NCHW":
         return None
-    constant, (source, _) = flow.value(node.inputs[1]), _before_reshapes(rewriter, node.inputs[0])
+    constant = flow.value(node.inputs[1])
+    source, _ = _before_reshapes(rewriter, node.inputs[0])
     bias_add = rewriter.sole(source, "BiasAdd")
     kernel = rewriter.sole(bias_add.inputs[0] if bias_add else source, *WEIGHTED)
     weights = weights_of(flow, kernel) if kernel and WEIGHTED[kernel.op].kind is not Kind.EMBEDDING else None
@@ -72,12 +75,13 @@ def fold_affine(rewriter: Rewriter, node: Node) -> str | None:
     if bias is None or amounts is None or (node.op == "RealDiv" and not amounts.all()):
         return None
     if node.op in ("Mul", "RealDiv"):
-        factors = amounts if node.op == "Mul" else 1 / amounts
-        position, spread = WEIGHTED[kernel.op].weights, per_output(factors, layout, weights.shape)
+        gains = amounts if node.op == "Mul" else 1 / amounts
+        position = WEIGHTED[kernel.op].weights
+        spread = per_output(gains, layout, weights.shape)
         trained = flow.producer(kernel.inputs[position]).trained_scale
         scaled = rewriter.set_constant(kernel, position, weights * spread)
         scaled.trained_scale = None if trained is None else trained * np.abs(spread)
-        bias = bias * factors
+        bias = bias * gains
     else:
         bias = bias - amounts if node.op == "Sub" else bias + amounts
     if bias_add:
@@ -100,8 +104,11 @@ def clamp_before_reshape(rewriter: Rewriter, node: Node) -> str | None:
 def _before_reshapes(rewriter: Rewriter, tensor: str) -> tuple[str, Node | None]:
     """The tensor that a chain of reshapes with one reader each starts from, and the first of them."""
     first = None
-    while reshape := rewriter.sole(tensor, *RESHAPES):
-        tensor, first = reshape.inputs[0], reshape
+    reshape = rewriter.sole(tensor, *RESHAPES)
+    while reshape:
+        first = reshape
+        tensor = reshape.inputs[0]
+        reshape = rewriter.sole(tensor, *RESHAPES)
     return tensor, first
 
 
@@ -122,13 +129,11 @@ def _per_channel(rewriter: Rewriter, tensor: str, constant: Array, channels: int
         return None
     if constant.size == 1 and (shape is not None or not reshaped or not constant.ndim):
         return np.full(channels, constant.item(), np.float32)
-    # After a reshape, the channels may span several trailing axes.
-    tails = (
-        [shape[start:] for start in reversed(range(len(shape)))]
-        if reshaped and shape
-        else [(channels,)] * (not reshaped)
-    )
-    for tail in ([size or 0 for size in tail] for tail in tails):
+    tails = [[channels]]
+    if reshaped:  # the channels may then span several trailing axes
+        sizes = [size or 0 for size in shape or ()]
+        tails = [sizes[start:] for start in reversed(range(len(sizes)))]
+    for tail in tails:
         padded = (1,) * len(tail) + constant.shape
         fits = all(own in (1, size) for own, size in zip(padded[-len(tail) :], tail, strict=True))
         if math.prod(tail) == channels and fits and math.prod(padded[: -len(tail)]) == 1:

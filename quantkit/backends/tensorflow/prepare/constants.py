@@ -8,7 +8,7 @@ from quantkit.backends.tensorflow.native.flow import Builder, Flow, Node, node_o
 from quantkit.backends.tensorflow.native.functions import is_numeric
 from quantkit.backends.tensorflow.native.library import failing_as
 from quantkit.backends.tensorflow.native.shapes import Shapes, imported, infer_shapes, unoptimized
-from quantkit.backends.tensorflow.ops import nudged_qparams
+from quantkit.backends.tensorflow.ops import fake_quant_range, nudged_qparams
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing
 from quantkit.model.arithmetic import Array
 
@@ -27,8 +27,9 @@ def widen_halves(flow: Flow) -> None:
     for node in halves:
         if node.op == "Placeholder":
             widened[node.name] = Builder(flow, node.name).cast(node.name, tf.float32)
-    for node in (node for node in list(flow.nodes.values()) if node.name not in widened.values()):
-        node.inputs = [widened.get(tensor, tensor) for tensor in node.inputs]
+    for node in flow.nodes.values():
+        if node.name not in widened.values():
+            node.inputs = [widened.get(tensor, tensor) for tensor in node.inputs]
     for node in halves:
         if node.name in flow.roots:
             if node.inputs:
@@ -36,9 +37,10 @@ def widen_halves(flow: Flow) -> None:
             continue
         for name in _half_attrs(node):
             types = node[name]
-            node.set(
-                **{name: [tf.float32 if t in _HALVES else t for t in types] if isinstance(types, list) else tf.float32}
-            )
+            if isinstance(types, list):
+                node.set(**{name: [tf.float32 if dtype in _HALVES else dtype for dtype in types]})
+            else:
+                node.set(**{name: tf.float32})
         if node.value is not None:
             node.value = node.value.astype(np.float32)
         if node.op == "Cast" and node["SrcT"] == node["DstT"]:
@@ -55,12 +57,8 @@ def _half_attrs(node: Node) -> list[str]:
 def fold_constants(flow: Flow) -> None:
     shapes = infer_shapes(flow)
     for node in list(flow.nodes.values()):
-        if (
-            node.op == "Shape"
-            and not node.controls
-            and (shape := shapes[node.inputs[0]]) is not None
-            and None not in shape
-        ):
+        shape = shapes[node.inputs[0]] if node.op == "Shape" and not node.controls else None
+        if shape is not None and None not in shape:
             flow.nodes[node.name] = Node.constant(node.name, np.array(shape, node["out_type"].as_numpy_dtype))
     known = {node.name for node in flow.nodes.values() if node.value is not None and not node.controls}
     computed = set()
@@ -70,12 +68,10 @@ def fold_constants(flow: Flow) -> None:
             computed.add(node.name)
     read = (tensor for node in flow.nodes.values() if node.name not in computed for tensor in node.inputs)
     wanted = list(dict.fromkeys(tensor for tensor in read if node_of(tensor) in computed))
-    limits = [
-        tensor
-        for name in wanted
-        if flow.producer(name).op.startswith("FakeQuant")
-        for tensor in flow.producer(name).inputs[1:]
-    ]
+    limits = []
+    for producer in map(flow.producer, wanted):
+        if producer.op.startswith("FakeQuant"):
+            limits += producer.inputs[1:]
     values = _evaluate(flow, [*wanted, *limits])
     moved = {}
     for tensor in wanted:
@@ -113,9 +109,9 @@ def _evaluate(flow: Flow, tensors: list[str]) -> dict[str, Array]:
 
 
 def _trained_scale(node: Node, values: dict[str, Array]) -> Array | None:
-    """The scales of a FakeQuant on weights, if its grid is the symmetric 8-bit one."""
+    """The scales of a FakeQuant on weights, if it is symmetric and has 8 bits."""
     if not node.op.startswith("FakeQuantWithMinMax") or node["num_bits"] != 8 or not node["narrow_range"]:
         return None
-    low, high = [values[tensor] for tensor in node.inputs[1:]] or (np.array(node["min"]), np.array(node["max"]))
+    low, high = fake_quant_range(node, [values[tensor] for tensor in node.inputs[1:]])
     scale, zero_point = nudged_qparams(low, high, 8, narrow=True)
     return scale if (zero_point == 128).all() else None

@@ -27,11 +27,12 @@ def channels_last(rewriter: Rewriter, node: Node) -> str | None:
     """An operator on NCHW data becomes one on NHWC data between two transposes."""
     if node.op not in (*_WINDOWED, "BiasAdd") or not node["data_format"].startswith("NC"):
         return None
-    position = WEIGHTED[node.op].data or 0 if node.op in WEIGHTED else 0
+    position = (WEIGHTED[node.op].data or 0) if node.op in WEIGHTED else 0
     rank = rewriter.rank(node.inputs[0]) if node.op == "BiasAdd" else len(node["data_format"])
     if rank is None or node["data_format"] == "NCHW_VECT_C":
         return None
-    build, order = rewriter.builder(node), [0, *range(2, rank), 1]
+    build = rewriter.builder(node)
+    order = [0, *range(2, rank), 1]
     node.inputs[position] = build("Transpose", node.inputs[position], ints(order))
     if position:
         node.inputs[0] = build("GatherV2", node.inputs[0], ints(order), ints(0))
@@ -44,11 +45,13 @@ def channels_last(rewriter: Rewriter, node: Node) -> str | None:
 
 
 def join_transposes(rewriter: Rewriter, node: Node) -> str | None:
-    second, first = _order(rewriter, node.name), _order(rewriter, node.inputs[0]) if node.inputs else None
+    second = _order(rewriter, node.name)
     if second is None:
         return None
+    first = _order(rewriter, node.inputs[0])
     if first is not None:
-        node.inputs[0], second = rewriter.flow.producer(node.inputs[0]).inputs[0], first[second]
+        node.inputs[0] = rewriter.flow.producer(node.inputs[0]).inputs[0]
+        second = first[second]
         rewriter.uses[node.inputs[0]] += 1
         rewriter.set_constant(node, 1, second.astype(node["Tperm"].as_numpy_dtype))
     return node.inputs[0] if (second == np.arange(len(second))).all() else None
@@ -62,7 +65,8 @@ def sink_transpose(rewriter: Rewriter, node: Node) -> str | None:
         return None
     operands: list[str | Array] = []
     for tensor in node.inputs:
-        other, value = _order(rewriter, tensor), flow.value(tensor)
+        other = _order(rewriter, tensor)
+        value = flow.value(tensor)
         if value is not None and node.op == "Pad":
             operands.append(value[np.argsort(order)])
         elif value is not None and value.ndim <= len(order):

@@ -1,4 +1,4 @@
-"""Removes what inlining and training leave behind: identities, idle control edges, dead branches, twin signatures."""
+"""Removes what inlining and training leave: identities, idle control edges, dead branches, duplicate signatures."""
 
 import hashlib
 from collections.abc import Mapping
@@ -31,31 +31,37 @@ def drop_plumbing(flow: Flow) -> None:
 def take_known_branches(flow: Flow) -> bool:
     """Resolves TensorFlow 1 conditions on a constant, such as a learning phase. Returns whether there was one."""
     dead: set[str] = set()  # nodes, and the untaken outputs of switches
-    moved, uses = dict[str, str](), flow.uses()
+    moved: dict[str, str] = {}
+    uses = flow.uses()
     for node in flow.nodes.values():
         alive = [tensor for tensor in node.inputs if tensor not in dead]
         if node.op == "Merge" and all(flow.producer(tensor).op == "NextIteration" for tensor in alive):
             alive = []  # a loop that is never entered
         predicate = flow.value(moved.get(node.inputs[1], node.inputs[1])) if node.op == "Switch" else None
-        if node.op == "Merge" and len(alive) == 1 < len(node.inputs) and f"{node.name}:1" not in uses:
+        if node.op == "Merge" and len(alive) == 1 and len(node.inputs) > 1 and f"{node.name}:1" not in uses:
             _become_identity(node, moved.get(alive[0], alive[0]))
         elif len(alive) < len(node.inputs) or dead.intersection(node.controls):
             dead.update([node.name], (tensor_name(node.name, index) for index in range(len(node.output_slots()))))
         elif predicate is not None:
-            dead.add(tensor_name(node.name, int(not predicate)))
-            moved[tensor_name(node.name, int(predicate))] = moved.get(node.inputs[0], node.inputs[0])
+            taken, untaken = (1, 0) if predicate else (0, 1)
+            dead.add(tensor_name(node.name, untaken))
+            moved[tensor_name(node.name, taken)] = moved.get(node.inputs[0], node.inputs[0])
     flow.redirect(moved)
     flow.prune()
     return bool(moved)
 
 
 def _become_identity(node: Node, tensor: str) -> None:
-    node.op, node.inputs, node.attrs = "Identity", [tensor], {"T": node.attrs["T"]}
+    node.op = "Identity"
+    node.inputs = [tensor]
+    node.attrs = {"T": node.attrs["T"]}
 
 
 def merge_duplicate_signatures(program: Program) -> Program:
     """Signatures that compute the same from the same ports, as Keras exports them, share one entry and its data."""
-    flow, by_digest, entries = program.flow, dict[bytes, Entry](), {}
+    flow = program.flow
+    by_digest: dict[bytes, Entry] = {}
+    entries = {}
     for name, entry in program.entries.items():
         entries[name] = by_digest.setdefault(_digest(flow, entry), entry)
     dropped = _ends(program.entries) - _ends(entries)
@@ -75,9 +81,8 @@ def _digest(flow: Flow, entry: Entry) -> bytes:
         attrs = [(name, node.attrs[name].SerializeToString()) for name in sorted(node.attrs) if name[0] != "_"]
         inputs = [(digests.get(node_of(tensor)), output_index(tensor)) for tensor in node.inputs]
         identity = ports.get(node.name) or (node.name if node.stateful and not node.inputs else None)
-        digest = hashlib.sha256(
-            repr((node.op, identity, attrs, inputs, [digests.get(c) for c in node.controls])).encode()
-        )
+        controls = [digests.get(name) for name in node.controls]
+        digest = hashlib.sha256(repr((node.op, identity, attrs, inputs, controls)).encode())
         if node.value is not None:
             digest.update(repr(node.value.shape).encode() + node.value.tobytes())
         digests[node.name] = digest.digest()

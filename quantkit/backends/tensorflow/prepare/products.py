@@ -21,20 +21,23 @@ def einsum_axes(equation: str, ranks: list[int]) -> tuple[list[str], str] | None
 
 def plain_product(rewriter: Rewriter, node: Node) -> str | None:
     """An Einsum, or a matrix product with transposed data or the weights on the left, becomes a BatchMatMulV2."""
-    flow, equation = rewriter.flow, equation_of(node)
+    flow = rewriter.flow
+    equation = equation_of(node)
     if equation is None or len(node.inputs) != 2 or node["T"] != np.float32:
         return None
-    side = int(flow.value(node.inputs[1]) is not None)
-    data, weights = node.inputs[1 - side], flow.value(node.inputs[side])
+    weights_right = flow.value(node.inputs[1]) is not None
+    data, constant = node.inputs if weights_right else reversed(node.inputs)
+    weights = flow.value(constant)
     shape = rewriter.shapes.get(data)
     if weights is None or shape is None or flow.value(data) is not None:
         return None
-    if node.op != "Einsum" and side and weights.ndim == 2 and not node[_transposes(node)[0]]:
+    if node.op != "Einsum" and weights_right and weights.ndim == 2 and not node[_transposes(node)[0]]:
         return None
-    axes = einsum_axes(equation, [weights.ndim, len(shape)][:: 1 - 2 * side])
+    axes = einsum_axes(equation, [len(shape), weights.ndim] if weights_right else [weights.ndim, len(shape)])
     if axes is None:
         return None
-    (own, theirs), result = axes[0][:: 2 * side - 1], axes[1]
+    terms, result = axes
+    own, theirs = terms if weights_right else reversed(terms)  # the letters of the data, and of the weights
     sizes = dict(zip(theirs, weights.shape, strict=True))
     summed = [letter for letter in own if letter not in result]
     rows = [letter for letter in own if letter in result]
@@ -44,7 +47,8 @@ def plain_product(rewriter: Rewriter, node: Node) -> str | None:
         return None
     matrix = weights.transpose([theirs.index(letter) for letter in idle + summed + columns])
     matrix = matrix.reshape(math.prod(sizes[letter] for letter in summed), -1)
-    build, kept = rewriter.builder(node), [shape[own.index(letter)] for letter in rows]
+    build = rewriter.builder(node)
+    kept = [shape[own.index(letter)] for letter in rows]
     moved = _permuted(rewriter, node, data, own, rows + summed)
     flat = moved if len(summed) == 1 else build.reshape_tail(moved, moved, kept, [len(matrix)])
     node.op, node.attrs = "BatchMatMulV2", {"T": node.attrs["T"]}

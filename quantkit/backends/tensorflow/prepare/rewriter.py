@@ -10,7 +10,9 @@ from quantkit.model.arithmetic import Array
 
 class Rewriter:
     def __init__(self, flow: Flow) -> None:
-        self.flow, self.uses, self.shapes = flow, flow.uses(), infer_shapes(flow)
+        self.flow = flow
+        self.uses = flow.uses()
+        self.shapes = infer_shapes(flow)
         self.fixed = guarded_nodes(flow) | set(flow.roots)
 
     def sole(self, tensor: str, *ops: str) -> Node | None:
@@ -42,17 +44,20 @@ Rule = Callable[[Rewriter, Node], str | None]
 
 
 def rewrite(flow: Flow, *rule_sets: Sequence[Rule]) -> None:
-    rewriter, moved = Rewriter(flow), dict[str, str]()
+    rewriter = Rewriter(flow)
+    moved: dict[str, str] = {}
     for node in list(flow.nodes.values()):
         node.inputs = [moved.get(tensor, tensor) for tensor in node.inputs]
         if node.name in rewriter.fixed:
             continue
-        shape, readers = rewriter.shapes.get(node.name), rewriter.uses[node.name]
+        shape = rewriter.shapes.get(node.name)
+        readers = rewriter.uses[node.name]
         for rule in (rule for rules in rule_sets for rule in rules):
-            if replacement := rule(rewriter, node):
+            replacement = rule(rewriter, node)
+            if replacement:
                 moved[node.name] = replacement
                 # Counting too many readers only stops a rule. An input of the node itself loses that one reader.
-                rewriter.uses[replacement] += readers - (replacement in node.inputs)
+                rewriter.uses[replacement] += readers - 1 if replacement in node.inputs else readers
                 rewriter.shapes[replacement] = shape
                 break
     flow.prune()

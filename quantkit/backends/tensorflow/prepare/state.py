@@ -31,8 +31,9 @@ def freeze_unwritten(program: Program) -> Program:
         variable = flow.nodes[name]
         if is_numeric(variable["dtype"]) and all(_only_reads(flow, *use, readers) for use in readers[name]):
             flow.nodes[name] = Node.constant(name, value)
-            for reader, position in readers[name] if variable.op == "VarHandleOp" else ():
-                _read_by_value(flow, reader, position, variable["dtype"])
+            if variable.op == "VarHandleOp":
+                for reader, position in readers[name]:
+                    _read_by_value(flow, reader, position, variable["dtype"])
         else:
             kept[name] = value
     flow.prune()
@@ -68,9 +69,9 @@ def _body_only_reads(flow: Flow, caller: Node, position: int) -> bool:
         returned = [
             i for i, result in enumerate(function.signature.output_arg) if function.ret[result.name] == argument
         ]
-        if returned != (
-            [position] if caller.op.endswith("While") and function.signature.name == caller["body"].name else []
-        ):
+        is_loop_body = caller.op.endswith("While") and function.signature.name == caller["body"].name
+        expected = [position] if is_loop_body else []  # a loop's body hands the variable on, in its place
+        if returned != expected:
             return False
         for proto in function.node_def:
             for inner in (index for index, tensor in enumerate(proto.input) if tensor == argument):
@@ -85,9 +86,13 @@ def _body_only_reads(flow: Flow, caller: Node, position: int) -> bool:
 def _read_by_value(flow: Flow, node: Node, position: int, dtype: Any) -> None:
     """Makes a reader of a handle read a value of `dtype`."""
     if node.op == "ReadVariableOp":
-        node.op, node.attrs, node.controls = "Identity", {"T": attribute(dtype)}, []
+        node.op = "Identity"
+        node.attrs = {"T": attribute(dtype)}
+        node.controls = []
     elif node.op in _IDLE_READERS:
-        node.op, node.inputs, node.attrs = "NoOp", [], {}
+        node.op = "NoOp"
+        node.inputs = []
+        node.attrs = {}
     elif node.op == "ResourceGather":
         node.inputs.append(Builder(flow, node.name).constant(ints(node["batch_dims"]), "axis"))
         attrs = {"Tparams": dtype, "Tindices": node["Tindices"], "Taxis": tf.int32, "batch_dims": node["batch_dims"]}
@@ -100,12 +105,14 @@ def _read_by_value(flow: Flow, node: Node, position: int, dtype: Any) -> None:
 def _pass_by_value(flow: Flow, caller: Node, position: int, dtype: Any) -> None:
     """Gives the caller copies of its functions that take the value."""
     attrs, type_list, skipped = CALLERS[caller.op]
-    index, types = position - skipped, caller[type_list]
+    index = position - skipped
+    types = caller[type_list]
     types[index] = dtype
     caller.set(**{type_list: types})
     for stale in ("_read_only_resource_inputs", "_output_shapes"):
         caller.attrs.pop(stale, None)
-    if caller.op.endswith("While") and (shapes := caller["output_shapes"]):
+    shapes = caller["output_shapes"] if caller.op.endswith("While") else None
+    if shapes:
         caller.set(output_shapes=[tf.TensorShape(None if i == index else shape) for i, shape in enumerate(shapes)])
     for name in attrs:
         function = type(flow.library[caller[name].name])()
@@ -114,7 +121,8 @@ def _pass_by_value(flow: Flow, caller: Node, position: int, dtype: Any) -> None:
         flow.library[function.signature.name] = function
         caller.attrs[name] = tf.compat.v1.AttrValue(func={"name": function.signature.name})
         argument = function.signature.input_arg[index]
-        for slot in (argument, *([function.signature.output_arg[index]] if name == "body" else [])):
+        slots = [argument, function.signature.output_arg[index]] if name == "body" else [argument]
+        for slot in slots:
             slot.type = dtype.as_datatype_enum
             slot.ClearField("handle_data")
         function.arg_attr.pop(index, None)

@@ -21,7 +21,8 @@ _FAILURE = "TensorFlow cannot run the float model", "Check that it runs on this 
 @contextmanager
 def observing(lifted: Lifted, whole: Collection[str], extremes: Collection[str]) -> Iterator[Observer]:
     program = replace(lifted.program, flow=lifted.program.flow.copy())
-    flow, entries = program.flow, program.distinct_entries
+    flow = program.flow
+    entries = program.distinct_entries
     names = [name for name in (*extremes, *whole) if not lifted.graph.tensors[name].nested]
     watched = {name: Builder(flow, node_of(name)).cast(name, tf.float32) for name in dict.fromkeys(names)}
     watched |= {name: _aggregator(flow, watched[name]) for name in extremes if name in watched and name not in whole}
@@ -56,7 +57,8 @@ def observing(lifted: Lifted, whole: Collection[str], extremes: Collection[str])
 def _aggregator(flow: Flow, tensor: str) -> str:
     """[least finite, greatest finite, least finite or NaN], or nothing if the tensor is empty."""
     build = Builder(flow, f"{node_of(tensor)}/aggregator")
-    flat, axis = build("Reshape", tensor, ints([-1])), ints([0])
+    flat = build("Reshape", tensor, ints([-1]))
+    axis = ints([0])
     finite = build("IsFinite", flat)
     low = build("Min", build("SelectV2", finite, flat, np.float32(np.inf)), axis)
     high = build("Max", build("SelectV2", finite, flat, np.float32(-np.inf)), axis)

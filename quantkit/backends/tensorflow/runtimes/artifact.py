@@ -1,7 +1,7 @@
 """A SavedModel folder, float or quantized, ours or another tool's."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -20,10 +20,11 @@ from quantkit.backends.tensorflow.runtimes.inspection import (
     executions_by_size,
     is_ours,
 )
-from quantkit.backends.tensorflow.runtimes.session import PortQParams, Process, new_key, port_notes, running
+from quantkit.backends.tensorflow.runtimes.session import IntegerPorts, Process, new_key, port_notes, running
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.backend import Inspection, ModelSource, Runner
 from quantkit.model.graph import Graph
+from quantkit.model.ports import PortQParams
 from quantkit.model.signature import Sample
 from quantkit.model.target import ModelFormat
 
@@ -51,8 +52,12 @@ class SavedModel:
 
     @property
     def notes(self) -> Sequence[str]:
-        notes = [_ONEDNN_NOTE] if self.needs_onednn else [_XLA_NOTE] * any(op.startswith("Xla") for op in self._ops)
-        return [*notes, *port_notes(self._port_qparams)]
+        notes = []
+        if self.needs_onednn:
+            notes.append(_ONEDNN_NOTE)
+        elif any(op.startswith("Xla") for op in self._ops):
+            notes.append(_XLA_NOTE)
+        return notes + port_notes(self._integer_ports)
 
     @property
     def needs_onednn(self) -> bool:
@@ -72,7 +77,7 @@ class SavedModel:
         model = self.variant(list(taps), plain) if self.variant and (taps or plain) else self
         worker = replace(self.process, onednn=self.process.onednn or self.needs_onednn).worker(threads)
         load = partial(worker.call, serving.open_saved_model, model.key, model.folder.resolve())
-        with running(worker, model.key, load, self._port_qparams, list(taps)) as runner:
+        with running(worker, model.key, load, self._integer_ports, list(taps)) as runner:
             yield runner
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
@@ -91,16 +96,21 @@ class SavedModel:
         return {node.op for node in all_nodes(self._meta)}
 
     @cached_property
-    def _port_qparams(self) -> PortQParams:
+    def _integer_ports(self) -> IntegerPorts:
         marked = {node.name: node.attr for node in self._meta.graph_def.node if PORT_SCALE in node.attr}
-        return {
-            (name, side, port): QParams(
-                type=IntType.U8 if info.dtype == tf.uint8.as_datatype_enum else IntType.I8,
-                scale=attrs[PORT_SCALE].f,
-                zero_point=attrs[PORT_ZERO_POINT].i,
-            )
-            for name, signature in sorted(self._meta.signature_def.items())
-            for side in ("inputs", "outputs")
-            for port, info in sorted(getattr(signature, side).items())
-            if (attrs := marked.get(node_of(info.name)))
-        }
+        found = {}
+        for name, signature in sorted(self._meta.signature_def.items()):
+            found[name, "inputs"] = _marked_qparams(signature.inputs, marked)
+            found[name, "outputs"] = _marked_qparams(signature.outputs, marked)
+        return found
+
+
+def _marked_qparams(ports: Mapping[str, Any], marked: Mapping[str, Any]) -> PortQParams:
+    """`marked` has the attributes of each node on which the emitter noted a scale and a zero point."""
+    qparams = {}
+    for port, info in sorted(ports.items()):
+        attrs = marked.get(node_of(info.name))
+        if attrs:
+            type = IntType.U8 if info.dtype == tf.uint8.as_datatype_enum else IntType.I8
+            qparams[port] = QParams(type=type, scale=attrs[PORT_SCALE].f, zero_point=attrs[PORT_ZERO_POINT].i)
+    return qparams

@@ -13,6 +13,7 @@ from quantkit.backends.tensorflow.native.functions import read_node
 from quantkit.backends.tensorflow.native.shapes import infer_shapes
 from quantkit.model.backend import Execution
 from quantkit.model.graph import Graph, Kind, Mode
+from quantkit.model.pairs import Pairing
 
 _CODES = (tf.int8, tf.uint8, tf.qint8, tf.quint8)
 
@@ -39,7 +40,8 @@ def executions_by_function(meta: Any, graph: Graph) -> dict[str, Execution]:
     constants = {proto.name: proto for proto in meta.graph_def.node if proto.op == "Const"}
     units = {unit.name: unit for unit in graph.units}
     for call in (proto for proto in all_nodes(meta) if UNITS in proto.attr):
-        function, listed = library[call.attr["f"].func.name], [name.decode() for name in call.attr[UNITS].list.s]
+        function = library[call.attr["f"].func.name]
+        listed = [name.decode() for name in call.attr[UNITS].list.s]
         kernels = [proto.op for proto in function.node_def if is_integer_kernel(proto.op, proto.attr)]
         for unit in (units[name] for name in listed if name in units):
             if kernels:
@@ -58,25 +60,29 @@ def _saturates(function: Any, call: Any, constants: Mapping[str, Any]) -> bool:
     """Without VNNI, oneDNN adds the products of each two neighbouring input channels in 16 bits."""
     protos = [*function.node_def, *(constants[name] for name in call.input if name in constants)]
     values = (read_node(proto).value for proto in protos if proto.op == "Const")
-    filter = next(value for value in values if value is not None and value.dtype == np.int8).astype(np.int16)
-    channels = np.moveaxis(filter, 2 if filter.ndim == 4 else 1, 0)
-    return bool((np.abs(channels[:-1:2] + channels[1::2]) > 128).any())
+    filter = next(value for value in values if value is not None and value.dtype == np.int8)
+    input_axis = 2 if filter.ndim == 4 else 1
+    return Pairing.EVEN.can_saturate(np.moveaxis(filter, input_axis, -1))
 
 
 def executions_by_size(flow: Flow, graph: Graph) -> dict[str, Execution]:
     """Of another tool's file, which keeps no names. Kernels and units with equally many weights pair up in order."""
-    shapes, waiting = infer_shapes(flow), dict[int, list[Execution]]()
+    shapes = infer_shapes(flow)
+    waiting: dict[int, list[Execution]] = {}
     for node in flow.nodes.values():
         integer = is_integer_kernel(node.op, node.attrs)
         if integer or node.op in ops.WEIGHTED:
             weights = node.inputs[1 if integer else ops.WEIGHTED[node.op].weights]
-            hybrid = "Hybrid" in node.op or (not integer and _comes_from_codes(flow, weights))
-            mode = Mode.WEIGHT_ONLY if hybrid else Mode.STATIC if integer else Mode.FLOAT
+            if "Hybrid" in node.op or (not integer and _comes_from_codes(flow, weights)):
+                mode = Mode.WEIGHT_ONLY
+            else:
+                mode = Mode.STATIC if integer else Mode.FLOAT
             size = math.prod(size or 0 for size in shapes[weights] or ())
             waiting.setdefault(size, []).append(Execution(mode=mode, kernel=node.op))
     found = {}
     for unit in graph.units:
-        if unit.weights and unit.kind is not Kind.RECURRENT and (alike := waiting.get(math.prod(unit.weights.shape))):
+        alike = waiting.get(math.prod(unit.weights.shape)) if unit.weights else None
+        if alike and unit.kind is not Kind.RECURRENT:
             found[unit.name] = alike.pop(0)
         elif unit.name in flow.nodes:
             found[unit.name] = Execution(mode=Mode.FLOAT, kernel=unit.op)

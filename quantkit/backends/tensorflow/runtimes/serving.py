@@ -44,7 +44,8 @@ def open_saved_model(key: int, folder: Path) -> None:
 
     def reset() -> None:
         nonlocal model
-        model = load_signatures(source) if reloads else model
+        if reloads:
+            model = load_signatures(source)
         for variable, value in state:
             variable.assign(value)
 
@@ -63,7 +64,8 @@ def _writing_operators(concrete: Any) -> set[str]:
 
 def open_module(key: int, texts: Mapping[Signature, str]) -> None:
     """Each text has its signature's function as `main`."""
-    tf, xla = require(), require("tensorflow.compiler.tf2xla.python.xla")
+    tf = require()
+    xla = require("tensorflow.compiler.tf2xla.python.xla")
 
     def caller(signature: Signature, text: str) -> _Call:
         types, shapes = [port.dtype for port in signature.outputs], [port.shape for port in signature.outputs]
@@ -87,7 +89,8 @@ def parse_module(text: str) -> None:
 
 
 def run(key: int, signature: str, feeds: Mapping[str, Array], outputs: bool) -> tuple[dict[str, Array], float]:
-    tf, (calls, reset) = require(), _open[key]
+    tf = require()
+    calls, reset = _open[key]
     if signature not in calls:
         raise RuntimeRefusal(f"The model has no signature {signature!r}. Compare it with the model that it came from.")
     with failing_as(*_REFUSAL):

@@ -13,10 +13,11 @@ from quantkit.backends.tensorflow.emit.units import TAP
 from quantkit.backends.tensorflow.native.library import require
 from quantkit.backends.tensorflow.runtimes import serving
 from quantkit.backends.worker import Worker
-from quantkit.model.arithmetic import Array, QParams
+from quantkit.model.arithmetic import Array
+from quantkit.model.ports import PortQParams, dequantize_outputs, quantize_inputs
 from quantkit.model.signature import Sample
 
-PortQParams = Mapping[tuple[str, str, str], QParams]  # by signature, "inputs" or "outputs", and port
+IntegerPorts = Mapping[tuple[str, str], PortQParams]  # by signature, and "inputs" or "outputs"
 _MAX_SECONDS = 1800  # for one call, XLA's compilation included
 _keys = itertools.count()
 
@@ -44,43 +45,41 @@ def _worker(process: Process, threads: int | None) -> Worker:
 class ChildRunner:
     worker: Worker
     key: int
-    all_qparams: PortQParams
+    integer_ports: IntegerPorts
     taps: Sequence[str]
 
     def run(self, sample: Sample) -> Mapping[str, Array]:
-        outputs = {name: values for name, values in self._call(sample, True)[0].items() if not name.startswith(TAP)}
-        for name, values in outputs.items():
-            if qparams := self.all_qparams.get((sample.signature, "outputs", name)):
-                outputs[name] = qparams.dequantize(values)
-            elif values.dtype.name == "bfloat16":  # NumPy does not count it among its floats
-                outputs[name] = values.astype(np.float32)
-        return outputs
+        results, _ = self._call(sample, outputs=True)
+        outputs = {name: _widened(values) for name, values in results.items() if not name.startswith(TAP)}
+        return dequantize_outputs(outputs, self.integer_ports.get((sample.signature, "outputs"), {}))
 
     def tap(self, sample: Sample) -> Mapping[str, Array]:
-        outputs = self._call(sample, True)[0]
+        outputs, _ = self._call(sample, outputs=True)
         return {name: outputs[f"{TAP}{index}"] for index, name in enumerate(self.taps) if f"{TAP}{index}" in outputs}
 
     def time(self, sample: Sample) -> float:
-        return self._call(sample, False)[1]
+        _, seconds = self._call(sample, outputs=False)
+        return seconds
 
-    def _call(self, sample: Sample, outputs: bool) -> tuple[dict[str, Array], float]:
-        feeds = {
-            name: qparams.quantize(values)
-            if (qparams := self.all_qparams.get((sample.signature, "inputs", name)))
-            else values
-            for name, values in sample.feeds.items()
-        }
-        return self.worker.call(serving.run, self.key, sample.signature, feeds, outputs)
+    def _call(self, sample: Sample, *, outputs: bool) -> tuple[dict[str, Array], float]:
+        ports = self.integer_ports.get((sample.signature, "inputs"), {})
+        feeds = {name: _widened(values) if name in ports else values for name, values in sample.feeds.items()}
+        return self.worker.call(serving.run, self.key, sample.signature, quantize_inputs(feeds, ports), outputs)
+
+
+def _widened(values: Array) -> Array:
+    """NumPy does not count bfloat16 among its floats."""
+    return values.astype(np.float32) if values.dtype.name == "bfloat16" else values
 
 
 @contextmanager
 def running(
-    worker: Worker, key: int, load: Callable[[], None], all_qparams: PortQParams, taps: Sequence[str]
+    worker: Worker, key: int, load: Callable[[], None], integer_ports: IntegerPorts, taps: Sequence[str]
 ) -> Iterator[ChildRunner]:
     if not worker.call(serving.reopen, key):
         load()
     try:
-        yield ChildRunner(worker=worker, key=key, all_qparams=all_qparams, taps=taps)
+        yield ChildRunner(worker=worker, key=key, integer_ports=integer_ports, taps=taps)
     finally:
         worker.call(serving.close, key)
 
@@ -90,9 +89,10 @@ def new_key() -> int:
     return next(_keys)
 
 
-def port_notes(all_qparams: PortQParams) -> list[str]:
+def port_notes(integer_ports: IntegerPorts) -> list[str]:
     return [
         f"The {side[:-1]} {port!r} of {signature!r} is {qparams.type.dtype}: "
         f"value = {qparams.scale:.9g} * (code - {qparams.zero_point})."
-        for (signature, side, port), qparams in all_qparams.items()
+        for (signature, side), ports in integer_ports.items()
+        for port, qparams in ports.items()
     ]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from quantkit.backends.tensorflow.emit.stablehlo.text import ELEMENTS, unquoted
 from quantkit.backends.tensorflow.native.flow import tf
 from quantkit.backends.tensorflow.runtimes import serving
-from quantkit.backends.tensorflow.runtimes.session import PortQParams, Process, new_key, port_notes, running
+from quantkit.backends.tensorflow.runtimes.session import IntegerPorts, Process, new_key, port_notes, running
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.backend import Execution, Inspection, Runner
@@ -64,7 +64,9 @@ class Module:
 
     @property
     def notes(self) -> Sequence[str]:
-        return [*[_TYPED_NOTE] * self.has_quant_types, *port_notes(_ports(self.text)[1])]
+        _, integer_ports = _ports(self.text)
+        notes = [_TYPED_NOTE] if self.has_quant_types else []
+        return notes + port_notes(integer_ports)
 
     @cached_property
     def has_quant_types(self) -> bool:
@@ -82,12 +84,11 @@ class Module:
         if self.has_quant_types and not taps:
             worker.call(serving.parse_module, self.text)
         text = self.runnable(list(taps)) if self.runnable and (taps or self.has_quant_types) else self.text
-        signatures, all_qparams = _ports(text)
+        signatures, integer_ports = _ports(text)
         texts = {signature: _as_main(text, function) for function, signature in signatures.items()}
         key = new_key() if taps else self.key
-        with running(
-            worker, key, lambda: worker.call(serving.open_module, key, texts), all_qparams, list(taps)
-        ) as runner:
+        load = partial(worker.call, serving.open_module, key, texts)
+        with running(worker, key, load, integer_ports, list(taps)) as runner:
             yield runner
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
@@ -116,18 +117,19 @@ def _as_main(text: str, function: str) -> str:
     return re.sub(others, "", text, flags=re.M).replace(f"\n  func.func @{function}(", "\n  func.func @main(")
 
 
-def _ports(text: str) -> tuple[dict[str, Signature], PortQParams]:
-    signatures, all_qparams = {}, {}
+def _ports(text: str) -> tuple[dict[str, Signature], IntegerPorts]:
+    signatures = {}
+    integer_ports: dict[tuple[str, str], dict[str, QParams]] = {}
     for function, arguments, results, quoted_name in _HEAD.findall(text):
-        name, ports = unquoted(quoted_name), defaultdict(list)
+        name = unquoted(quoted_name)
+        ports = defaultdict(list)
         for side, listing in (("inputs", arguments), ("outputs", results)):
             for sizes, element, port, scale, zero_point in _PORT.findall(listing):
                 shape = tuple(None if size == "?" else int(size) for size in sizes.split("x")[:-1])
                 ports[side].append(Port(name=unquoted(port), dtype=np.dtype(_DTYPES[element]), shape=shape))
                 if scale:
                     type = IntType.I8 if element == "i8" else IntType.U8
-                    all_qparams[name, side, unquoted(port)] = QParams(
-                        type=type, scale=float(scale), zero_point=int(zero_point)
-                    )
+                    qparams = QParams(type=type, scale=float(scale), zero_point=int(zero_point))
+                    integer_ports.setdefault((name, side), {})[unquoted(port)] = qparams
         signatures[function] = Signature(name=name, inputs=tuple(ports["inputs"]), outputs=tuple(ports["outputs"]))
-    return signatures, all_qparams
+    return signatures, integer_ports

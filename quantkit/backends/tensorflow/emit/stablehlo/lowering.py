@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.backends.tensorflow.emit.stablehlo.text import Body, Value, array, is_open
 from quantkit.backends.tensorflow.native.flow import Flow, Node, output_index
-from quantkit.backends.tensorflow.ops import FAKE_QUANTS, nudged_qparams
+from quantkit.backends.tensorflow.ops import FAKE_QUANTS, fake_quant_range, nudged_qparams
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
 
@@ -65,7 +65,12 @@ def extreme(dtype: str, sign: int) -> float:
 
 
 def _cast(s: Step) -> Value:
-    op = "uniform_quantize" if s.result.quantized else "uniform_dequantize" if s[0].quantized else "convert"
+    if s.result.quantized:
+        op = "uniform_quantize"
+    elif s[0].quantized:
+        op = "uniform_dequantize"
+    else:
+        op = "convert"
     return s.body.op(op, [s[0]], s.result)
 
 
@@ -82,7 +87,8 @@ def _reduction(combiner: str, s: Step) -> Value:
     result = s.body.reshape(_reduced(s, combiner, s[0], axes), s.result.shape)
     if s.node.op != "Mean":
         return result
-    if is_open(count := math.prod(s[0].shape[axis] for axis in axes)):
+    count = math.prod(s[0].shape[axis] for axis in axes)
+    if is_open(count):
         raise s.refusal("it averages over the open batch")
     return s.map("divide", result, count)
 
@@ -105,7 +111,8 @@ def _elu(s: Step, slope: float = 1.0) -> Value:
 def _erfc(s: Step) -> Value:
     """Formula 7.1.26 of Abramowitz and Stegun, within 1.5e-7. StableHLO has no error function."""
     size = s.map("abs", s[0])
-    t, series = s.map("divide", 1, s.map("add", s.map("multiply", size, 0.3275911), 1)), s.body.filled(0, s.result)
+    t = s.map("divide", 1, s.map("add", s.map("multiply", size, 0.3275911), 1))
+    series = s.body.filled(0, s.result)
     for coefficient in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592):
         series = s.map("multiply", s.map("add", series, coefficient), t)
     tail = s.map("multiply", series, s.map("exponential", s.map("negate", s.map("multiply", size, size))))
@@ -113,32 +120,32 @@ def _erfc(s: Step) -> Value:
 
 
 def _fake_quant(s: Step) -> Value:
-    low, high = [s.setting(i) for i in range(1, len(s.node.inputs))] or (
-        np.array(s.node["min"]),
-        np.array(s.node["max"]),
-    )
+    low, high = fake_quant_range(s.node, [s.setting(position) for position in range(1, len(s.node.inputs))])
     scale, zero_point = map(float, nudged_qparams(low, high, s.node["num_bits"], s.node["narrow_range"]))
     steps = s.map("floor", s.map("add", s.map("divide", s[0], scale), 0.5))
-    first, last = s.node["narrow_range"] - zero_point, 2 ** s.node["num_bits"] - 1 - zero_point
-    return s.map("multiply", s.map("clamp", first, steps, last), scale)
+    first = 1 if s.node["narrow_range"] else 0
+    last = 2 ** s.node["num_bits"] - 1
+    return s.map("multiply", s.map("clamp", first - zero_point, steps, last - zero_point), scale)
 
 
 def _pad(s: Step) -> Value:
     if s.node.op == "XlaPad":
-        fill, (before, after, between) = s[1], (s.setting(position) for position in (2, 3, 4))
+        fill = s[1]
+        before, after, between = s.setting(2), s.setting(3), s.setting(4)
     else:
         fill = s[2] if s.node.op == "PadV2" else s.body.constant(np.zeros((), s.result.dtype))
-        (before, after), between = s.setting(1).T, np.zeros(len(s.result.shape), int)
-    sides = zip(("edge_padding_low", "edge_padding_high", "interior_padding"), (before, after, between), strict=True)
-    return s.body.op(
-        "pad", [s[0], fill], s.result, attrs=", ".join(f"{name} = {array(x.tolist())}" for name, x in sides)
-    )
+        before, after = s.setting(1).T
+        between = np.zeros(len(s.result.shape), int)
+    sides = {"edge_padding_low": before, "edge_padding_high": after, "interior_padding": between}
+    attrs = ", ".join(f"{name} = {array(amounts.tolist())}" for name, amounts in sides.items())
+    return s.body.op("pad", [s[0], fill], s.result, attrs=attrs)
 
 
 def _sliced(s: Step, value: Value, ranges: Sequence[range]) -> Value:
     if any(is_open(size) and r != range(size) for size, r in zip(value.shape, ranges, strict=True)):
         raise s.refusal("it cuts the open batch")
-    if backwards := [axis for axis, r in enumerate(ranges) if r.step < 0]:
+    backwards = [axis for axis, r in enumerate(ranges) if r.step < 0]
+    if backwards:
         value = s.body.op("reverse", [value], value, attrs=f"dimensions = {array(backwards)}")
         ranges = [
             range(n - 1 - r.start, n - 1 - r.stop, -r.step) if r.step < 0 else r
@@ -148,15 +155,16 @@ def _sliced(s: Step, value: Value, ranges: Sequence[range]) -> Value:
 
 
 def _strided_slice(s: Step) -> Value:
-    shape, ranges = s[0].shape, list[range]()
-    specs = list(zip(*(s.setting(position).tolist() for position in (1, 2, 3)), strict=True))
+    shape = s[0].shape
+    ranges: list[range] = []
+    specs = list(zip(s.setting(1).tolist(), s.setting(2).tolist(), s.setting(3).tolist(), strict=True))
 
     def has(mask: str, index: int) -> bool:
         return bool(s.node[f"{mask}_mask"] >> index & 1)
 
     for index, (start, stop, step) in enumerate(specs):
         if has("ellipsis", index):
-            later = sum(not has("new_axis", other) for other in range(index + 1, len(specs)))
+            later = sum(1 for other in range(index + 1, len(specs)) if not has("new_axis", other))
             ranges += map(range, shape[len(ranges) : len(shape) - later])
         elif has("shrink_axis", index) and not has("new_axis", index):
             ranges.append(range(shape[len(ranges)])[start : start + 1 or None])
@@ -171,9 +179,11 @@ def _slice(s: Step) -> Value:
 
 
 def _split(s: Step) -> Value:
-    op, index = s.node.op, output_index(s.tensor)
+    op = s.node.op
+    index = output_index(s.tensor)
     value = s[1] if op == "Split" else s[0]
-    axis = (s.node["axis"] if op == "Unpack" else int(s.setting(0 if op == "Split" else 2))) % len(value.shape)
+    axis = s.node["axis"] if op == "Unpack" else int(s.setting(0 if op == "Split" else 2))
+    axis %= len(value.shape)
     size = 1 if op == "Unpack" else s.result.shape[axis]
     start = index * size
     if op == "SplitV":
@@ -188,7 +198,8 @@ def _concat(s: Step) -> Value:
         axis = s.node["axis"] % len(shape)
         parts = [s.body.reshape(value, (*shape[:axis], 1, *shape[axis + 1 :])) for value in s.operands()]
     else:
-        axis, parts = int(s.setting(-1)) % len(shape), s.operands()[:-1]
+        axis = int(s.setting(-1)) % len(shape)
+        parts = s.operands()[:-1]
     return s.body.op("concatenate", parts, s.result, attrs=f"dimension = {axis} : i64")
 
 
@@ -215,7 +226,8 @@ def _gather(s: Step) -> Value:
 
 
 def _blocks(s: Step) -> Value:
-    (batch, height, width, channels), n = s[0].shape, s.node["block_size"]
+    batch, height, width, channels = s[0].shape
+    n = s.node["block_size"]
     if s.node["data_format"] != "NHWC":
         raise s.refusal("its channels are not last")
     deep = s.node.op == "DepthToSpace"
@@ -225,6 +237,11 @@ def _blocks(s: Step) -> Value:
 
 def _shape(s: Step) -> Value:
     return s.body.op("convert", [s.body.sizes(s[0].shape)], s.result)
+
+
+def _squared_difference(s: Step) -> Value:
+    difference = s.map("subtract", s[0], s[1])
+    return s.map("multiply", difference, difference)
 
 
 def _add_all(s: Step) -> Value:
@@ -281,7 +298,7 @@ RULES: dict[str, Rule] = {
         s.map("log_plus_one", s.map("exponential", s.map("negate", s.map("abs", s[0])))),
     ),
     "Square": lambda s: s.map("multiply", s[0], s[0]),
-    "SquaredDifference": lambda s: s.map("multiply", *[s.map("subtract", s[0], s[1])] * 2),
+    "SquaredDifference": _squared_difference,
     "StridedSlice": _strided_slice,
     "Tile": _tile,
     "Transpose": lambda s: s.body.transpose(s[0], (s.setting(1) % len(s.result.shape)).tolist()),

@@ -65,9 +65,8 @@ class Body:
     def line(self, text: str, like: Value, shape: Dims | None = None) -> Value:
         """`text` ends where the result's type goes."""
         result = Value(f"%{len(self.lines)}", like.shape if shape is None else shape, like.dtype, like.quantized)
-        self.lines.append(
-            f"{result.name} = {text}{result.type}" + (f" loc({quoted(self.location)})" if self.location else "")
-        )
+        location = f" loc({quoted(self.location)})" if self.location else ""
+        self.lines.append(f"{result.name} = {text}{result.type}{location}")
         return result
 
     def op(
@@ -80,11 +79,11 @@ class Body:
         region: str = "",
     ) -> Value:
         """In MLIR's generic form, which every version of StableHLO reads alike."""
-        names, types = (", ".join(getattr(value, part) for value in operands) for part in ("name", "type"))
+        names = ", ".join(value.name for value in operands)
+        types = ", ".join(value.type for value in operands)
         extras = (f" ({region})" if region else "") + (f" {{{attrs}}}" if attrs else "")
-        return self.line(
-            f'"{name if "." in name else f"stablehlo.{name}"}"({names}){extras} : ({types}) -> ', like, shape
-        )
+        qualified = name if "." in name else f"stablehlo.{name}"
+        return self.line(f'"{qualified}"({names}){extras} : ({types}) -> ', like, shape)
 
     def constant(self, values: Array, quantized: str | None = None) -> Value:
         like = Value("", values.shape, values.dtype.name, quantized)
@@ -106,8 +105,8 @@ class Body:
             assert self.batch
             like = Value("", (len(shape),), "int32")
             batch = self.op("get_dimension_size", [self.batch], like, (), "dimension = 0 : i64")
-            factors = self.constant(np.array([size // BATCH * is_open(size) for size in shape], np.int32))
-            scaled = self.op("multiply", [self.broadcast(batch, like.shape), factors], like)
+            multiples = self.constant(np.array([size // BATCH if is_open(size) else 0 for size in shape], np.int32))
+            scaled = self.op("multiply", [self.broadcast(batch, like.shape), multiples], like)
             fixed = self.constant(np.array([0 if is_open(size) else size for size in shape], np.int32))
             self._known[shape] = self.op("add", [scaled, fixed], like)
         return self._known[shape]
@@ -117,7 +116,8 @@ class Body:
         if value.shape == shape:
             return value
         first = len(shape) - len(value.shape)
-        like = Value("", shape, value.dtype, value.quantized and value.quantized.replace(":f32:0,", f":f32:{first},"))
+        quantized = value.quantized.replace(":f32:0,", f":f32:{first},") if value.quantized else None
+        like = Value("", shape, value.dtype, quantized)
         attrs = f"broadcast_dimensions = {array(range(first, len(shape)))}"
         if any(map(is_open, shape)):
             return self.op("dynamic_broadcast_in_dim", [value, self.sizes(shape)], like, attrs=attrs)
@@ -144,7 +144,8 @@ class Body:
         shape = tuple(map(len, ranges))
         if shape == value.shape:
             return value
-        starts, steps = tuple(r.start if r else 0 for r in ranges), tuple(r.step for r in ranges)
+        starts = tuple(r.start if r else 0 for r in ranges)
+        steps = tuple(r.step for r in ranges)
         stops = tuple(r[-1] + 1 if r else 0 for r in ranges)
         if any(map(is_open, value.shape)):
             return self.op("real_dynamic_slice", [value, *map(self.sizes, (starts, stops, steps))], value, shape)

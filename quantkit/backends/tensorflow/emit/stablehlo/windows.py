@@ -16,15 +16,13 @@ from quantkit.model.graph import Window
 def _dot(
     s: Step, left: Value, right: Value, summed: Sequence[Sequence[int]], batch: Sequence[Sequence[int]], shape: Dims
 ) -> Value:
-    numbers = [
-        f"{side}_{role}_dimensions = {listed(axes)}"
-        for role, both in (("batching", batch), ("contracting", summed))
-        for side, axes in zip(("lhs", "rhs"), both, strict=True)
-        if axes
-    ]
-    return s.body.op(
-        "dot_general", [left, right], s.result, shape, f"dot_dimension_numbers = #stablehlo.dot<{', '.join(numbers)}>"
-    )
+    numbers = []
+    for role, (left_axes, right_axes) in (("batching", batch), ("contracting", summed)):
+        if left_axes:
+            numbers.append(f"lhs_{role}_dimensions = {listed(left_axes)}")
+            numbers.append(f"rhs_{role}_dimensions = {listed(right_axes)}")
+    attrs = f"dot_dimension_numbers = #stablehlo.dot<{', '.join(numbers)}>"
+    return s.body.op("dot_general", [left, right], s.result, shape, attrs)
 
 
 def _einsum(s: Step) -> Value:
@@ -38,16 +36,17 @@ def _einsum(s: Step) -> Value:
     sizes: dict[str, int] = {}
     for term, value in zip((left, right), operands, strict=True):
         sizes |= {letter: max(size, sizes.get(letter, 0)) for letter, size in zip(term, value.shape, strict=True)}
-    a, b = (
-        s.body.broadcast(x, tuple(map(sizes.__getitem__, term)))
-        for term, x in zip((left, right), operands, strict=True)
-    )
-    batch, summed = (
-        [letter for letter in left if letter in right and (letter in result) == kept] for kept in (True, False)
-    )
-    order = batch + [letter for letter in left + right if (letter in left) != (letter in right)]
-    places = [[[term.index(letter) for letter in letters] for term in (left, right)] for letters in (summed, batch)]
-    product = _dot(s, a, b, places[0], places[1], tuple(sizes[letter] for letter in order))
+    a = s.body.broadcast(operands[0], tuple(sizes[letter] for letter in left))
+    b = s.body.broadcast(operands[1], tuple(sizes[letter] for letter in right))
+    shared = [letter for letter in left if letter in right]
+    batch = [letter for letter in shared if letter in result]
+    summed = [letter for letter in shared if letter not in result]
+    order = batch + [letter for letter in left + right if letter not in shared]
+
+    def axes_of(letters: list[str]) -> list[list[int]]:
+        return [[left.index(letter) for letter in letters], [right.index(letter) for letter in letters]]
+
+    product = _dot(s, a, b, axes_of(summed), axes_of(batch), tuple(sizes[letter] for letter in order))
     return s.body.transpose(product, [order.index(letter) for letter in result])
 
 
@@ -75,27 +74,31 @@ def _integer_convolution(s: Step) -> Value:
 
 
 def _convolution(s: Step) -> Value:
-    filter, window = s[1], window_of(s.node, s[1].shape)
+    filter = s[1]
+    window = window_of(s.node, s[1].shape)
     if s.node.op == "DepthwiseConv2dNative":
         filter = s.body.reshape(filter, (*window.size, 1, s.result.shape[-1]))
     return _convolve(s, s[0], filter, window, known_pads(window, s[0].shape) or [])
 
 
 def _transposed_convolution(s: Step) -> Value:
-    data, window, pads = s[2], window_of(s.node, s[1].shape), []
+    data = s[2]
+    window = window_of(s.node, s[1].shape)
+    pads = []
     if not s.node["data_format"].endswith("C"):
         raise s.refusal("its channels are not last")
     for axis, (first, _) in enumerate(known_pads(window, s.result.shape) or ()):
+        reach = (window.size[axis] - 1) * window.dilations[axis]
         filled = (data.shape[axis + 1] - 1) * window.strides[axis] + 1
-        pads.append(
-            ((window.size[axis] - 1) * window.dilations[axis] - first, s.result.shape[axis + 1] + first - filled)
-        )
+        pads.append((reach - first, s.result.shape[axis + 1] + first - filled))
     filter = s.body.op("reverse", [s[1]], s[1], attrs=f"dimensions = {array(range(len(pads)))}")
     return _convolve(s, data, filter, window, pads, window.strides, "o, i")
 
 
 def _pool(s: Step) -> Value:
-    sizes, strides, value = s.node["ksize"], s.node["strides"], s[0]
+    sizes = s.node["ksize"]
+    strides = s.node["strides"]
+    value = s[0]
     if s.node["padding"] == "EXPLICIT" or not s.node["data_format"].endswith("C"):
         raise s.refusal("it has explicit padding, or its channels are not last")
     pads = [(0, 0)] * (len(sizes) - 2)
@@ -127,9 +130,9 @@ def _resize(s: Step) -> Value:
 def _interpolation(s: Step, old: int, new: int) -> Array:
     corners, centres = s.node["align_corners"], s.node["half_pixel_centers"]
     scale = np.float32(old - 1) / np.float32(new - 1) if corners and new > 1 else np.float32(old) / np.float32(new)
-    places = (np.arange(new, dtype=np.float32) + np.float32(0.5 * centres)) * scale
+    places = (np.arange(new, dtype=np.float32) + np.float32(0.5 if centres else 0)) * scale
     if s.node.op == "ResizeNearestNeighbor":
-        places = np.floor(places + 0.5 * corners)
+        places = np.floor(places + 0.5 if corners else places)
     elif centres:
         places -= 0.5
     return np.asarray(np.maximum(1 - np.abs(np.clip(places, 0, old - 1)[:, None] - np.arange(old)), 0))

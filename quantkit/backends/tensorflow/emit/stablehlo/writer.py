@@ -13,6 +13,7 @@ from quantkit.backends.tensorflow.lift.units import Lifted
 from quantkit.backends.tensorflow.native.flow import Flow, Node, node_of, tensor_name
 from quantkit.backends.tensorflow.native.program import Entry, Program
 from quantkit.backends.tensorflow.native.shapes import Shapes, infer_shapes
+from quantkit.model.graph import Shape
 from quantkit.model.plan import Plan
 
 _RULES = RULES | WINDOW_RULES
@@ -26,18 +27,24 @@ def check_writable(lifted: Lifted) -> None:
     once, twice = _shapes(program, BATCH), _shapes(program, 2 * BATCH)
     for entry in program.distinct_entries.values():
         for node, tensor in _needed(program.flow, entry):
-            if node.op not in (*_RULES, "Const", "Placeholder") or program.flow.dtype(tensor).name not in ELEMENTS:
-                raise no_form(
-                    f"{node.op} {node.name!r}", f"quantkit has no rule for it on {program.flow.dtype(tensor).name}"
-                )
-            shape, doubled = once[tensor], twice[tensor]
-            if shape is None or None in shape or doubled != tuple(n and n * (1 + is_open(n)) for n in shape):
-                raise no_form(f"{node.op} {node.name!r}", "its shape is not fixed, apart from the inputs' first axis")
+            what = f"{node.op} {node.name!r}"
+            dtype = program.flow.dtype(tensor).name
+            if node.op not in (*_RULES, "Const", "Placeholder") or dtype not in ELEMENTS:
+                raise no_form(what, f"quantkit has no rule for it on {dtype}")
+            if not _only_batch_is_open(once[tensor], twice[tensor]):
+                raise no_form(what, "its shape is not fixed, apart from the inputs' first axis")
+
+
+def _only_batch_is_open(shape: Shape | None, at_double_batch: Shape | None) -> bool:
+    if shape is None or None in shape:
+        return False
+    return at_double_batch == tuple(2 * size if size and is_open(size) else size for size in shape)
 
 
 def write_module(lifted: Lifted, plan: Plan, kernels: Kernels, taps: list[str]) -> str:
     emitted = emit_units(replace(lifted, shapes=_shapes(lifted.program, BATCH)), plan, kernels, taps, fuse=False)
-    program, constants = emitted.program, dict[tuple[str, bytes], str]()
+    program = emitted.program
+    constants: dict[tuple[str, bytes], str] = {}
     shapes = _shapes(program, BATCH)
     names = list(program.distinct_entries)
     names += [name for name in program.entries if name not in names]
@@ -48,23 +55,22 @@ def write_module(lifted: Lifted, plan: Plan, kernels: Kernels, taps: list[str]) 
 
 
 def _shapes(program: Program, batch: int) -> Shapes:
-    fed = {}
+    fed: dict[str, Shape | None] = {}
     for entry in program.entries.values():
         for name in entry.inputs.values():
             stated = program.flow.nodes[name]["shape"]
             sizes = [axis.size if axis.size >= 0 else None for axis in stated.dim]
-            fed[name] = (
-                None if stated.unknown_rank else tuple(batch if (i, n) == (0, None) else n for i, n in enumerate(sizes))
-            )
+            if sizes and sizes[0] is None:
+                sizes[0] = batch
+            fed[name] = None if stated.unknown_rank else tuple(sizes)
     return infer_shapes(program.flow, fed)
 
 
 def _needed(flow: Flow, entry: Entry) -> list[tuple[Node, str]]:
     """The tensors to write, in running order. Control edges lead only to assertions here, which are left out."""
-    wanted, nodes = (
-        {*entry.outputs.values(), *entry.inputs.values()},
-        flow.ancestry([*entry.inputs.values(), *entry.outputs.values()]),
-    )
+    ends = [*entry.inputs.values(), *entry.outputs.values()]
+    nodes = flow.ancestry(ends)
+    wanted = set(ends)
     sources = set(map(node_of, wanted))
     for node in reversed(nodes):
         if node.name in sources:
@@ -79,7 +85,8 @@ class _Values(dict[str, Value]):
     """Constants are written when they are first read, since most only hold a setting."""
 
     def __init__(self, flow: Flow, body: Body) -> None:
-        self._flow, self._body = flow, body
+        self._flow = flow
+        self._body = body
 
     def __missing__(self, tensor: str) -> Value:
         node = self._flow.producer(tensor)
@@ -88,7 +95,8 @@ class _Values(dict[str, Value]):
 
 
 def _function(emitted: Emitted, name: str, index: int, shapes: Shapes, body: Body) -> str:
-    flow, entry = emitted.program.flow, emitted.program.entries[name]
+    flow = emitted.program.flow
+    entry = emitted.program.entries[name]
     values = _Values(flow, body)
 
     def described(tensor: str, label: str = "") -> Value:
@@ -108,7 +116,8 @@ def _function(emitted: Emitted, name: str, index: int, shapes: Shapes, body: Bod
     results = ", ".join(_port(flow, values, port, node) for port, node in entry.outputs.items())
     returned = [values[node] for node in entry.outputs.values()]
     body.lines.append(f"return {', '.join(v.name for v in returned)} : {', '.join(v.type for v in returned)}")
-    head = f"  func.func @{f'signature_{index}' if index else 'main'}({arguments}) -> ({results})"
+    symbol = f"signature_{index}" if index else "main"
+    head = f"  func.func @{symbol}({arguments}) -> ({results})"
     return "\n    ".join([f"{head} attributes {{quantkit.signature = {quoted(name)}}} {{", *body.lines]) + "\n  }"
 
 
