@@ -21,6 +21,7 @@ from quantkit.model.backend import Backend, ModelSource
 from quantkit.model.target import Target
 from quantkit.pipeline.planning import Evidence, plan_and_verify
 from quantkit.pipeline.result import Result
+from quantkit.pipeline.statistics import checked_stats
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import needs_data, stats_request
 from quantkit.quantizer.placement.modes import place
@@ -59,7 +60,7 @@ def quantize(
     with ExitStack() as stack:
         reopen = partial(open_backend, source, chosen)
         workers = stack.enter_context(open_cluster(cluster, reopen, backend, progress=progress))
-        stats = _checked_stats(stats, backend)
+        stats = checked_stats(stats, backend)
         read = partial(open_spool, signatures=backend.signatures, progress=progress)
         samples = None if dataset is None else stack.enter_context(read(dataset))
         evaluation = None if eval_data is None else stack.enter_context(read(eval_data, judged=True))
@@ -162,13 +163,6 @@ def _open(
 def _job(backend: Backend, target: Target, recipe: Recipe) -> Job:
     settings = settings_by_unit(recipe, backend.graph)
     return Job(graph=backend.graph, target=target, recipe=recipe, settings=settings, tuning=TUNING)
-
-
-def _checked_stats(stats: Stats | AnyPath | None, backend: Backend) -> Stats | None:
-    loaded = stats if stats is None or isinstance(stats, Stats) else Stats.load(stats)
-    if loaded and loaded.digest != backend.digest:
-        raise DataError("These statistics belong to another model. Calibrate this one.")
-    return loaded
 
 
 def _evidence(samples: Spool | None, evaluation: Spool | None, *, calibrated: bool) -> Evidence:

@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
+from quantkit.backends.onnx import storage
 from quantkit.backends.onnx.lift.units import lift
-from quantkit.backends.onnx.native import storage
 from quantkit.backends.onnx.prepare.passes import prepare
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.errors import RuntimeRefusal

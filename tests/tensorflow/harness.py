@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.backends.formats import identify, open_backend
-from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.tensorflow.library import require
 from quantkit.calibration.runner import gather
 from quantkit.model.backend import Artifact, Backend
 from quantkit.model.plan import Plan

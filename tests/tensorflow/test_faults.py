@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.tensorflow.library import require
 from quantkit.model.arithmetic import IntType
 from quantkit.recipe.settings import Rule
 from tests.tensorflow.harness import RUNNABLE, assert_close, normal, opened, quantized, tf, traced

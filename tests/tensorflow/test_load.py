@@ -11,8 +11,8 @@ import pytest
 
 import quantkit
 from quantkit.backends.formats import identify
+from quantkit.backends.tensorflow.library import require
 from quantkit.backends.tensorflow.load.source import load_signatures, model_digest
-from quantkit.backends.tensorflow.native.library import require
 from quantkit.pipeline import inspect
 from tests.tensorflow.harness import assert_close, normal, opened, quantized, tf, traced
 

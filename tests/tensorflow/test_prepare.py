@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.tensorflow.library import require
 from tests.tensorflow.harness import normal, opened, prepared_outputs, samples_for, tf, traced
 
 IMAGE, ROWS = (2, 6, 6, 3), (2, 5, 6)

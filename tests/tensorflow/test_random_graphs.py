@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantkit.backends.tensorflow.native.library import quiet
+from quantkit.backends.tensorflow.library import quiet
 from quantkit.model.fidelity import decibels
 from tests.tensorflow.harness import normal, prepared_outputs, quantized, tf, traced
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Value
-from quantkit.backends.tflite.native.schema import schema
+from quantkit.backends.tflite.program import Value
+from quantkit.backends.tflite.schema import schema
 
 
 def _state(*dims):

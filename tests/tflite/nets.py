@@ -9,8 +9,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import quantkit
 from quantkit.backends.tflite.backend import open_model
 from quantkit.backends.tflite.load.model_file import ModelFile
-from quantkit.backends.tflite.native.program import Body, Entry, Node, Program, Value, options
-from quantkit.backends.tflite.native.schema import DTYPES
+from quantkit.backends.tflite.program import Body, Entry, Node, Program, Value, options
+from quantkit.backends.tflite.schema import DTYPES
 from quantkit.model.backend import ModelSource
 from quantkit.model.target import ModelFormat
 from quantkit.targets.tflite import LITERT

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from quantkit.backends.tflite.native.program import Value, options
+from quantkit.backends.tflite.program import Value, options
 from quantkit.model.signature import Sample
 from tests.tflite.nets import (
     Net,

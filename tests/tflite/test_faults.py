@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quantkit
-from quantkit.backends.tflite.native.program import Program, options
+from quantkit.backends.tflite.program import Program, options
 from tests.tflite.examples import EXAMPLES
 from tests.tflite.nets import (
     RELU,

@@ -12,9 +12,9 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import quantkit
-from quantkit.backends.tflite.native.program import Body, Entry, Node, Program, options
-from quantkit.backends.tflite.native.schema import schema
-from quantkit.backends.tflite.native.storage import write_program
+from quantkit.backends.tflite.program import Body, Entry, Node, Program, options
+from quantkit.backends.tflite.schema import schema
+from quantkit.backends.tflite.storage import write_program
 from quantkit.backends.worker import Worker
 from quantkit.errors import ModelError, RuntimeRefusal
 from quantkit.model.arithmetic import IntType, QParams

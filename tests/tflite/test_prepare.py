@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from quantkit.backends.tflite.native.program import Scales, Value
 from quantkit.backends.tflite.prepare.passes import prepare
+from quantkit.backends.tflite.program import Scales, Value
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.signature import Sample
 from tests.tflite.nets import (

@@ -19,13 +19,13 @@ from quantkit.backends.tensorflow.emit.stablehlo.writer import check_writable, w
 from quantkit.backends.tensorflow.emit.units import emit_units
 from quantkit.backends.tensorflow.emit.xla import PlainKernels
 from quantkit.backends.tensorflow.emit.xla_cpu import XlaCpuKernels
+from quantkit.backends.tensorflow.flow import tf
 from quantkit.backends.tensorflow.lift.units import Lifted, lift
 from quantkit.backends.tensorflow.load.checkpoint import restored
 from quantkit.backends.tensorflow.load.source import load_custom_ops, load_signatures, model_digest, saved_model_folder
-from quantkit.backends.tensorflow.native.flow import tf
-from quantkit.backends.tensorflow.native.program import read_meta_graph, read_program, write_program
 from quantkit.backends.tensorflow.prepare.passes import prepare
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_duplicate_signatures
+from quantkit.backends.tensorflow.program import read_meta_graph, read_program, write_program
 from quantkit.backends.tensorflow.runtimes.aggregate import observing
 from quantkit.backends.tensorflow.runtimes.artifact import SavedModel
 from quantkit.backends.tensorflow.runtimes.inspection import is_integer_kernel, is_ours

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from quantkit.backends.tensorflow.native.flow import Flow, Node
+from quantkit.backends.tensorflow.flow import Flow, Node
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import UNCLAMPED, Kind
 

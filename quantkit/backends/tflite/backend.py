@@ -10,13 +10,13 @@ from quantkit.backends.tflite.emit.units import emit
 from quantkit.backends.tflite.lift.units import Lifted, lift
 from quantkit.backends.tflite.load.model_file import ModelFile
 from quantkit.backends.tflite.load.source import model_digest, model_file
-from quantkit.backends.tflite.native.program import Value
-from quantkit.backends.tflite.native.schema import DTYPES
 from quantkit.backends.tflite.prepare.duplicate_signatures import duplicate_groups
 from quantkit.backends.tflite.prepare.micro import check_for_micro
 from quantkit.backends.tflite.prepare.passes import prepare
+from quantkit.backends.tflite.program import Value
 from quantkit.backends.tflite.runtimes import aggregate
 from quantkit.backends.tflite.runtimes.artifact import TfliteArtifact
+from quantkit.backends.tflite.schema import DTYPES
 from quantkit.errors import ModelError
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph

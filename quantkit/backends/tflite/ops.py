@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from quantkit.backends.tflite.native.program import Node
+from quantkit.backends.tflite.program import Node
 from quantkit.model.graph import UNCLAMPED, Kind
 
 CLAMPS = {"NONE": UNCLAMPED, "RELU": (0.0, math.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0)}

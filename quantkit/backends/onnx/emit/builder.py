@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.lift.qat import qparams_of, qparams_of_readers
-from quantkit.backends.onnx.native.storage import graphs_of
 from quantkit.backends.onnx.ops import SHAPE_READERS
+from quantkit.backends.onnx.storage import graphs_of
 from quantkit.model.arithmetic import Array, QParams
 from quantkit.model.graph import UNCLAMPED
 

@@ -17,9 +17,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
+from quantkit.backends.onnx import wire
 from quantkit.backends.onnx.load.checks import MOST_NESTING, check_proto, check_tensor_size
-from quantkit.backends.onnx.native import wire
-from quantkit.backends.onnx.native.storage import (
+from quantkit.backends.onnx.storage import (
     LARGE_BYTES,
     MAP_OUTPUTS,
     MOST_FILE_BYTES,

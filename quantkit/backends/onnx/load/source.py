@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.load.checks import check_graph
 from quantkit.backends.onnx.load.file import read_model
-from quantkit.backends.onnx.native.storage import Layout, chunks, values_of
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.backends.onnx.prepare.inference import annotated
 from quantkit.backends.onnx.prepare.precision import widened
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
+from quantkit.backends.onnx.storage import Layout, chunks, values_of
 from quantkit.errors import ModelError, did_you_mean
 from quantkit.model.backend import Artifact, ModelSource
 from quantkit.model.signature import Port, Signature

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native.storage import derived
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_only_for, scaling_orders
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import array, rank, scalar, sizes
+from quantkit.backends.onnx.storage import derived
 from quantkit.model.arithmetic import Array
 from quantkit.quantizer.tuning import TUNING
 

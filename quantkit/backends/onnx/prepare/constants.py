@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from quantkit.backends.onnx.native.storage import derived
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_by
 from quantkit.backends.onnx.prepare.inference import bodies
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import integers, scalar, sizes, static
 from quantkit.backends.onnx.runtimes.session import session_options
+from quantkit.backends.onnx.storage import derived
 from quantkit.model.arithmetic import Array
 
 _MOST_GROWTH = 1024  # elements that folding one node may add to the model

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native.storage import graphs_of, values_of
 from quantkit.backends.onnx.prepare.inference import Inference, bodies
+from quantkit.backends.onnx.storage import graphs_of, values_of
 from quantkit.model.arithmetic import Array
 
 _MOST_SWEEPS = 12  # real models stop changing within five; stopping early only leaves a rewrite undone

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native.storage import is_large
 from quantkit.backends.onnx.prepare.shape_arithmetic import ELEMENTWISE, operand, output_entries, output_sizes
 from quantkit.backends.onnx.prepare.sizes import MOST_ENTRIES, Entry, Size, Symbolic, entries, product, sizes
+from quantkit.backends.onnx.storage import is_large
 
 CONTRIB = "com.microsoft"
 # Operators for which ONNX has no inference, with the outputs that are like the first input.

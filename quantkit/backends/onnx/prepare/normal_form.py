@@ -5,8 +5,8 @@ from typing import cast
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from quantkit.backends.onnx.native.storage import graphs_of, is_large, root_cause, values_of
 from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
+from quantkit.backends.onnx.storage import graphs_of, is_large, root_cause, values_of
 from quantkit.errors import ModelError
 
 _CONSTANT_TYPES = {"value_float": ir.DataType.FLOAT, "value_int": ir.DataType.INT64, "value_string": ir.DataType.STRING}

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.lift.qat import INT_TYPES, qparams_of, zero_point_of
-from quantkit.backends.onnx.native.storage import graphs_of
 from quantkit.backends.onnx.ops import constant
 from quantkit.backends.onnx.prepare.editor import Editor, made_only_for
+from quantkit.backends.onnx.storage import graphs_of
 from quantkit.model.arithmetic import IntType
 
 

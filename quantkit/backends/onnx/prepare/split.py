@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
-from quantkit.backends.onnx.native.storage import computed
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
+from quantkit.backends.onnx.storage import computed
 from quantkit.model.graph import Unit
 from quantkit.model.plan import Split
 

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native.storage import Layout
 from quantkit.backends.onnx.runtimes.inspection import inspect_model
 from quantkit.backends.onnx.runtimes.session import RUNTIME, Session, open_session, session_options
 from quantkit.backends.onnx.runtimes.taps import port_qparams, with_taps
+from quantkit.backends.onnx.storage import Layout
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Inspection, Runner
 from quantkit.model.graph import Graph

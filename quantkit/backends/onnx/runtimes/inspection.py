@@ -12,11 +12,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of
 from quantkit.backends.onnx.ops import producer_of
 from quantkit.backends.onnx.runtimes.kernels import GLUE, asks_for_integer, can_saturate, integer_values, mode_of
 from quantkit.backends.onnx.runtimes.session import open_session, session_options
 from quantkit.backends.onnx.runtimes.taps import INTEGER_SUFFIXES
+from quantkit.backends.onnx.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of
 from quantkit.model.backend import Execution, Inspection
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.signature import Sample

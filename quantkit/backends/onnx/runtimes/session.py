@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from quantkit.backends.onnx.native.storage import Layout
+from quantkit.backends.onnx.storage import Layout
 from quantkit.errors import OutputError, RuntimeRefusal
 from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Sample

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from quantkit.backends.tensorflow import ops
-from quantkit.backends.tensorflow.native.flow import Builder, Node, Operand, ints, tf
+from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
 from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
 from quantkit.model.graph import Shape, Unit, Window, same_pads
 from quantkit.model.plan import UnitPlan

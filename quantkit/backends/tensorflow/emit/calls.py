@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.units import Emitted
-from quantkit.backends.tensorflow.native.flow import Flow, Node, node_of
-from quantkit.backends.tensorflow.native.functions import MUST_COMPILE, outline
-from quantkit.backends.tensorflow.native.program import Program
+from quantkit.backends.tensorflow.flow import Flow, Node, node_of
+from quantkit.backends.tensorflow.functions import MUST_COMPILE, outline
+from quantkit.backends.tensorflow.program import Program
 
 UNITS = "_quantkit_units"
 # Float operators that XLA merges into the loops around the integer kernels, and the arithmetic of shapes.

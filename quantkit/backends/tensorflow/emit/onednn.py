@@ -16,7 +16,7 @@ from quantkit.backends.tensorflow.emit.arithmetic import (
     known_pads,
     padded,
 )
-from quantkit.backends.tensorflow.native.flow import Builder, Node, Operand, ints, tf
+from quantkit.backends.tensorflow.flow import Builder, Node, Operand, ints, tf
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.graph import Window
 

@@ -8,7 +8,7 @@ import numpy as np
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, as_filter, clamp_codes, clamped, known_pads
 from quantkit.backends.tensorflow.emit.xla import convolution, dot, mirrored, spread_out
-from quantkit.backends.tensorflow.native.flow import Builder, Node, tf
+from quantkit.backends.tensorflow.flow import Builder, Node, tf
 from quantkit.model.arithmetic import Array, IntType, QParams, QuantizedWeights
 from quantkit.model.graph import Kind
 

@@ -8,9 +8,9 @@ import numpy as np
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, clamped
 from quantkit.backends.tensorflow.emit.residuals import fusible_sums
+from quantkit.backends.tensorflow.flow import Builder, Node, node_of, tf
 from quantkit.backends.tensorflow.lift.units import Lifted
-from quantkit.backends.tensorflow.native.flow import Builder, Node, node_of, tf
-from quantkit.backends.tensorflow.native.program import Entry, Program
+from quantkit.backends.tensorflow.program import Entry, Program
 from quantkit.model.arithmetic import QParams
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan

@@ -17,8 +17,8 @@ from quantkit.backends.tensorflow.emit.arithmetic import (
     row_sums,
     signed,
 )
-from quantkit.backends.tensorflow.native.flow import Builder, Operand, ints, tf
-from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.tensorflow.flow import Builder, Operand, ints, tf
+from quantkit.backends.tensorflow.library import require
 from quantkit.model.arithmetic import MIN_SCALE, Array, IntType, QuantizedWeights
 from quantkit.model.graph import Kind, Shape, Window
 from quantkit.model.plan import UnitPlan

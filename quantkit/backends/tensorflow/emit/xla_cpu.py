@@ -6,7 +6,7 @@ import numpy as np
 
 from quantkit.backends.tensorflow.emit.arithmetic import Product, padded
 from quantkit.backends.tensorflow.emit.xla import PlainKernels
-from quantkit.backends.tensorflow.native.flow import Builder, ints
+from quantkit.backends.tensorflow.flow import Builder, ints
 from quantkit.model.graph import Kind, Window
 
 _FEWEST_CHANNELS = 16  # XLA's convolution walks the channels of each tap in vectors, and is slow with fewer

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantkit.backends.tensorflow import ops
-from quantkit.backends.tensorflow.native.flow import Node, tensor_name, tf
-from quantkit.backends.tensorflow.native.program import Program
-from quantkit.backends.tensorflow.native.shapes import Shapes, infer_shapes
+from quantkit.backends.tensorflow.flow import Node, tensor_name, tf
 from quantkit.backends.tensorflow.prepare.state import CAPTURED
+from quantkit.backends.tensorflow.program import Program
+from quantkit.backends.tensorflow.shapes import Shapes, infer_shapes
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit, Weights, Window
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.backends.tensorflow.native.flow import Builder, Flow, Node, node_of, tf
-from quantkit.backends.tensorflow.native.functions import read_node
-from quantkit.backends.tensorflow.native.library import failing_as
-from quantkit.backends.tensorflow.native.program import Program, refuse_outside_effects
-from quantkit.backends.tensorflow.native.shapes import imported, unoptimized
+from quantkit.backends.tensorflow.flow import Builder, Flow, Node, node_of, tf
+from quantkit.backends.tensorflow.functions import read_node
+from quantkit.backends.tensorflow.library import failing_as
+from quantkit.backends.tensorflow.program import Program, refuse_outside_effects
+from quantkit.backends.tensorflow.shapes import imported, unoptimized
 from quantkit.model.arithmetic import Array
 
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.tensorflow.library import require
 from quantkit.errors import ModelError, did_you_mean
 
 _NEVER_OUTPUTS = frozenset({"Const", "NoOp", "Placeholder", "PlaceholderWithDefault", "Assert", "SaveV2", "RestoreV2"})

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from quantkit.backends.tensorflow.native.library import failing_as, require
+from quantkit.backends.tensorflow.library import failing_as, require
 from quantkit.errors import ModelError
 
 MAX_CONFIG_BYTES = 64 << 20

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.backends.tensorflow.lfs import refuse_pointers
+from quantkit.backends.tensorflow.library import failing_as, require
 from quantkit.backends.tensorflow.load.frozen_graph import frozen_function
 from quantkit.backends.tensorflow.load.keras_file import check_keras_file
-from quantkit.backends.tensorflow.native.lfs import refuse_pointers
-from quantkit.backends.tensorflow.native.library import failing_as, require
 from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Port, Signature

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quantkit.backends.tensorflow.native.flow import Node, ints, tensor_name
+from quantkit.backends.tensorflow.flow import Node, ints, tensor_name
 from quantkit.backends.tensorflow.ops import (
     RESHAPES,
     WEIGHTED,

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from quantkit.backends.tensorflow.native.flow import Builder, Flow, Node, node_of, output_index, tensor_name, tf
-from quantkit.backends.tensorflow.native.functions import is_numeric
-from quantkit.backends.tensorflow.native.library import failing_as
-from quantkit.backends.tensorflow.native.shapes import Shapes, imported, infer_shapes, unoptimized
+from quantkit.backends.tensorflow.flow import Builder, Flow, Node, node_of, output_index, tensor_name, tf
+from quantkit.backends.tensorflow.functions import is_numeric
+from quantkit.backends.tensorflow.library import failing_as
 from quantkit.backends.tensorflow.ops import fake_quant_range, nudged_qparams
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing
+from quantkit.backends.tensorflow.shapes import Shapes, imported, infer_shapes, unoptimized
 from quantkit.model.arithmetic import Array
 
 _HALVES = (tf.float16, tf.bfloat16)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from quantkit.backends.tensorflow.native.flow import Node, ints
+from quantkit.backends.tensorflow.flow import Node, ints
 from quantkit.backends.tensorflow.ops import POINTWISE, WEIGHTED
 from quantkit.backends.tensorflow.prepare.rewriter import Rewriter
 from quantkit.model.arithmetic import Array

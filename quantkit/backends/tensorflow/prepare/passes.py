@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from quantkit.backends.tensorflow.native.program import Program
 from quantkit.backends.tensorflow.prepare import affine, constants, layout, plumbing, products, state
 from quantkit.backends.tensorflow.prepare.rewriter import rewrite
+from quantkit.backends.tensorflow.program import Program
 
 
 def prepare(program: Program) -> Program:

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from quantkit.backends.tensorflow.native.flow import Flow, Node, node_of, output_index, tensor_name
-from quantkit.backends.tensorflow.native.program import Entry, Program
+from quantkit.backends.tensorflow.flow import Flow, Node, node_of, output_index, tensor_name
+from quantkit.backends.tensorflow.program import Entry, Program
 
 _IDENTITIES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "Snapshot", "PlaceholderWithDefault")
 _CONTROL_FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quantkit.backends.tensorflow.native.flow import Node, ints
+from quantkit.backends.tensorflow.flow import Node, ints
 from quantkit.backends.tensorflow.ops import WEIGHTED
 from quantkit.backends.tensorflow.prepare.rewriter import Rewriter
 

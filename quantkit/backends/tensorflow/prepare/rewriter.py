@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from quantkit.backends.tensorflow.native.flow import Builder, Flow, Node
-from quantkit.backends.tensorflow.native.shapes import infer_shapes
+from quantkit.backends.tensorflow.flow import Builder, Flow, Node
 from quantkit.backends.tensorflow.ops import guarded_nodes
+from quantkit.backends.tensorflow.shapes import infer_shapes
 from quantkit.model.arithmetic import Array
 
 

@@ -5,9 +5,9 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from quantkit.backends.tensorflow.native.flow import Builder, Flow, Node, attribute, ints, tf
-from quantkit.backends.tensorflow.native.functions import CALLS, is_numeric
-from quantkit.backends.tensorflow.native.program import Program
+from quantkit.backends.tensorflow.flow import Builder, Flow, Node, attribute, ints, tf
+from quantkit.backends.tensorflow.functions import CALLS, is_numeric
+from quantkit.backends.tensorflow.program import Program
 
 CAPTURED = "_quantkit_captured"
 _LEAST_CAPTURED = 1024  # values

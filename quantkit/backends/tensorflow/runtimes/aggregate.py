@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantkit.backends.tensorflow.flow import Builder, Flow, ints, node_of, output_index, tf
+from quantkit.backends.tensorflow.library import failing_as
 from quantkit.backends.tensorflow.lift.units import Lifted
-from quantkit.backends.tensorflow.native.flow import Builder, Flow, ints, node_of, output_index, tf
-from quantkit.backends.tensorflow.native.library import failing_as
-from quantkit.backends.tensorflow.native.shapes import imported
+from quantkit.backends.tensorflow.shapes import imported
 from quantkit.errors import RuntimeRefusal
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Observer

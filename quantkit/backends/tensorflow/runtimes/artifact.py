@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantkit.backends.tensorflow.emit.units import PORT_SCALE, PORT_ZERO_POINT
+from quantkit.backends.tensorflow.flow import node_of, tf
 from quantkit.backends.tensorflow.load.source import load_signatures
-from quantkit.backends.tensorflow.native.flow import node_of, tf
-from quantkit.backends.tensorflow.native.program import read_meta_graph, read_program
+from quantkit.backends.tensorflow.program import read_meta_graph, read_program
 from quantkit.backends.tensorflow.runtimes import serving
 from quantkit.backends.tensorflow.runtimes.inspection import (
     all_nodes,

@@ -8,9 +8,9 @@ import numpy as np
 
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.calls import UNITS
-from quantkit.backends.tensorflow.native.flow import Flow, tf
-from quantkit.backends.tensorflow.native.functions import read_node
-from quantkit.backends.tensorflow.native.shapes import infer_shapes
+from quantkit.backends.tensorflow.flow import Flow, tf
+from quantkit.backends.tensorflow.functions import read_node
+from quantkit.backends.tensorflow.shapes import infer_shapes
 from quantkit.model.backend import Execution
 from quantkit.model.graph import Graph, Kind, Mode
 from quantkit.model.pairs import Pairing

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from quantkit.backends.tensorflow.library import failing_as, require
 from quantkit.backends.tensorflow.load.source import load_custom_ops, load_signatures
-from quantkit.backends.tensorflow.native.library import failing_as, require
 from quantkit.errors import RuntimeRefusal
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import ModelSource

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.backends.tensorflow.emit.units import TAP
-from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.tensorflow.library import require
 from quantkit.backends.tensorflow.runtimes import serving
 from quantkit.backends.worker import Worker
 from quantkit.model.arithmetic import Array

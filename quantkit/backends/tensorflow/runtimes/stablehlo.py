@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from quantkit.backends.tensorflow.emit.stablehlo.text import ELEMENTS, unquoted
-from quantkit.backends.tensorflow.native.flow import tf
+from quantkit.backends.tensorflow.flow import tf
 from quantkit.backends.tensorflow.runtimes import serving
 from quantkit.backends.tensorflow.runtimes.session import IntegerPorts, Process, new_key, port_notes, running
 from quantkit.errors import ModelError

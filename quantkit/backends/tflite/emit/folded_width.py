@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Node, Value
-from quantkit.backends.tflite.native.schema import schema
+from quantkit.backends.tflite.program import Node, Value
+from quantkit.backends.tflite.schema import schema
 from quantkit.model.graph import same_pads
 from quantkit.model.plan import Relayout
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Node, Value, options
+from quantkit.backends.tflite.program import Node, Value, options
 from quantkit.model.arithmetic import Array, IntType, QParams
 
 Form = QParams | None  # None is float

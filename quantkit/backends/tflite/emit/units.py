@@ -11,8 +11,8 @@ from quantkit.backends.tflite.emit.forms import Form, Forms
 from quantkit.backends.tflite.emit.weights import as_stored
 from quantkit.backends.tflite.lift.edges import Slot
 from quantkit.backends.tflite.lift.units import BORDER_OPS, Lifted, operands
-from quantkit.backends.tflite.native.program import Body, Node, Program, Scales, Value
 from quantkit.backends.tflite.ops import SHAPE_READERS, Row, row_of
+from quantkit.backends.tflite.program import Body, Node, Program, Scales, Value
 from quantkit.model.arithmetic import Array, IntType
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantkit.backends.tflite.lift.weights import stored_weights
-from quantkit.backends.tflite.native.program import Node, Scales, Value
 from quantkit.backends.tflite.ops import Row
+from quantkit.backends.tflite.program import Node, Scales, Value
 from quantkit.model.graph import Kind
 from quantkit.model.plan import UnitPlan
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from quantkit.backends.tflite.native.program import Body, Node, Program, Value
+from quantkit.backends.tflite.program import Body, Node, Program, Value
 
 Slot = tuple[Node | Body, int]  # an input of a node, or an output of a body
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from quantkit.backends.tflite.lift.edges import EDGE_OPS, Edge, find_edges
 from quantkit.backends.tflite.lift.weights import stored_weights, view_of
 from quantkit.backends.tflite.lift.windows import window_of
-from quantkit.backends.tflite.native.names import Namer
-from quantkit.backends.tflite.native.program import Node, Program, Value
-from quantkit.backends.tflite.native.schema import schema
+from quantkit.backends.tflite.names import Namer
 from quantkit.backends.tflite.ops import CLAMP_OF_OP, CLAMPS, SHAPE_READERS, Layout, Row, row_of
+from quantkit.backends.tflite.program import Node, Program, Value
+from quantkit.backends.tflite.schema import schema
 from quantkit.errors import ModelError
 from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
 

@@ -4,8 +4,8 @@ import hashlib
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Node, Value
 from quantkit.backends.tflite.ops import Layout, Row
+from quantkit.backends.tflite.program import Node, Value
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Weights
 

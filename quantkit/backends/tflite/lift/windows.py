@@ -1,7 +1,7 @@
 """How a convolution slides, read from its options."""
 
-from quantkit.backends.tflite.native.program import Node
-from quantkit.backends.tflite.native.schema import schema
+from quantkit.backends.tflite.program import Node
+from quantkit.backends.tflite.schema import schema
 from quantkit.model.graph import Window, same_pads
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from quantkit.backends.tflite.native.program import Body, Program, Value
+from quantkit.backends.tflite.program import Body, Program, Value
 
 MAX_ELEMENTS = (1 << 31) - 1  # of one tensor: the kernels count them in 32 bits
 MAX_RANK = 64

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from quantkit.backends.tensorflow.library import require
 from quantkit.backends.tensorflow.load.source import SignatureFunction, load_signatures
-from quantkit.backends.tensorflow.native.library import require
 from quantkit.backends.worker import Worker
 from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource

@@ -13,9 +13,9 @@ import numpy as np
 
 from quantkit.backends.tflite.load import checks
 from quantkit.backends.tflite.load.checks import Damage
-from quantkit.backends.tflite.native.names import Namer, shorten_names
-from quantkit.backends.tflite.native.program import Body, Entry, Node, Program, Scales, Value
-from quantkit.backends.tflite.native.schema import DTYPES, IDENTIFIER, OP_NAMES, TYPE_NAMES, schema
+from quantkit.backends.tflite.names import Namer, shorten_names
+from quantkit.backends.tflite.program import Body, Entry, Node, Program, Scales, Value
+from quantkit.backends.tflite.schema import DTYPES, IDENTIFIER, OP_NAMES, TYPE_NAMES, schema
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
 

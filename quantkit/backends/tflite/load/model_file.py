@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import Path
 
 from quantkit.backends.tflite.load.flatbuffer import load_program
-from quantkit.backends.tflite.native.program import Program
-from quantkit.backends.tflite.native.storage import MAX_INLINE_BYTES, write_program
+from quantkit.backends.tflite.program import Program
+from quantkit.backends.tflite.storage import MAX_INLINE_BYTES, write_program
 from quantkit.errors import OutputError
 
 

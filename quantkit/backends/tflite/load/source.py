@@ -7,9 +7,9 @@ from pathlib import Path
 
 from quantkit.backends.tflite.load.flatbuffer import load_program
 from quantkit.backends.tflite.load.model_file import ModelFile
-from quantkit.backends.tflite.native.program import Entry, Program, Value
-from quantkit.backends.tflite.native.storage import write_program
 from quantkit.backends.tflite.prepare.editing import drop_dead_nodes
+from quantkit.backends.tflite.program import Entry, Program, Value
+from quantkit.backends.tflite.storage import write_program
 from quantkit.errors import ModelError, did_you_mean
 from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Signature

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from quantkit.backends.tflite.load.model_file import ModelFile
-from quantkit.backends.tflite.native.names import Namer
-from quantkit.backends.tflite.native.program import Body, Entry, Node, Program, Scales, Value
-from quantkit.backends.tflite.native.schema import DTYPES
+from quantkit.backends.tflite.names import Namer
+from quantkit.backends.tflite.program import Body, Entry, Node, Program, Scales, Value
 from quantkit.backends.tflite.runtimes.session import open_session
+from quantkit.backends.tflite.schema import DTYPES
 from quantkit.model.signature import Sample
 
 _FOLDED = frozenset(

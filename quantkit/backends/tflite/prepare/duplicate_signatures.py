@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Body, Entry, Program, Value
+from quantkit.backends.tflite.program import Body, Entry, Program, Value
 
 DEFAULT_SIGNATURE = "serving_default"
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from quantkit.backends.tflite.native.names import Namer
-from quantkit.backends.tflite.native.program import Body, Node, Value, options
+from quantkit.backends.tflite.names import Namer
+from quantkit.backends.tflite.program import Body, Node, Value, options
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Shape
 

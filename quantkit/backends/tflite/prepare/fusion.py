@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Node, Scales
-from quantkit.backends.tflite.native.schema import schema
 from quantkit.backends.tflite.ops import CLAMPS, ROWS
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, constant_operand
+from quantkit.backends.tflite.program import Node, Scales
+from quantkit.backends.tflite.schema import schema
 from quantkit.model.graph import same_pads
 
 _LINEAR = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")

@@ -1,6 +1,6 @@
 """What TFLite Micro can run at all. The operator table says which of these have integer kernels."""
 
-from quantkit.backends.tflite.native.program import Program
+from quantkit.backends.tflite.program import Program
 from quantkit.errors import ModelError
 
 OPERATORS = frozenset(

@@ -1,10 +1,10 @@
 """The order of the rewrites."""
 
-from quantkit.backends.tflite.native.names import Namer
-from quantkit.backends.tflite.native.program import Program
+from quantkit.backends.tflite.names import Namer
 from quantkit.backends.tflite.prepare import constants, fusion, prelu, qat, spelling, xnnpack
 from quantkit.backends.tflite.prepare.duplicate_signatures import merge_duplicate_signatures
 from quantkit.backends.tflite.prepare.editing import Editor, drop_dead_nodes
+from quantkit.backends.tflite.program import Program
 
 # These name tensors or operators by their place in the source, or the runtime that its float operators needed.
 _STALE_METADATA = (b"min_runtime_version", b"OfflineMemoryAllocation", b"model_control_dependencies")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Node, Value, options
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, constant_operand
+from quantkit.backends.tflite.program import Node, Value, options
 from quantkit.model.arithmetic import Array
 
 _JOINS = {"ADD": (np.add, np.add), "SUB": (np.subtract, np.subtract), "MAXIMUM": (np.maximum, np.minimum)}

@@ -2,9 +2,9 @@
 
 import math
 
-from quantkit.backends.tflite.native.program import Body, Node, Program, Value
 from quantkit.backends.tflite.ops import ROWS
 from quantkit.backends.tflite.prepare.editing import Editor, Rule
+from quantkit.backends.tflite.program import Body, Node, Program, Value
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType, QParams
 

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Node, options
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, binary, constant_operand
+from quantkit.backends.tflite.program import Node, options
 
 
 def square_to_mul(node: Node, editor: Editor) -> list[Node] | None:

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Node, options
-from quantkit.backends.tflite.native.schema import schema
 from quantkit.backends.tflite.prepare.editing import Editor, Rule
+from quantkit.backends.tflite.program import Node, options
+from quantkit.backends.tflite.schema import schema
 
 
 def global_pool_to_mean(node: Node, editor: Editor) -> list[Node] | None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from quantkit.backends.tflite.load.model_file import ModelFile
-from quantkit.backends.tflite.native.program import Node, Program, Value, options
+from quantkit.backends.tflite.program import Node, Program, Value, options
 from quantkit.backends.tflite.runtimes.session import open_session
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Observer

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from quantkit.backends.tflite.lift.edges import EDGE_OPS, find_edges
-from quantkit.backends.tflite.native.program import Body, Node, Program, Value
 from quantkit.backends.tflite.ops import ROWS
+from quantkit.backends.tflite.program import Body, Node, Program, Value
 from quantkit.model.backend import Execution
 from quantkit.model.graph import Graph, Kind, Mode, Unit
 

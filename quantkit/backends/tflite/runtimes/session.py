@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from quantkit.backends.tflite.load.model_file import ModelFile
-from quantkit.backends.tflite.native.program import Entry, Program, Value
+from quantkit.backends.tflite.program import Entry, Program, Value
 from quantkit.backends.tflite.runtimes import litert
 from quantkit.backends.worker import Worker
 from quantkit.errors import RuntimeRefusal

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from quantkit.backends.tensorflow.emit.stablehlo.text import Body, Value, array, is_open
-from quantkit.backends.tensorflow.native.flow import Flow, Node, output_index
+from quantkit.backends.tensorflow.flow import Flow, Node, output_index
 from quantkit.backends.tensorflow.ops import FAKE_QUANTS, fake_quant_range, nudged_qparams
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array

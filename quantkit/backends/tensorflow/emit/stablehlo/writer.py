@@ -9,10 +9,10 @@ from quantkit.backends.tensorflow.emit.stablehlo.lowering import RULES, SHAPE_IN
 from quantkit.backends.tensorflow.emit.stablehlo.text import BATCH, ELEMENTS, Body, Value, is_open, quoted
 from quantkit.backends.tensorflow.emit.stablehlo.windows import WINDOW_RULES
 from quantkit.backends.tensorflow.emit.units import PORT_SCALE, PORT_ZERO_POINT, Emitted, emit_units
+from quantkit.backends.tensorflow.flow import Flow, Node, node_of, tensor_name
 from quantkit.backends.tensorflow.lift.units import Lifted
-from quantkit.backends.tensorflow.native.flow import Flow, Node, node_of, tensor_name
-from quantkit.backends.tensorflow.native.program import Entry, Program
-from quantkit.backends.tensorflow.native.shapes import Shapes, infer_shapes
+from quantkit.backends.tensorflow.program import Entry, Program
+from quantkit.backends.tensorflow.shapes import Shapes, infer_shapes
 from quantkit.model.graph import Shape
 from quantkit.model.plan import Plan
 

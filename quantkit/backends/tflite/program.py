@@ -9,7 +9,7 @@ from zipfile import ZipInfo
 
 import numpy as np
 
-from quantkit.backends.tflite.native.schema import ACTIVATION_NAMES, schema
+from quantkit.backends.tflite.schema import ACTIVATION_NAMES, schema
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Shape
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantkit.backends.tensorflow.native.flow import Flow, Node, node_of, tf
-from quantkit.backends.tensorflow.native.functions import inline_calls, node_name, read_node
-from quantkit.backends.tensorflow.native.lfs import refuse_pointers
-from quantkit.backends.tensorflow.native.library import failing_as, quiet, require
-from quantkit.backends.tensorflow.native.shapes import Shapes, unoptimized
+from quantkit.backends.tensorflow.flow import Flow, Node, node_of, tf
+from quantkit.backends.tensorflow.functions import inline_calls, node_name, read_node
+from quantkit.backends.tensorflow.lfs import refuse_pointers
+from quantkit.backends.tensorflow.library import failing_as, quiet, require
+from quantkit.backends.tensorflow.shapes import Shapes, unoptimized
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from quantkit.backends.tensorflow.native.flow import Flow, Node, tensor_name, tf
-from quantkit.backends.tensorflow.native.library import failing_as
+from quantkit.backends.tensorflow.flow import Flow, Node, tensor_name, tf
+from quantkit.backends.tensorflow.library import failing_as
 from quantkit.model.graph import Shape
 
 Shapes = Mapping[str, Shape | None]

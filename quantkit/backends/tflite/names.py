@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from quantkit.backends.tflite.native.program import Program, Value
+from quantkit.backends.tflite.program import Program, Value
 
 # The converter joins the names of all that it fused with ";". The last of these kernels among them is the layer's own.
 _LAYER_KERNELS = {

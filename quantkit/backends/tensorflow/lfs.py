@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quantkit.backends.tensorflow.native.library import failing_as
+from quantkit.backends.tensorflow.library import failing_as
 from quantkit.errors import ModelError
 
 _LFS_MARK = b"version https://git-lfs"

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from quantkit.backends.tensorflow.native.library import require
+from quantkit.backends.tensorflow.library import require
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
 

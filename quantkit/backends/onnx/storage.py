@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from quantkit.backends.onnx.native import wire
+from quantkit.backends.onnx import wire
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
 

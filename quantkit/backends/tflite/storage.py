@@ -10,8 +10,8 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from quantkit.backends.tflite.native.program import Body, Entry, Node, Program, Value
-from quantkit.backends.tflite.native.schema import IDENTIFIER, VERSION, schema
+from quantkit.backends.tflite.program import Body, Entry, Node, Program, Value
+from quantkit.backends.tflite.schema import IDENTIFIER, VERSION, schema
 from quantkit.model.arithmetic import Array
 
 ALIGNMENT = 16  # SIMD kernels and microcontrollers read weights in place

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from quantkit.backends.tensorflow.native.flow import Flow, Node, attribute, node_of, output_index, tensor_name, tf
+from quantkit.backends.tensorflow.flow import Flow, Node, attribute, node_of, output_index, tensor_name, tf
 from quantkit.errors import ModelError
 
 MAX_NODES = 1_000_000
