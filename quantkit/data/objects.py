@@ -7,23 +7,24 @@ from typing import Any
 
 from quantkit.data.files.paths import read_selection, select
 from quantkit.data.files.sets import DataPath
-from quantkit.data.item import Item, Warn, required
+from quantkit.data.item import Item, required
+from quantkit.data.review import Notes
 from quantkit.errors import DataError
 from quantkit.model.signature import Port, Signature
 
 TF_INFINITE = -1
 
 
-def read_dataset(dataset: object, signatures: Sequence[Signature], warn: Warn) -> Iterator[tuple[Signature, Item]]:
+def read_dataset(dataset: object, signatures: Sequence[Signature], notes: Notes) -> Iterator[tuple[Signature, Item]]:
     by_name = {signature.name: signature for signature in signatures}
     fed = [signature for signature in signatures if signature.inputs]
     parts = _parts_by_signature(dataset, signatures)
     if parts:
         for name, part in parts.items():
-            yield from ((by_name[name], item) for item in _items(part, by_name[name].inputs, warn, f" for {name!r}"))
+            yield from ((by_name[name], item) for item in _items(part, by_name[name].inputs, notes, f" for {name!r}"))
         return
     only = (fed or signatures)[0]
-    for item in _items(dataset, only.inputs, warn, ""):
+    for item in _items(dataset, only.inputs, notes, ""):
         match item.value:
             case (str(name), Mapping() as feeds) if name in by_name:  # as TFLite's converter takes them
                 yield by_name[name], Item(value=feeds, origin=item.origin)
@@ -90,10 +91,12 @@ def _signature_error(signatures: Sequence[Signature], given: Iterable[object]) -
     )
 
 
-def _items(dataset: Any, ports: Sequence[Port], warn: Warn, suffix: str) -> Iterator[Item]:
+def _items(dataset: Any, ports: Sequence[Port], notes: Notes, suffix: str) -> Iterator[Item]:
     path = _as_path(dataset)
     if path:
-        yield from read_selection(select(path, ports, warn), ports, warn)
+        chosen = select(path, ports, notes.warn)
+        notes.files |= chosen.files
+        yield from read_selection(chosen, ports, notes.warn)
     elif _is_stacked(dataset, ports):
         yield Item(value=dataset, origin=f"the data{suffix}", stacked=True)
     else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from quantkit.data.item import MAX_SAMPLES
 from quantkit.errors import DataError
@@ -24,6 +25,8 @@ class Record:
 
 class Notes(list[str]):
     """The readers' warnings, each once."""
+
+    files: frozenset[Path] = frozenset()  # that the readers opened or chose from
 
     def warn(self, *texts: str) -> None:
         self[:] = list(dict.fromkeys((*self, *texts)))[:MAX_WARNINGS]

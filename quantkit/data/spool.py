@@ -6,6 +6,7 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any, overload
 
 import msgspec
@@ -71,11 +72,14 @@ def _unpack(data: bytes | list[str | bytes], dtype: np.dtype[Any]) -> Array:
 class Spool(Sequence[Sample]):
     """Checked samples in the user's order. Each is read from disk when it is asked for."""
 
-    def __init__(self, store: _Store, records: Sequence[Record], warnings: Sequence[str]) -> None:
+    def __init__(
+        self, store: _Store, records: Sequence[Record], warnings: Sequence[str], files: frozenset[Path]
+    ) -> None:
         self._store = store
         self.records = records
         self.seeds: Sequence[int] = tuple(record.seed for record in records)
         self.warnings = warnings
+        self.files = files  # absolute paths of all the samples on offer, and of the files that say how to read them
 
     def __len__(self) -> int:
         return len(self.records)
@@ -95,7 +99,7 @@ class Spool(Sequence[Sample]):
         return map(self._store.read, self.records)
 
     def subset(self, indices: Iterable[int]) -> "Spool":
-        return Spool(self._store, [self.records[index] for index in indices], self.warnings)
+        return Spool(self._store, [self.records[index] for index in indices], self.warnings, self.files)
 
 
 @contextmanager
@@ -104,7 +108,7 @@ def open_spool(
 ) -> Iterator[Spool]:
     """`judged` marks data that only evaluates a result."""
     notes = Notes()
-    with copy_items(read_dataset(dataset, signatures, notes.warn), signatures, notes, progress=progress) as spool:
+    with copy_items(read_dataset(dataset, signatures, notes), signatures, notes, progress=progress) as spool:
         spool.warnings = review(spool.records, signatures, notes, judged=judged)
         yield spool
 
@@ -118,7 +122,7 @@ def copy_items(
         feeds = _checked_feeds(items, signatures, notes.warn)
         with tqdm(feeds, desc="Reading", unit=" samples", leave=False, disable=None if progress else True) as bar:
             records = [store.append(signature, arrays) for signature, arrays in itertools.islice(bar, MAX_SAMPLES + 1)]
-        yield Spool(store, records, ())
+        yield Spool(store, records, (), notes.files)
 
 
 def _checked_feeds(

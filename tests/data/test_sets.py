@@ -9,8 +9,9 @@ import soundfile
 from PIL import Image
 
 from quantkit.data.files.sets import CalibrationSet
+from quantkit.data.spool import open_spool
 from quantkit.errors import DataError
-from tests.data.spooling import column, port, spooled, write_tokenizer
+from tests.data.spooling import column, port, signature, spooled, write_tokenizer
 
 ROOT = Path(__file__).parents[2]
 COLOUR = np.array([200, 100, 50])
@@ -51,6 +52,18 @@ def test_a_flag_wins_over_the_set(folder):
         shutil.copy(ROOT / "calibration/imagenet.toml", folder / "SET.TOML"), IMAGE, size=32, normalize="none"
     )
     np.testing.assert_array_equal(found[0, :, 31, 31], COLOUR)
+
+
+def test_a_spool_knows_the_files_behind_it(folder):
+    (folder / "photos/b.png").write_bytes((folder / "photos/a.png").read_bytes())
+    (folder / "one.toml").write_text('files = "photos"\ncount = 1\nsize = 8\nnormalize = "unit"')
+    shutil.copy(ROOT / "calibration/sentences.toml", folder)
+    for name, input_port, others in (
+        ("one.toml", IMAGE, ["photos/a.png", "photos/b.png"]),
+        ("sentences.toml", TOKENS, ["reviews.csv", "tokenizer.json"]),
+    ):
+        with open_spool(folder / name, [signature(input_port)], progress=False) as spool:
+            assert spool[:1].files == {folder / each for each in (name, *others)}
 
 
 def test_an_idle_flag_is_reported(folder):

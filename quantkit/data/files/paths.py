@@ -11,7 +11,7 @@ from quantkit.data.files.arrays import read_arrays
 from quantkit.data.files.listing import Medium, list_samples
 from quantkit.data.files.sets import CalibrationSet, DataPath, resolve_set
 from quantkit.data.files.texts import read_texts
-from quantkit.data.files.tokens import takes_text, text_encoder
+from quantkit.data.files.tokens import takes_text, text_encoder, tokenizer_file
 from quantkit.data.item import Item, Warn, pick, required, show_ports
 from quantkit.errors import DataError
 from quantkit.model.signature import Port
@@ -38,13 +38,15 @@ class Selection:
     places: Sequence[tuple[Path, int]]  # a file, and which of its texts
     lead: Path  # the first file chosen, which gives all recordings their rate
     rows: slice | None = None  # of a stack
+    files: frozenset[Path] = frozenset()  # all that it was chosen from, and those that say how to read it
 
     @property
     def stacked(self) -> bool:
         return self.medium == Medium.ARRAYS and self.lead == self.path
 
     def part(self, span: slice) -> "Selection":
-        return replace(self, rows=span) if self.stacked else replace(self, places=self.places[span])
+        bare = replace(self, files=frozenset())
+        return replace(bare, rows=span) if self.stacked else replace(bare, places=self.places[span])
 
 
 def select(data: DataPath, ports: Sequence[Port], warn: Warn) -> Selection:
@@ -66,7 +68,10 @@ def select(data: DataPath, ports: Sequence[Port], warn: Warn) -> Selection:
     for index in chosen:
         file_number = bisect.bisect(starts, index) - 1
         places.append((files[file_number], index - starts[file_number]))
-    return Selection(path=path, medium=medium, settings=settings, places=places, lead=places[0][0] if places else path)
+    side_files = [data.path.expanduser(), *([tokenizer_file(settings.tokenizer)] if settings.tokenizer else [])]
+    read = frozenset(file.absolute() for file in (*files, *filter(Path.is_file, side_files)))
+    lead = places[0][0] if places else path
+    return Selection(path=path, medium=medium, settings=settings, places=places, lead=lead, files=read)
 
 
 def _count_samples(file: Path, medium: Medium, settings: CalibrationSet) -> int:

@@ -80,6 +80,11 @@ def text_encoder(
     return encode
 
 
+def tokenizer_file(name: str) -> Path:
+    file = Path(name)
+    return file / "tokenizer.json" if file.is_dir() else file
+
+
 def _takes_strings(ports: Sequence[Port]) -> bool:
     return len(ports) == 1 and ports[0].dtype.kind in TEXT_KINDS
 
@@ -107,8 +112,7 @@ def _load_tokenizer(path: Path, name: str | None, length: int) -> Any:
         from tokenizers import Tokenizer
     except ImportError as error:
         raise missing_extra("text", "Reading text") from error
-    file = Path(name)
-    file = file / "tokenizer.json" if file.is_dir() else file
+    file = tokenizer_file(name)
     if not file.is_file() or file.stat().st_size > MAX_TOKENIZER_BYTES:
         raise DataError(f"The tokenizer {file} does not exist, or is too large. Give the path of a tokenizer.json.")
     # Releases 0 and 1 of the library share the file format, but not the calls that set padding and truncation.
