@@ -16,6 +16,9 @@ _LEAST_SECONDS = 3.0
 
 
 def open_runner(model: Path, threads: int) -> Runner:
+    """A SavedModel runs on TensorFlow's default threads, which are fixed for a whole process."""
+    if model.suffix == ".savedmodel":
+        return _tensorflow(model)
     return _litert(model, threads) if model.suffix == ".tflite" else _onnxruntime(model, threads)
 
 
@@ -68,5 +71,17 @@ def _litert(model: Path, threads: int) -> Runner:
             interpreter.set_tensor(tensor["index"], values)
         interpreter.invoke()
         return {str(place): interpreter.get_tensor(tensor["index"]) for place, tensor in enumerate(outputs)}
+
+    return run
+
+
+def _tensorflow(model: Path) -> Runner:
+    import tensorflow as tf
+
+    loaded = tf.saved_model.load(str(model))
+
+    def run(sample: Sample) -> Sample:
+        outputs = loaded.signatures["serving_default"](**{name: tf.constant(values) for name, values in sample.items()})
+        return {name: values.numpy() for name, values in outputs.items()}
 
     return run

@@ -19,10 +19,11 @@ def run_tool(tool: str, model: Path, data: Path, out: Path) -> Cost:
     return cost_of(sys.executable, "-m", "benchmarks.tools", tool, model, data, out)
 
 
-def _quantkit(recipe: str | Recipe, model: Path, data: Path, out: Path) -> None:
+def _quantkit(recipe: str | Recipe, model: Path, data: Path, out: Path, target: str | None = None) -> None:
     import quantkit
 
-    quantkit.quantize(model, None if data == NO_DATA else data, recipe=recipe, progress=False).save(out)
+    dataset = None if data == NO_DATA else data
+    quantkit.quantize(model, dataset, recipe=recipe, target=target, progress=False).save(out)
 
 
 def _with_scales_per_channel(model: Path) -> Any:
@@ -85,10 +86,21 @@ def _tflite_converter(model: Path, data: Path, out: Path) -> None:
     out.write_bytes(converter.convert())
 
 
+def _tensorflow_quantizer(model: Path, data: Path, out: Path) -> None:
+    import tensorflow as tf
+
+    quantization = tf.quantization.experimental
+    options = quantization.QuantizationOptions(op_set="XLA", enable_per_channel_quantization=True)
+    quantization.quantize_saved_model(
+        str(model), str(out), options, load_samples(data), overwrite_output_directory=True
+    )
+
+
 TOOLS: dict[str, Callable[[Path, Path, Path], None]] = {
     "quantkit": partial(_quantkit, "default"),
     **{f"quantkit {recipe}": partial(_quantkit, recipe) for recipe in ("minmax", "dynamic", "weight_only", "int4")},
     **{f"quantkit {method} ranges": partial(_quantkit, Recipe(ranges=method)) for method in get_args(RangeMethod)},
+    **{f"quantkit {target}": partial(_quantkit, "default", target=target) for target in ("xla", "onednn")},
     "ONNX Runtime static": partial(_ort_static, None),
     "ONNX Runtime static, products only": partial(_ort_static, _PRODUCTS),
     "ONNX Runtime dynamic": _ort_dynamic,
@@ -97,6 +109,7 @@ TOOLS: dict[str, Callable[[Path, Path, Path], None]] = {
     "NNCF": partial(_nncf, False),
     "NNCF for transformers": partial(_nncf, True),
     "TFLite converter": _tflite_converter,
+    "TensorFlow quantizer": _tensorflow_quantizer,
 }
 
 if __name__ == "__main__":
