@@ -2,9 +2,6 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-# ONNX Runtime reports usage unless told not to.
-export ORT_DISABLE_TELEMETRY = 1
-
 .PHONY: setup test wheel-test lint demo
 
 setup: $(INSTALLED)
@@ -17,13 +14,12 @@ $(INSTALLED): setup.cfg
 	touch $@
 
 # A file's tests share a worker, and with it their models and the import of their runtime.
-# The workers fill the cores, so NumPy's own threads would only spin.
 test: $(INSTALLED)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --durations 10
 
 # Builds the wheel from the tracked files, and uses it in fresh environments outside the checkout.
 wheel-test: $(INSTALLED)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest tests/installed
+	$(BIN)/python -m pytest tests/installed
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

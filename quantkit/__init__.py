@@ -1,6 +1,7 @@
 """Post-training quantization in one call: `quantkit.quantize(model, dataset).save(path)`."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ __all__ = [
     "load",
     "quantize",
 ]
+
+# ONNX Runtime reads this once, as it starts. Without it, it uploads events and stores an id of the machine.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # Names are imported on first use, so that `quantkit --help` waits for no library.
 _HOMES = {

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from quantkit import pipeline
+from quantkit.process import one_blas_thread
 from quantkit.quantizer.tuning import TUNING
 
 # Shrinking a whole model takes minutes. For a failure's smallest form, pass --hypothesis-profile=shrink.
@@ -12,6 +13,13 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("shrink"), phases=[Phase.explicit, Phase.generate])
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def blas_as_in_a_run():
+    """Many tests call the engine directly. The test workers fill the cores, so more threads would only spin."""
+    with one_blas_thread():
+        yield
 
 
 @pytest.fixture

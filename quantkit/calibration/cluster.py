@@ -27,6 +27,7 @@ from quantkit.data.spool import Spool, copy_items
 from quantkit.errors import DataError, QuantkitError
 from quantkit.model.backend import Backend
 from quantkit.model.signature import Sample, Signature
+from quantkit.process import as_a_run
 
 SHARD_BYTES = 2**28  # of samples that travel
 SAME_DATA = "Workers read the data themselves, so put the same files at the same path on each machine."
@@ -121,6 +122,7 @@ def _cut_files(
     return shards, notes
 
 
+@as_a_run()
 def _gather_files(
     open_model: Callable[[], Backend],
     signature: Signature,
@@ -135,6 +137,7 @@ def _gather_files(
         return Gathered(gather(open_model(), fit, request, False), samples.records, notes)
 
 
+@as_a_run()
 def _gather_samples(open_model: Callable[[], Backend], shard: Sequence[Sample], request: StatsRequest) -> Gathered:
     return Gathered(gather(open_model(), shard, request, False))
 

@@ -31,7 +31,9 @@ class Outcome:
 def run(options: Namespace) -> Outcome:
     _check_outputs(options)
     commands = {"quantize": _quantize, "calibrate": _calibrate, "compare": _compare, "inspect": _inspect}
-    return commands[options.command](options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"quantkit\.")  # the outcome tells them
+        return commands[options.command](options)
 
 
 def _quantize(options: Namespace) -> Outcome:

@@ -1,6 +1,7 @@
 """Keeps the terminal for quantkit's own words."""
 
 import faulthandler
+import io
 import logging
 import os
 import signal
@@ -10,6 +11,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import TextIO
+
+from quantkit.errors import OutputError
+from quantkit.scratch import ENDING_SIGNALS
 
 STDERR = 2
 
@@ -17,7 +22,28 @@ STDERR = 2
 def say(text: str) -> None:
     """Prints to stderr. Control characters in a user's names are spelt out, so that they cannot drive the terminal."""
     plain = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
-    print(f"quantkit: {plain}", file=sys.stderr)
+    try:
+        print(f"quantkit: {plain}", file=sys.stderr, flush=True)
+    except OSError:  # the terminal has hung up, or the log's disk is full: the exit code is all that is left
+        _abandon(sys.stderr)
+
+
+def show(text: str) -> None:
+    """Prints to stdout."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        _abandon(sys.stdout)
+        if not isinstance(error, BrokenPipeError):  # as under `| head`
+            raise OutputError(f"Cannot write to stdout: {error.strerror}. Send it to a place that has room.") from error
+
+
+def _abandon(stream: TextIO) -> None:
+    """Else Python would try again as it exits, and change the exit code."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
@@ -42,9 +68,10 @@ def hushed() -> Iterator[None]:
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Treats a request to terminate as Ctrl-C, so that temporary files are removed."""
+    """Treats a request to terminate, or a lost terminal, as Ctrl-C, so that temporary files are removed."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGTERM, previous)
+            for number in ENDING_SIGNALS:
+                if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                    stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield

@@ -56,7 +56,17 @@ class Runner(Protocol):
         """The seconds that one call takes inside the runtime."""
 
 
-class Artifact(Protocol):
+class Product(Protocol):
+    """A finished model, as a `Result` holds it."""
+
+    def native(self) -> object:
+        """The format's own in-memory object."""
+
+    def write(self, path: Path) -> None:
+        """Writes to a path that does not exist yet. The caller renames it."""
+
+
+class Artifact(Product, Protocol):
     """A model as a file for a stock runtime: float or quantized, ours or another tool's."""
 
     @property
@@ -71,11 +81,8 @@ class Artifact(Protocol):
     def notes(self) -> Sequence[str]:
         """What the report must tell the user, such as a setting that the serving process needs."""
 
-    def native(self) -> object:
-        """The format's own in-memory object."""
-
-    def write(self, path: Path) -> None:
-        """Writes to a path that does not exist yet. The caller renames it."""
+    def detached(self) -> Product:
+        """The same model without any temporary file, so that it can outlast the run."""
 
     def open(
         self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False

@@ -22,6 +22,7 @@ from quantkit.model.target import Target
 from quantkit.pipeline.planning import Evidence, plan_and_verify
 from quantkit.pipeline.result import Result
 from quantkit.pipeline.statistics import checked_stats
+from quantkit.process import as_a_run
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import needs_data, stats_request
 from quantkit.quantizer.placement.modes import place
@@ -41,6 +42,7 @@ __all__ = ["Result", "calibrate", "compare", "inspect", "load", "quantize"]
 AnyPath = str | os.PathLike[str]
 
 
+@as_a_run()
 def quantize(
     model: object,
     dataset: object = None,
@@ -75,9 +77,12 @@ def quantize(
                 if workers
                 else gather(backend, fit, request, progress)
             )
-        return Result(*plan_and_verify(backend, job, stats or Stats(digest=""), evidence, metric), chosen, source)
+        artifact, report = plan_and_verify(backend, job, stats or Stats(digest=""), evidence, metric)
+    _warn(report.warnings)
+    return Result(artifact, report, chosen, source)
 
 
+@as_a_run()
 def calibrate(
     model: object,
     dataset: object,
@@ -104,6 +109,7 @@ def calibrate(
             )
 
 
+@as_a_run()
 def compare(float_model: object, quantized_model: object, dataset: object, *, progress: bool = True) -> Report:
     """Judges any tool's quantized file against its float model."""
     quantized = identify(quantized_model)
@@ -111,7 +117,7 @@ def compare(float_model: object, quantized_model: object, dataset: object, *, pr
     _, backend, target, recipe = _open(float_model, None, target.name)
     artifact = open_artifact(quantized)
     with open_spool(dataset, backend.signatures, progress=progress, judged=True) as samples:
-        return verify(
+        report = verify(
             backend,
             artifact,
             samples,
@@ -120,8 +126,11 @@ def compare(float_model: object, quantized_model: object, dataset: object, *, pr
             target=target,
             warnings=samples.warnings,
         )
+    _warn(report.warnings)
+    return report
 
 
+@as_a_run()
 def inspect(model: object, *, recipe: AnyPath | Recipe | None = None, target: str | None = None) -> Overview:
     """What `quantize` would make of a model, before any data is at hand."""
     _, backend, chosen, settings = _open(model, recipe, target)
@@ -143,7 +152,7 @@ def load(
 
 def _warn(texts: Iterable[str]) -> None:
     for text in texts:
-        warnings.warn(text, stacklevel=3)
+        warnings.warn(text, stacklevel=4)  # past the public function and its decorator
 
 
 def _several(given: AnyPath | Iterable[AnyPath] | None) -> tuple[str, ...]:

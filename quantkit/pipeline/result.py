@@ -16,12 +16,12 @@ class Result:
 
     def __init__(self, artifact: Artifact, report: Report, target: Target, source: ModelSource) -> None:
         self.report = report
-        self._artifact, self._target, self._source = artifact, target, source
+        self._product, self._target, self._source = artifact.detached(), target, source
 
     @cached_property
     def model(self) -> object:
         """The format's own in-memory object."""
-        return self._artifact.native()
+        return self._product.native()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         path, target, source = Path(path), self._target, self._source.model
@@ -30,4 +30,4 @@ class Result:
         if isinstance(source, Path) and path.exists() and source.exists() and path.samefile(source):
             raise OutputError(f"{path} is the float model. Choose another name.")
         with replacing(path) as staged:
-            self._artifact.write(staged)
+            self._product.write(staged)

@@ -1,5 +1,6 @@
 """Keeps weights on disk: tensors that are read on demand, and writers that stream one tensor at a time."""
 
+import io
 import os
 import threading
 import weakref
@@ -43,7 +44,9 @@ class DataFile:
             raise ModelError(f"{self._label} was overwritten while quantkit was using it. Run again.")
         return data
 
-    def _current_stamp(self) -> tuple[int, int]:
+    def _current_stamp(self) -> tuple[int, int] | None:
+        if isinstance(self._file, io.BytesIO):
+            return None
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 

@@ -11,6 +11,8 @@ GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
+Content = mmap.mmap | bytes
+
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _MOST_FIELDS = 4_000_000  # in one message; bounds the time spent on a file that is no model
@@ -33,7 +35,7 @@ def header(number: int, length: int) -> bytes:
     return _encode(number << 3 | _DELIMITED) + _encode(length)
 
 
-def split_weights(file: mmap.mmap, least_bytes: int) -> tuple[onnx.ModelProto, dict[int, Span]]:
+def split_weights(file: Content, least_bytes: int) -> tuple[onnx.ModelProto, dict[int, Span]]:
     """The model without the raw data of its large initializers, and where that lies, by the initializer's position."""
     model = onnx.ModelProto()
     spans: dict[int, Span] = {}
@@ -52,7 +54,7 @@ def split_weights(file: mmap.mmap, least_bytes: int) -> tuple[onnx.ModelProto, d
     return model, spans
 
 
-def _split_tensor(file: mmap.mmap, start: int, end: int, tensor: onnx.TensorProto) -> Span | None:
+def _split_tensor(file: Content, start: int, end: int, tensor: onnx.TensorProto) -> Span | None:
     for count, field in enumerate(_fields(file, start, end)):
         if field.number == RAW_DATA and field.payload is not None:
             tensor.MergeFromString(file[start : field.start] + file[field.end : end])
@@ -63,7 +65,7 @@ def _split_tensor(file: mmap.mmap, start: int, end: int, tensor: onnx.TensorProt
     return None
 
 
-def _fields(file: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
+def _fields(file: Content, position: int, end: int) -> Iterator[_Field]:
     for _ in range(_MOST_FIELDS):
         if position == end:
             return
@@ -85,7 +87,7 @@ def _fields(file: mmap.mmap, position: int, end: int) -> Iterator[_Field]:
     raise DecodeError(f"more than {_MOST_FIELDS:,} entries")
 
 
-def _decode(file: mmap.mmap, position: int, end: int) -> tuple[int, int]:
+def _decode(file: Content, position: int, end: int) -> tuple[int, int]:
     number = 0
     for index, byte in enumerate(file[position : min(position + 10, end)]):
         number |= (byte & 0x7F) << 7 * index

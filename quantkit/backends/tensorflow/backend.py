@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -37,6 +36,7 @@ from quantkit.model.graph import Graph
 from quantkit.model.plan import Plan
 from quantkit.model.signature import Port, Signature
 from quantkit.model.target import Target
+from quantkit.scratch import Scratch, needing_room
 
 _KERNELS: Mapping[str, type[Kernels]] = {
     "xla": XlaCpuKernels,
@@ -68,8 +68,9 @@ def _as_saved_model(source: ModelSource, process: Process) -> tuple[SavedModel, 
     if folder and not (source.inputs or source.outputs):
         return SavedModel(folder=folder, process=process), ()
     loaded = load_signatures(source)
-    scratch = TemporaryDirectory(prefix="quantkit-")
-    folder = loaded.as_saved_model(Path(scratch.name))
+    scratch = Scratch()
+    with needing_room(scratch.path):
+        folder = loaded.as_saved_model(scratch.path)
     return SavedModel(folder=folder, process=process, scratch=scratch), loaded.signatures
 
 
@@ -139,9 +140,10 @@ class TensorFlowBackend:
         for signature in self.signatures:  # as the source states them, which can be more than TensorFlow infers
             entry = program.entries[signature.name]
             shapes |= {entry.outputs[port.name]: port.shape for port in signature.outputs if port.shape is not None}
-        scratch = TemporaryDirectory(prefix="quantkit-")
-        folder = Path(scratch.name) / "model"
-        write_program(program, shapes, folder)
+        scratch = Scratch()
+        folder = scratch.path / "model"
+        with needing_room(scratch.path):
+            write_program(program, shapes, folder)
         return SavedModel(
             folder=folder, process=self._process, scratch=scratch, variant=partial(self._saved_model, plan)
         )

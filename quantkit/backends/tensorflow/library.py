@@ -5,22 +5,23 @@ import logging
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from quantkit.errors import ModelError, QuantkitError, missing_extra
+from quantkit.process import shared, warnings_ignored
+
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 def require(module: str = "tensorflow") -> Any:
     """A module of the `tensorflow` extra."""
     if module in sys.modules:
-        return sys.modules[module]
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        return importlib.import_module(module)  # which waits while another thread is still importing it
     try:
-        with quiet():
+        with quiet(), _lowest_log_level():
             return importlib.import_module(module)
     except ImportError as error:
         raise missing_extra("tensorflow", "A Keras, SavedModel or frozen TensorFlow model") from error
@@ -28,20 +29,37 @@ def require(module: str = "tensorflow") -> Any:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Drops logs and warnings. Some of TensorFlow's C++ obeys no log level, so the descriptor is redirected."""
-    disabled = logging.root.manager.disable
-    screen = os.dup(2)
-    sys.stderr.flush()
-    try:
-        with Path(os.devnull).open("wb") as nowhere, warnings.catch_warnings(action="ignore"):
-            os.dup2(nowhere.fileno(), 2)
-            logging.disable(logging.CRITICAL)
-            yield
-    finally:
+    """Drops logs and warnings."""
+    with _logs_dropped(), warnings_ignored():
+        yield
+
+
+@shared
+@contextmanager
+def _logs_dropped() -> Iterator[None]:
+    """Some of TensorFlow's C++ obeys no log level, so the descriptor is redirected."""
+    with ExitStack() as stack:
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
         sys.stderr.flush()
-        logging.disable(disabled)
-        os.dup2(screen, 2)
-        os.close(screen)
+        screen = os.dup(2)
+        stack.callback(os.close, screen)
+        stack.callback(os.dup2, screen, 2)
+        stack.callback(sys.stderr.flush)
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+
+
+@shared
+@contextmanager
+def _lowest_log_level() -> Iterator[None]:
+    """TensorFlow reads it as it is imported."""
+    with ExitStack() as stack:
+        if _LOG_LEVEL not in os.environ:
+            stack.callback(os.environ.pop, _LOG_LEVEL, None)
+            os.environ[_LOG_LEVEL] = "3"
+        yield
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Reads an untrusted ONNX file, or an object in memory, into a model of our own whose weights stay on disk."""
 
 import copy
+import io
 import logging
 import math
 import mmap
@@ -8,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
@@ -30,6 +31,8 @@ from quantkit.backends.onnx.storage import (
     root_cause,
 )
 from quantkit.errors import ModelError
+from quantkit.process import shared
+from quantkit.scratch import needing_room, scratch_folder
 
 _MOST_OPEN_FILES = 64  # some exporters write a file per tensor; those are gathered into one
 _FOREIGN_STARTS = {
@@ -53,8 +56,8 @@ def read_model(source: object) -> tuple[ir.Model, int]:
         except EncodeError:  # it is over 2 GB
             source = ir.from_proto(source)
     if isinstance(source, ir.Model):
-        with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
-            path = Path(folder) / "model.onnx"
+        with scratch_folder() as folder:
+            path = folder / "model.onnx"
             try:
                 Layout(source).write(path)
             except (ValueError, RuntimeError, OSError) as error:
@@ -62,10 +65,7 @@ def read_model(source: object) -> tuple[ir.Model, int]:
             return _read_path(path, "The model")
     if not isinstance(source, bytes | bytearray | memoryview):
         raise ModelError(f"A {type(source).__name__} is no ONNX model. Pass a path or an onnx.ModelProto.")
-    file = tempfile.TemporaryFile()  # noqa: SIM115 (its DataFile closes it)
-    file.write(source)
-    file.flush()
-    return _read(file, "The model", None)
+    return _read(io.BytesIO(source), "The model", None)
 
 
 def _read_path(path: Path, label: str) -> tuple[ir.Model, int]:
@@ -79,7 +79,7 @@ def _read_path(path: Path, label: str) -> tuple[ir.Model, int]:
 
 def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]:
     data = DataFile(file, label)
-    size = os.fstat(file.fileno()).st_size
+    size = file.seek(0, os.SEEK_END)
     proto, spans = _parse(file, size, label)
     check_proto(proto, label)
     _densify(proto, label)
@@ -87,7 +87,7 @@ def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]
         check_tensor_size(tensor, spans[position].length if position in spans else None, label)
     map_outputs = _take_map_types(proto.graph)
     try:
-        with _quiet(logging.getLogger(ir.serde.__name__)):  # what it warns of, `check_graph` refuses
+        with _quiet():  # what it warns of, `check_graph` refuses
             model = ir.serde.deserialize_model(proto)
     except (ValueError, RuntimeError, TypeError) as error:
         raise ModelError(f"{label} is no valid ONNX model: {root_cause(error)}. Export it again.") from error
@@ -99,8 +99,10 @@ def _read(file: BinaryIO, label: str, path: Path | None) -> tuple[ir.Model, int]
     return model, size + _attach_external_data(model, path, label)
 
 
+@shared
 @contextmanager
-def _quiet(logger: logging.Logger) -> Iterator[None]:
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger(ir.serde.__name__)
     was_disabled = logger.disabled
     logger.disabled = True
     try:
@@ -112,7 +114,7 @@ def _quiet(logger: logging.Logger) -> Iterator[None]:
 def _parse(file: BinaryIO, size: int, label: str) -> tuple[onnx.ModelProto, dict[int, wire.Span]]:
     if size == 0:
         raise ModelError(f"{label} is empty. Export or download it again.")
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+    with _content(file) as content:
         for start, description in _FOREIGN_STARTS.items():
             if content[: len(start)] == start:
                 raise ModelError(f"{label} {description}.")
@@ -123,6 +125,12 @@ def _parse(file: BinaryIO, size: int, label: str) -> tuple[onnx.ModelProto, dict
                 f"{label} is truncated, damaged, no ONNX model, or nests subgraphs more than {MOST_NESTING} deep "
                 f"({error}). Export or download it again."
             ) from error
+
+
+def _content(file: BinaryIO) -> AbstractContextManager[wire.Content]:
+    if isinstance(file, io.BytesIO):
+        return nullcontext(file.getvalue())  # not a copy, as long as nothing was written
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
@@ -238,14 +246,16 @@ def _data_path(model_path: Path, location: str, label: str) -> Path:
 def _open_data_files(paths: list[Path]) -> dict[Path, tuple[DataFile, wire.Span]]:
     if len(paths) <= _MOST_OPEN_FILES:
         return {path: (DataFile(path.open("rb"), str(path)), wire.Span(0, path.stat().st_size)) for path in paths}
-    gathered = tempfile.TemporaryFile()  # noqa: SIM115 (its DataFile closes it)
     spans = {}
-    for path in paths:
-        start = gathered.tell()
-        with path.open("rb") as file:
-            shutil.copyfileobj(file, gathered)
-        spans[path] = wire.Span(start, gathered.tell() - start)
-    gathered.flush()
+    with needing_room(), ExitStack() as on_failure:
+        gathered = on_failure.enter_context(tempfile.TemporaryFile())
+        for path in paths:
+            start = gathered.tell()
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, gathered)
+            spans[path] = wire.Span(start, gathered.tell() - start)
+        gathered.flush()
+        on_failure.pop_all()
     data = DataFile(gathered, "The copy of the external data")
     return {path: (data, span) for path, span in spans.items()}
 

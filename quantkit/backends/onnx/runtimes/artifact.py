@@ -15,7 +15,7 @@ from quantkit.backends.onnx.runtimes.session import RUNTIME, Session, open_sessi
 from quantkit.backends.onnx.runtimes.taps import port_qparams, with_taps
 from quantkit.backends.onnx.storage import Layout
 from quantkit.model.arithmetic import Array
-from quantkit.model.backend import Inspection, Runner
+from quantkit.model.backend import Inspection, Product, Runner
 from quantkit.model.graph import Graph
 from quantkit.model.ports import PortQParams, dequantize_outputs, quantize_inputs
 from quantkit.model.signature import Sample
@@ -44,6 +44,9 @@ class OnnxArtifact:
     def write(self, path: Path) -> None:
         """Over 2 GB, the weights go to a second file, named as `path` with ".data" appended."""
         Layout(self.model).write(path)
+
+    def detached(self) -> Product:
+        return self
 
     @contextmanager
     def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:

@@ -2,10 +2,11 @@
 
 import bisect
 import json
+import os
 import re
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from quantkit.backends.onnx.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of
 from quantkit.model.backend import Execution, Inspection
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.signature import Sample
+from quantkit.scratch import scratch_folder
 
 _MARK = re.compile(r"<(\d+)>")
 _PROFILED_CALLS = 3  # each node's quickest counts: the first call allocates, and any may be interrupted
@@ -111,22 +113,26 @@ def _optimize(
     model: ir.Model, sample: Sample | None, custom_ops: Sequence[Path]
 ) -> tuple[ir.Model, Mapping[str | None, tuple[str, float]]]:
     """The runtime's own graph, without weights, and the operator and the seconds of each of its nodes."""
-    with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
+        # The runtime insists on writing the weights too, beside the graph. On Windows the name alone is the device.
+        nowhere = folder / Path(os.devnull).name
+        with suppress(OSError):
+            nowhere.symlink_to(os.devnull)
         options = session_options(threads=1)
-        options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
-        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        options.optimized_model_filepath = str(folder / "optimized.onnx")
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", nowhere.name)
         options.add_session_config_entry(
             "session.optimized_model_external_initializers_min_size_in_bytes", str(LARGE_BYTES)
         )
         options.enable_profiling = sample is not None
-        options.profile_file_prefix = str(Path(folder) / "profile")
+        options.profile_file_prefix = str(folder / "profile")
         events = []
         with open_session(model, options, custom_ops) as session:
             if sample is not None:
                 for _ in range(_PROFILED_CALLS):
                     session.time(sample)
                 events = json.loads(Path(session.native.end_profiling()).read_bytes())
-        saved = onnx.load(options.optimized_model_filepath, load_external_data=False)
+            saved = onnx.load(options.optimized_model_filepath, load_external_data=False)
     saved.graph.ClearField("value_info")  # onnx_ir cannot read every type, and none of these is needed
     for output in saved.graph.output:
         output.ClearField("type")

@@ -1,7 +1,6 @@
 """Runs a model in ONNX Runtime."""
 
 import re
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,15 +12,17 @@ import onnx_ir as ir
 import onnxruntime
 
 from quantkit.backends.onnx.storage import Layout
-from quantkit.errors import OutputError, RuntimeRefusal
+from quantkit.errors import RuntimeRefusal
 from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Sample
+from quantkit.scratch import scratch_folder
 
 RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
 _FATAL_ONLY = 4  # errors arrive as exceptions anyway
 
 
 def session_options(threads: int | None = None, *, plain: bool = False) -> Any:
+    onnxruntime.disable_telemetry_events()  # for a runtime that was started before quantkit was imported
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
@@ -78,15 +79,9 @@ class Session:
 def open_session(model: ir.Model, options: Any, custom_ops: Sequence[Path]) -> Iterator[Session]:
     """Hands the weights over as a file, which the runtime maps: no protobuf ever holds a copy of them."""
     model = _without_bfloat16_ports(model)
-    with tempfile.TemporaryDirectory(prefix="quantkit-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder) / "model.onnx"
-        try:
-            Layout(model).write_split(path)
-        except OSError as error:
-            raise OutputError(
-                f"Cannot write a working copy of the model to {folder}: {error.strerror}. "
-                "Point TMPDIR to a folder that has room."
-            ) from error
+    with scratch_folder() as folder:
+        path = folder / "model.onnx"
+        Layout(model).write_split(path)
         session = Session(path, options, custom_ops, model.graph.inputs)
         try:
             yield session

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from quantkit.backends.tensorflow.load.keras_file import check_keras_file
 from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Port, Signature
+from quantkit.scratch import scratch_folder
 
 DEFAULT_SIGNATURE = "serving_default"
 KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
@@ -149,9 +149,9 @@ def _from_keras_file(path: Path) -> LoadedModel:
     package = check_keras_file(path)
     require()
     remedy = "If it has custom layers, load it yourself and pass the live model."
-    with failing_as(f"Keras cannot load {path}", remedy), tempfile.TemporaryDirectory(prefix="quantkit-") as folder:
+    with scratch_folder() as folder, failing_as(f"Keras cannot load {path}", remedy):
         # Keras goes by the suffix, and knows it in lower case only.
-        readable = path if path.suffix.islower() else shutil.copyfile(path, Path(folder, path.name.lower()))
+        readable = path if path.suffix.islower() else shutil.copyfile(path, folder / path.name.lower())
         return _from_object(require(package).models.load_model(str(readable), compile=False, safe_mode=True))
 
 

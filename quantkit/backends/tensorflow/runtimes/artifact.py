@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantkit.backends.tensorflow.emit.units import PORT_SCALE, PORT_ZERO_POINT
@@ -22,11 +21,12 @@ from quantkit.backends.tensorflow.runtimes.inspection import (
 )
 from quantkit.backends.tensorflow.runtimes.session import IntegerPorts, Process, new_key, port_notes, running
 from quantkit.model.arithmetic import IntType, QParams
-from quantkit.model.backend import Inspection, ModelSource, Runner
+from quantkit.model.backend import Inspection, ModelSource, Product, Runner
 from quantkit.model.graph import Graph
 from quantkit.model.ports import PortQParams
 from quantkit.model.signature import Sample
 from quantkit.model.target import ModelFormat
+from quantkit.scratch import Scratch, needing_room
 
 _ONEDNN_NOTE = (
     "Serve it on x86 with TF_ENABLE_ONEDNN_OPTS=1, set before TensorFlow starts. With oneDNN off, its kernels fail."
@@ -34,11 +34,35 @@ _ONEDNN_NOTE = (
 _XLA_NOTE = "XLA compiles it on the first call with each new input shape, so warm it up before serving."
 
 
+@dataclass(frozen=True, repr=False)
+class _Folder:
+    contents: Mapping[Path, bytes | None]  # None for a folder, which comes before what it holds
+
+    def native(self) -> object:
+        """What `tf.saved_model.load` returns."""
+        scratch = Scratch()
+        folder = scratch.path / "model"
+        with needing_room():
+            self.write(folder)
+        root = load_signatures(ModelSource(model=folder, format=ModelFormat.TENSORFLOW)).root
+        if any(folder.glob("assets/*")):
+            root.quantkit_folder = scratch  # it may read them at any call
+        return root
+
+    def write(self, path: Path) -> None:
+        path.mkdir()
+        for name, content in self.contents.items():
+            if content is None:
+                (path / name).mkdir()
+            else:
+                (path / name).write_bytes(content)
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SavedModel:
     folder: Path
     process: Process
-    scratch: TemporaryDirectory[str] | None = None  # holds the folder, and goes when this object does
+    scratch: Scratch | None = None  # holds the folder, and goes when this object does
     variant: Callable[[list[str], bool], "SavedModel"] | None = None  # the same plan with taps, or plain
     key: int = field(default_factory=new_key)
 
@@ -64,13 +88,14 @@ class SavedModel:
         return any(op.startswith(("_FusedQuantized", "_Quantized", "QuantizedConv2DWith")) for op in self._ops)
 
     def native(self) -> object:
-        """What `tf.saved_model.load` returns."""
-        root = load_signatures(ModelSource(model=self.folder, format=ModelFormat.TENSORFLOW)).root
-        root.quantkit_folder = self.scratch  # its assets are read from there
-        return root
+        return self.detached().native()
 
     def write(self, path: Path) -> None:
         shutil.copytree(self.folder, path)
+
+    def detached(self) -> Product:
+        paths = sorted(self.folder.rglob("*"))
+        return _Folder({path.relative_to(self.folder): path.read_bytes() if path.is_file() else None for path in paths})
 
     @contextmanager
     def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:

@@ -16,7 +16,7 @@ from quantkit.backends.tensorflow.runtimes import serving
 from quantkit.backends.tensorflow.runtimes.session import IntegerPorts, Process, new_key, port_notes, running
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType, QParams
-from quantkit.model.backend import Execution, Inspection, Runner
+from quantkit.model.backend import Execution, Inspection, Product, Runner
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.signature import Port, Sample, Signature
 
@@ -77,6 +77,9 @@ class Module:
 
     def write(self, path: Path) -> None:
         path.write_bytes(self.text.encode())
+
+    def detached(self) -> Product:
+        return Module(text=self.text)
 
     @contextmanager
     def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:

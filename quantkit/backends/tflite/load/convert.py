@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import re
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource
 from quantkit.model.graph import Shape
 from quantkit.model.signature import Signature
+from quantkit.scratch import scratch_folder
 
 MAX_SECONDS = 3600
 _KEEPING_SHAPE = frozenset({"Add", "AddV2", "Cast", "Identity", "MirrorPad", "Mul", "Pad", "RealDiv", "Sub"})
@@ -24,38 +26,39 @@ _LAYERS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul"})
 def convert(source: ModelSource, path: Path) -> Sequence[Signature]:
     """Writes the flatbuffer to `path`. It returns the source's signatures, whose order the converter does not keep."""
     worker = Worker("TensorFlow's converter", MAX_SECONDS)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with scratch_folder() as scratch:
         signatures = None
         if not isinstance(source.model, Path):
             loaded = load_signatures(source)
             signatures = loaded.signatures
-            source = dataclasses.replace(
-                source, model=loaded.as_saved_model(Path(scratch, "live")), inputs=(), outputs=()
-            )
+            source = dataclasses.replace(source, model=loaded.as_saved_model(scratch / "live"), inputs=(), outputs=())
         try:
-            converted = worker.call(_convert, source, Path(scratch, "saved"), path)
+            converted = worker.call(_convert, source, scratch, path)
         finally:
             worker.stop()  # it holds a gigabyte
     return signatures or converted
 
 
 def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signature]:
+    tempfile.tempdir = str(scratch)  # this process is killed, so TensorFlow cannot remove its own files
     loaded = load_signatures(source)
     if any(port.shape is None for signature in loaded.signatures for port in signature.inputs):
         functions = {name: _with_ranks(function) for name, function in loaded.functions.items()}
         loaded = dataclasses.replace(loaded, functions=functions, folder=None)
-    folder = loaded.as_saved_model(scratch)
+    folder = loaded.as_saved_model(scratch / "saved")
     names = list(loaded.functions)
     signatures = loaded.signatures
     del loaded  # the converter loads a copy of its own
     gc.collect()
     converter = require().lite.TFLiteConverter.from_saved_model(str(folder), names)
     try:
-        path.write_bytes(converter.convert())
+        content = converter.convert()
     except OSError:
         raise
     except Exception as error:
         raise ModelError(f"TensorFlow cannot convert the model to TFLite: {_cause(str(error))}") from None
+    shutil.rmtree(scratch)  # the exported copy makes room for the converted one
+    path.write_bytes(content)
     return signatures
 
 

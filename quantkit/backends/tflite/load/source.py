@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from quantkit.backends.tflite.load.flatbuffer import load_program
 from quantkit.backends.tflite.load.model_file import ModelFile
 from quantkit.backends.tflite.prepare.editing import drop_dead_nodes
 from quantkit.backends.tflite.program import Entry, Program, Value
@@ -15,10 +14,12 @@ from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Signature
 from quantkit.model.target import ModelFormat
 
+_CONVERTED = "the converted model"
+
 
 def model_file(source: ModelSource) -> ModelFile:
     if source.format is ModelFormat.TENSORFLOW:
-        return ModelFile.temporary(lambda path: _write_converted(source, path), "the converted model")
+        return _converted(source)
     if source.custom_ops:
         raise ModelError("LiteRT's Python package cannot load operator libraries. Leave out custom_ops.")
     model = source.model
@@ -38,16 +39,15 @@ def model_digest(source: ModelSource, file: ModelFile) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-def _write_converted(source: ModelSource, path: Path) -> None:
+def _converted(source: ModelSource) -> ModelFile:
     from quantkit.backends.tflite.load.convert import convert
 
-    raw = path.with_name("converted.tflite")
-    signatures = convert(source, raw)
-    program = load_program(raw, "the converted model")
+    signatures: list[Signature] = []
+    raw = ModelFile.temporary(lambda path: signatures.extend(convert(source, path)), _CONVERTED)
+    program = raw.load()
     if _restore_order(program, signatures):
-        write_program(program, path)
-    else:
-        raw.rename(path)
+        return ModelFile.temporary(lambda path: write_program(program, path), _CONVERTED)
+    return raw
 
 
 def _restore_order(program: Program, signatures: Sequence[Signature]) -> bool:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -10,9 +11,20 @@ from quantkit.backends.tflite.load.model_file import ModelFile
 from quantkit.backends.tflite.runtimes.aggregate import expose
 from quantkit.backends.tflite.runtimes.inspection import executions
 from quantkit.backends.tflite.runtimes.session import open_session
-from quantkit.model.backend import Inspection, Runner
+from quantkit.model.backend import Inspection, Product, Runner
 from quantkit.model.graph import Graph
 from quantkit.model.signature import Sample
+
+
+@dataclass(frozen=True, repr=False)
+class _Flatbuffer:
+    content: bytes
+
+    def native(self) -> bytes:
+        return self.content
+
+    def write(self, path: Path) -> None:
+        path.write_bytes(self.content)
 
 
 class TfliteArtifact:
@@ -30,6 +42,9 @@ class TfliteArtifact:
 
     def write(self, path: Path) -> None:
         shutil.copyfile(self._file.path, path)
+
+    def detached(self) -> Product:
+        return _Flatbuffer(self.native())
 
     def open(
         self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False

@@ -1,0 +1,85 @@
+"""Borrows settings that belong to the whole process, so that calls in several threads give them back as they were."""
+
+import importlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+from quantkit.scratch import cleaning_up, needing_room
+
+
+def shared(change: Callable[[], AbstractContextManager[object]]) -> Callable[[], AbstractContextManager[None]]:
+    """Makes a change once for all who overlap. If each undid its own, the last would restore another's change."""
+    lock, undo, users = threading.RLock(), ExitStack(), set[object]()
+
+    @contextmanager
+    def held() -> Iterator[None]:
+        user = object()
+        try:
+            with lock:
+                if not users:
+                    undo.enter_context(change())
+                users.add(user)
+            yield
+        finally:
+            with lock:
+                users.discard(user)
+                if not users:
+                    undo.close()
+
+    return held
+
+
+@cache
+def _blas() -> Any:
+    importlib.import_module("scipy.linalg")  # SciPy has its own BLAS beside NumPy's, and only loaded ones are found
+    return ThreadpoolController().select(user_api="blas")
+
+
+_blas_restored = shared(lambda: _blas().limit(limits=1))
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """More threads sum in another order, which moves codes, and spin while idle, which slows the runtime."""
+    with _blas_restored():
+        _blas().limit(limits=1)  # some libraries keep the number for each calling thread
+        yield
+
+
+@contextmanager
+def as_a_run() -> Iterator[None]:
+    """Surrounds each public call, and each task on a cluster."""
+    with cleaning_up(), needing_room(), one_blas_thread():
+        yield
+
+
+class _InThisThread:
+    """Stands for the pattern of a warnings filter."""
+
+    def __init__(self, start: str) -> None:
+        self._start = start
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, text: str) -> bool:
+        return threading.get_ident() == self.thread and text.startswith(self._start)
+
+
+@contextmanager
+def warnings_ignored(start: str = "") -> Iterator[None]:
+    """Drops this thread's warnings that begin with `start`. `catch_warnings` would drop every thread's."""
+    pattern = _InThisThread(start)
+    entry = "ignore", pattern, Warning, None, 0
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        pattern.thread = None  # another thread may have copied the list
+        with suppress(ValueError):
+            filters.remove(entry)
