@@ -4,17 +4,17 @@ import dataclasses
 
 import numpy as np
 
-from quantkit.calibration.histogram import Histogram
+from quantkit.calibration.calls import CallStats
+from quantkit.calibration.histogram import COARSE_PRECISION, FINE_PRECISION, Histogram
 from quantkit.calibration.moments import Moments
 from quantkit.calibration.patches import Patching, by_channel, draw_rows
 from quantkit.calibration.request import Detail
-from quantkit.calibration.summary import Reservoir, TensorStats
+from quantkit.calibration.summary import TensorStats
 from quantkit.model.arithmetic import Array
 
 _COUNTED_PER_SAMPLE = 1 << 15  # values; over a hundred samples that shows tails of one in a million
 _COUNTED_AT_ONCE = 1 << 18
 _MOST_CHANNELS = 1 << 14  # wider tensors, such as a vocabulary's logits, get one histogram
-_RESERVOIR_ROWS = 8
 _LARGEST_SQUARABLE = 1e15  # beyond it a float32 covariance overflows
 
 
@@ -23,7 +23,7 @@ class TensorCollector:
         self._detail, self._channel_axis, self._whole = detail, channel_axis, whole
         self._totals: TensorStats | None = None
         self._histogram: Histogram | None = None
-        self._reservoir: Reservoir | None = None
+        self._calls: CallStats | None = None
         self._pending: list[tuple[Array, Array, Array, Array]] = []  # the arguments of Histogram.of, by sample
         self._channels = 0
 
@@ -39,16 +39,20 @@ class TensorCollector:
         sample = TensorStats.of_sample(float(low.min()), float(high.max()), values=size, finite=finite)
         self._totals = self._totals.merge(sample) if self._totals else sample
         if self._channels not in (0, len(low)):
-            self._detail, self._histogram, self._reservoir, self._pending = Detail.EXTREMES, None, None, []
+            self._detail, self._histogram, self._calls, self._pending = Detail.EXTREMES, None, None, []
         self._channels = len(low)
         if self._detail & (Detail.CHANNELS | Detail.FINE):
-            self._count(real, low, high, seed)
-        if Detail.RESERVOIR in self._detail and (not self._reservoir or self._reservoir.admits(seed)):
-            self._keep(values, real, seed)
+            rows = self._draw(real, len(low), seed)
+            self._count(rows, low, high, seed)
+            if Detail.CALLS in self._detail:
+                # Padding counts toward a call's extremes, since a dynamic quantizer meets it too.
+                ends = (low, high) if values is real else self._extremes(np.nan_to_num(values, posinf=0, neginf=0))
+                call = CallStats.of(ends[0][None], ends[1][None], rows)
+                self._calls = self._calls.merge(call) if self._calls else call
 
     def finish(self) -> TensorStats | None:
         self._flush()
-        return self._totals and dataclasses.replace(self._totals, histogram=self._histogram, reservoir=self._reservoir)
+        return self._totals and dataclasses.replace(self._totals, histogram=self._histogram, calls=self._calls)
 
     def _extremes(self, values: Array) -> tuple[Array, Array]:
         channels = by_channel(values, self._channel_axis)
@@ -56,11 +60,13 @@ class TensorCollector:
             channels = values.reshape(1, 1, -1)
         return channels.min((0, 2)), channels.max((0, 2))
 
-    def _count(self, values: Array, low: Array, high: Array, seed: int) -> None:
-        if len(low) == 1:
+    def _draw(self, values: Array, channels: int, seed: int) -> Array:
+        if channels == 1:
             values = values.reshape(-1, 1)
-        count = max(_COUNTED_PER_SAMPLE // len(low), 32)
-        rows = draw_rows(values, self._channel_axis, count, np.random.default_rng(seed))
+        count = max(_COUNTED_PER_SAMPLE // channels, 32)
+        return draw_rows(values, self._channel_axis, count, np.random.default_rng(seed))
+
+    def _count(self, rows: Array, low: Array, high: Array, seed: int) -> None:
         half_peaks = np.zeros((2, len(low)), np.float32)
         half_peaks[seed % 2] = np.maximum(-low, high)
         self._pending.append((rows, low, high, half_peaks))
@@ -71,7 +77,7 @@ class TensorCollector:
         if not self._pending:
             return
         rows, lows, highs, halves = zip(*self._pending, strict=True)
-        precision, octaves = (7, 20) if Detail.FINE in self._detail else (3, 6)
+        precision, octaves = (FINE_PRECISION, 20) if Detail.FINE in self._detail else (COARSE_PRECISION, 6)
         new = Histogram.of(
             np.concatenate(rows),
             np.min(lows, 0),
@@ -81,19 +87,6 @@ class TensorCollector:
             octaves=octaves,
         )
         self._histogram, self._pending = self._histogram.merge(new) if self._histogram else new, []
-
-    def _keep(self, values: Array, real: Array, seed: int) -> None:
-        # Padding counts toward the extremes, since a dynamic quantizer meets it too.
-        channels = by_channel(np.nan_to_num(values, nan=0, posinf=0, neginf=0), self._channel_axis)
-        rows = draw_rows(real, self._channel_axis, _RESERVOIR_ROWS, np.random.default_rng(seed))
-        new = Reservoir(
-            seeds=np.array([seed], np.uint64),
-            low=channels.min((0, 2))[None],
-            high=channels.max((0, 2))[None],
-            rows=np.resize(rows, (1, _RESERVOIR_ROWS, rows.shape[1])),
-        )
-        if not self._reservoir or self._reservoir.rows.shape[1:] == new.rows.shape[1:]:
-            self._reservoir = self._reservoir.merge(new) if self._reservoir else new
 
 
 class MomentsCollector:

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantkit.model.arithmetic import Array
 
+COARSE_PRECISION, FINE_PRECISION = 3, 7  # bins an eighth of an octave wide, and a 128th
 _MANTISSA_BITS = 23
 
 
@@ -61,6 +62,15 @@ class Histogram:
             is_last = (_bin_of(centres, self.precision) == _bin_of(end, self.precision)) & (centres * np.sign(end) > 0)
             centres = np.where(is_last, end, centres)
         return np.clip(centres, low, high), counts
+
+    def quantiles(self, count: int) -> Array:
+        """[count, channels]: rising values at even shares of each channel. Those below the window count as zero."""
+        centres, counts = self.bins()
+        centres[:, self._width - 1 : self._width + 2] = 0
+        shares = counts.cumsum(1) / np.maximum(counts.sum(1, keepdims=True), 1)
+        wanted = (np.arange(count) + 0.5) / count
+        places = np.stack([np.searchsorted(row[:-1], wanted) for row in shares])
+        return np.asarray(np.take_along_axis(centres, places, 1).T)
 
     @property
     def _width(self) -> int:

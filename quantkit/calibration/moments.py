@@ -38,6 +38,11 @@ class Moments:
             _add_products(total, centred)
         return cls(count=joint_count, mean=joint_mean, hessian=hessian)
 
+    @property
+    def blocks(self) -> list[int]:
+        """The widths of the Hessian's blocks."""
+        return [block.shape[-1] for block in self.hessian]
+
     def merge(self, other: "Moments") -> "Moments":
         gap, mean, count = _pooled(self, other.mean, other.count)
         hessian, start = [], 0

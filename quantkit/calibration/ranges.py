@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantkit.calibration.histogram import FINE_PRECISION
 from quantkit.calibration.request import Detail
 from quantkit.calibration.summary import TensorStats
 from quantkit.model.arithmetic import Array
@@ -124,4 +125,6 @@ RANGE_METHODS: Mapping[str, RangeMethod] = {
 def choose_range(method: str, query: RangeQuery) -> Range:
     """The method's range, or the extremes where the histogram that it needs could not be gathered."""
     chosen = RANGE_METHODS[method]
-    return query.extremes() if chosen.needs and not query.stats.histogram else chosen.choose(query)
+    histogram = query.stats.histogram
+    too_coarse = histogram and chosen.needs is Detail.FINE and histogram.precision != FINE_PRECISION
+    return query.extremes() if too_coarse or (chosen.needs and not histogram) else chosen.choose(query)

@@ -13,7 +13,7 @@ class Detail(Flag):
     EXTREMES = 0
     CHANNELS = auto()  # a coarse histogram for each channel
     FINE = auto()  # one fine histogram, in place of those
-    RESERVOIR = auto()
+    CALLS = auto()  # with CHANNELS: the ranges that a dynamic quantizer would measure
 
 
 @dataclass(frozen=True, kw_only=True)

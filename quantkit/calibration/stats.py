@@ -1,18 +1,22 @@
 """The statistics of a model on some data."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self, TypeVar
 
+from quantkit.calibration.anchors import Anchors
 from quantkit.calibration.moments import Moments
+from quantkit.calibration.purpose import Purpose
 from quantkit.calibration.stats_file import Content, read_stats, write_stats
 from quantkit.calibration.summary import TensorStats
 from quantkit.errors import DataError
 from quantkit.files import replacing
 
 _Part = TypeVar("_Part", TensorStats, Moments)
+_FEWEST_ROWS = 3  # the extremes and the mean of one or two rows are those rows
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,10 +27,19 @@ class Stats:
     samples: int = 0
     tensors: Mapping[str, TensorStats] = field(default_factory=dict, repr=False)
     moments: Mapping[str, Moments] = field(default_factory=dict, repr=False)  # by Patching.key
+    # What lets them serve a later run. Those of version 1 have none of it.
+    content_digest: str | None = None  # of the source model without its metadata
+    purpose: Purpose | None = None
+    anchors: Anchors = field(default_factory=dict, repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        if self._fewest_rows() < _FEWEST_ROWS:
+            raise DataError(
+                f"These statistics rest on fewer than {_FEWEST_ROWS} samples, which could be read back from the file."
+                " Calibrate on more, or merge them with others before you save."
+            )
         with replacing(Path(path)) as staged:
-            write_stats(staged, Content(self.digest, self.samples, self.tensors, self.moments))
+            write_stats(staged, Content(**vars(self)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -34,30 +47,41 @@ class Stats:
 
     def merge(self, other: "Stats") -> "Stats":
         """The statistics of both sets of samples together. Neither operand changes."""
-        if other.digest != self.digest:
+        if other.digest != self.digest and not (self.content_digest and self.content_digest == other.content_digest):
             raise DataError("These statistics belong to two different models. Merge only shards of one model.")
         if not (self._gathered_like(other) and other._gathered_like(self)):
-            raise DataError("These statistics were gathered under different recipes. Calibrate all shards with one.")
-        return Stats(
-            digest=self.digest,
+            purposes = f", for {self.purpose} and for {other.purpose}" if self.purpose and other.purpose else ""
+            raise DataError(
+                f"These statistics were gathered under different recipes{purposes}. Calibrate all shards with one."
+            )
+        return dataclasses.replace(
+            self,
             samples=self.samples + other.samples,
             tensors=_merged(self.tensors, other.tensors),
             moments=_merged(self.moments, other.moments),
+            content_digest=self.content_digest or other.content_digest,
+            purpose=self.purpose or other.purpose,
+            anchors={**other.anchors, **self.anchors},
         )
 
     def _gathered_like(self, other: "Stats") -> bool:
         """A shard may lack what its samples never reached, but what both saw, they must have recorded alike."""
+        differ = self.purpose and other.purpose and self.purpose != other.purpose
+        if differ and (self.tensors.keys(), self.moments.keys()) != (other.tensors.keys(), other.moments.keys()):
+            return False
         for name in self.tensors.keys() & other.tensors.keys():
             mine, theirs = self.tensors[name], other.tensors[name]
             if mine.values and not theirs.values:
                 return False
             if mine.histogram and theirs.histogram and mine.histogram.precision != theirs.histogram.precision:
                 return False
-        return all(
-            [block.shape for block in self.moments[key].hessian]
-            == [block.shape for block in other.moments[key].hessian]
-            for key in self.moments.keys() & other.moments.keys()
-        )
+        return all(self.moments[key].blocks == other.moments[key].blocks for key in self.moments.keys() & other.moments)
+
+    def _fewest_rows(self) -> int:
+        """Of all the figures that are kept for each channel, the fewest rows that one was taken from."""
+        histograms = [seen.histogram for seen in self.tensors.values() if seen.histogram]
+        rows = [int(histogram.counts[0].sum()) for histogram in histograms if len(histogram.low) > 1]
+        return min([*rows, *(moments.count for moments in self.moments.values())], default=_FEWEST_ROWS)
 
 
 def _merged(first: Mapping[str, _Part], second: Mapping[str, _Part]) -> dict[str, _Part]:

@@ -1,7 +1,10 @@
 """The stored form of statistics: a safetensors file whose metadata holds one JSON header.
 
-Version 1. The header lists the tensors and the moments. The arrays of entry `i` are named `histogram/i/FIELD`,
-`reservoir/i/FIELD`, `moments/i/mean` and `moments/i/BLOCK`.
+The header lists the tensors and the moments. The arrays of entry `i` are named `histogram/i/FIELD`, `calls/i/FIELD`,
+`token_sizes/i/FIELD`, `moments/i/mean` and `moments/i/BLOCK`. All are extremes, counts or sums.
+
+Version 1 has no content digest, purpose or anchors. In place of `calls` it holds parts of samples, under
+`reservoir/i/FIELD`, which are summed as they are read.
 """
 
 from collections.abc import Mapping
@@ -12,16 +15,19 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from quantkit.calibration.histogram import Histogram, top_bin
+from quantkit.calibration.anchors import Anchor, Anchors
+from quantkit.calibration.calls import CallStats
+from quantkit.calibration.histogram import COARSE_PRECISION, Histogram, top_bin
 from quantkit.calibration.moments import Moments
-from quantkit.calibration.summary import Reservoir, TensorStats
+from quantkit.calibration.purpose import Purpose
+from quantkit.calibration.summary import TensorStats
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
 
-VERSION = 1
+VERSION = 2
 _HEADER_KEY = "quantkit_stats"
 _Count = Annotated[int, msgspec.Meta(ge=1)]
-_DERIVED = ("precision", "top")  # fields of a histogram that are not stored as arrays
+_HISTOGRAM_ARRAYS = ("low", "high", "half_peaks", "counts")
 _FIGURES = ("samples", "low", "high", "low_sum", "high_sum", "values", "finite")
 
 
@@ -30,9 +36,12 @@ class Content(NamedTuple):
     samples: int
     tensors: Mapping[str, TensorStats]
     moments: Mapping[str, Moments]
+    content_digest: str | None
+    purpose: Purpose | None
+    anchors: Anchors
 
 
-class _TensorEntry(msgspec.Struct, kw_only=True):
+class _TensorEntry(msgspec.Struct, kw_only=True, omit_defaults=True):
     name: str
     samples: _Count
     low: float
@@ -42,7 +51,9 @@ class _TensorEntry(msgspec.Struct, kw_only=True):
     values: int
     finite: bool
     histogram_precision: Annotated[int, msgspec.Meta(ge=0, le=16)] | None
-    reservoir: bool
+    calls: _Count | None = None
+    anchors: tuple[Anchor, ...] | None = None
+    reservoir: bool = False  # version 1
 
 
 class _MomentsEntry(msgspec.Struct, kw_only=True):
@@ -60,21 +71,36 @@ class _Header(_Versioned, kw_only=True):
     samples: int
     tensors: list[_TensorEntry]
     moments: list[_MomentsEntry]
+    content_digest: str | None = None
+    purpose: Purpose | None = None
 
 
 def write_stats(path: Path, content: Content) -> None:
-    header = _Header(version=VERSION, digest=content.digest, samples=content.samples, tensors=[], moments=[])
+    header = _Header(
+        version=VERSION,
+        digest=content.digest,
+        samples=content.samples,
+        tensors=[],
+        moments=[],
+        content_digest=content.content_digest,
+        purpose=content.purpose,
+    )
     arrays: dict[str, Array] = {}
     for index, (name, tensor) in enumerate(sorted(content.tensors.items())):
-        histogram, reservoir = tensor.histogram, tensor.reservoir
-        figures = {figure: getattr(tensor, figure) for figure in _FIGURES}
-        precision = histogram.precision if histogram else None
-        header.tensors.append(
-            _TensorEntry(name=name, histogram_precision=precision, reservoir=bool(reservoir), **figures)
+        histogram, calls = tensor.histogram, tensor.calls
+        entry = _TensorEntry(
+            name=name,
+            histogram_precision=histogram.precision if histogram else None,
+            calls=calls.count if calls else None,
+            anchors=tuple(content.anchors[name]) if name in content.anchors else None,
+            **{figure: getattr(tensor, figure) for figure in _FIGURES},
         )
-        for prefix, part in (("histogram", histogram), ("reservoir", reservoir)):
-            fields = vars(part) if part else {}
-            arrays |= {f"{prefix}/{index}/{key}": value for key, value in fields.items() if key not in _DERIVED}
+        header.tensors.append(entry)
+        if histogram:
+            arrays |= {f"histogram/{index}/{key}": getattr(histogram, key) for key in _HISTOGRAM_ARRAYS}
+        if calls:
+            arrays |= {f"calls/{index}/sums": calls.sums, f"calls/{index}/square_sums": calls.square_sums}
+            arrays |= {f"token_sizes/{index}/{key}": getattr(calls.token_sizes, key) for key in _HISTOGRAM_ARRAYS}
     for index, (key, moments) in enumerate(sorted(content.moments.items())):
         header.moments.append(_MomentsEntry(key=key, count=moments.count, blocks=len(moments.hessian)))
         arrays[f"moments/{index}/mean"] = moments.mean
@@ -94,7 +120,7 @@ def read_stats(path: Path) -> Content:
         with safetensors.safe_open(path, "numpy") as file:
             text = (file.metadata() or {})[_HEADER_KEY]
         version = msgspec.json.decode(text, type=_Versioned).version
-        if version != VERSION:
+        if version not in (1, VERSION):
             raise DataError(f"{path} holds statistics of version {version}, which needs a newer quantkit.")
         header = msgspec.json.decode(text, type=_Header)
         arrays = safetensors.numpy.load_file(path)
@@ -103,6 +129,9 @@ def read_stats(path: Path) -> Content:
             header.samples,
             {entry.name: _read_tensor(entry, index, arrays) for index, entry in enumerate(header.tensors)},
             {entry.key: _read_moments(entry, index, arrays) for index, entry in enumerate(header.moments)},
+            header.content_digest,
+            header.purpose,
+            {entry.name: entry.anchors for entry in header.tensors if entry.anchors is not None},
         )
     except OSError as error:
         raise DataError(f"Cannot read the statistics {path}: {error}. Check the path.") from error
@@ -113,27 +142,46 @@ def read_stats(path: Path) -> Content:
 
 
 def _read_tensor(entry: _TensorEntry, index: int, arrays: Mapping[str, Array]) -> TensorStats:
-    histogram = reservoir = None
-    if entry.histogram_precision is not None:
-        counts = arrays[f"histogram/{index}/counts"]
-        channels, bins = counts.shape
-        low, high = (_checked(arrays[f"histogram/{index}/{end}"], np.float32, (channels,)) for end in ("low", "high"))
-        counts = _checked(counts, np.int64, (channels, bins | 1))
-        halves = _checked(arrays[f"histogram/{index}/half_peaks"], np.float32, (2, channels))
-        top = top_bin(low, high, entry.histogram_precision)
-        histogram = Histogram(
-            precision=entry.histogram_precision, low=low, high=high, half_peaks=halves, top=top, counts=counts
-        )
-    if entry.reservoir:
-        rows = arrays[f"reservoir/{index}/rows"]
-        n, _, channels = rows.shape
-        low, high = (_checked(arrays[f"reservoir/{index}/{end}"], np.float32, (n, channels)) for end in ("low", "high"))
-        seeds = _checked(arrays[f"reservoir/{index}/seeds"], np.uint64, (n,))
-        reservoir = Reservoir(seeds=seeds, low=low, high=high, rows=_checked(rows, np.float32, rows.shape))
     if not entry.low <= entry.high:
         raise ValueError("a range ends before it starts")
-    figures = {figure: getattr(entry, figure) for figure in _FIGURES}
-    return TensorStats(histogram=histogram, reservoir=reservoir, **figures)
+    histogram = calls = None
+    if entry.histogram_precision is not None:
+        histogram = _read_histogram(f"histogram/{index}", entry.histogram_precision, arrays)
+        if entry.calls:
+            calls = _read_calls(entry.calls, len(histogram.low), index, arrays)
+        elif entry.reservoir:
+            calls = _read_reservoir(len(histogram.low), index, arrays)
+    return TensorStats(histogram=histogram, calls=calls, **{figure: getattr(entry, figure) for figure in _FIGURES})
+
+
+def _read_histogram(prefix: str, precision: int, arrays: Mapping[str, Array]) -> Histogram:
+    channels, bins = arrays[f"{prefix}/counts"].shape
+    low, high = (_checked(arrays[f"{prefix}/{end}"], np.float32, (channels,)) for end in ("low", "high"))
+    return Histogram(
+        precision=precision,
+        low=low,
+        high=high,
+        half_peaks=_checked(arrays[f"{prefix}/half_peaks"], np.float32, (2, channels)),
+        top=top_bin(low, high, precision),
+        counts=_checked(arrays[f"{prefix}/counts"], np.int64, (channels, bins | 1)),
+    )
+
+
+def _read_calls(count: int, channels: int, index: int, arrays: Mapping[str, Array]) -> CallStats:
+    return CallStats(
+        count=count,
+        sums=_checked(arrays[f"calls/{index}/sums"], np.float64, (2, channels)),
+        square_sums=_checked(arrays[f"calls/{index}/square_sums"], np.float64, (2, channels)),
+        token_sizes=_read_histogram(f"token_sizes/{index}", COARSE_PRECISION, arrays),
+    )
+
+
+def _read_reservoir(channels: int, index: int, arrays: Mapping[str, Array]) -> CallStats | None:
+    rows = arrays[f"reservoir/{index}/rows"]
+    count, _, width = _checked(rows, np.float32, rows.shape).shape
+    lows, highs = (_checked(arrays[f"reservoir/{index}/{end}"], np.float32, (count, width)) for end in ("low", "high"))
+    # Beside one histogram for all channels, nothing reads the ranges of the calls.
+    return CallStats.of(lows, highs, rows.reshape(-1, width)) if width == channels else None
 
 
 def _read_moments(entry: _MomentsEntry, index: int, arrays: Mapping[str, Array]) -> Moments:

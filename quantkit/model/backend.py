@@ -1,6 +1,6 @@
 """What the engine asks of a model format. Whatever the runtime refuses or dies on raises `RuntimeRefusal`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +101,11 @@ class Backend(Protocol):
 
     @property
     def digest(self) -> str:
-        """A hash of the source model's content."""
+        """A hash of the source model. Stored statistics hold it, so the way to compute it must never change."""
+
+    @property
+    def content_digest(self) -> str:
+        """A hash of what the model computes, without its metadata."""
 
     @property
     def original(self) -> Artifact:
@@ -120,6 +124,14 @@ class Backend(Protocol):
 
     def emit(self, plan: Plan) -> Artifact:
         """Writes the plan down. It can be called many times, and changes nothing in this object."""
+
+
+@runtime_checkable
+class Stamped(Protocol):
+    """A backend that can take metadata off its model. Version 1 of statistics has no `content_digest`."""
+
+    def digests_before_stamps(self) -> Iterator[str]:
+        """What `digest` may have been before metadata was added, the likeliest first."""
 
 
 @runtime_checkable

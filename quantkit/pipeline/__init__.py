@@ -21,7 +21,7 @@ from quantkit.model.backend import Backend, ModelSource
 from quantkit.model.target import Target
 from quantkit.pipeline.planning import Evidence, plan_and_verify
 from quantkit.pipeline.result import Result
-from quantkit.pipeline.statistics import checked_stats
+from quantkit.pipeline.statistics import for_job, labelled, of_model
 from quantkit.process import as_a_run
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import needs_data, stats_request
@@ -62,12 +62,13 @@ def quantize(
     with ExitStack() as stack:
         reopen = partial(open_backend, source, chosen)
         workers = stack.enter_context(open_cluster(cluster, reopen, backend, progress=progress))
-        stats = checked_stats(stats, backend)
+        stats = None if stats is None else of_model(stats, backend)
         read = partial(open_spool, signatures=backend.signatures, progress=progress)
         samples = None if dataset is None else stack.enter_context(read(dataset))
         evaluation = None if eval_data is None else stack.enter_context(read(eval_data, judged=True))
         evidence = _evidence(samples, evaluation, calibrated=stats is not None)
         job = _job(backend, chosen, settings)
+        stats = for_job(stats, job) if stats else None
         if not (stats or samples) and needs_data(job):
             raise DataError("This recipe needs samples. Give some, or use the recipe dynamic, weight_only or int4.")
         if samples and not stats:
@@ -94,19 +95,21 @@ def calibrate(
 ) -> Stats:
     """Gathers the statistics that `quantize` needs under the same recipe and target."""
     source, backend, chosen, settings = _open(model, recipe, target)
-    request = stats_request(_job(backend, chosen, settings))
+    job = _job(backend, chosen, settings)
+    request = stats_request(job)
     with open_cluster(cluster, partial(open_backend, source, chosen), backend, progress=progress) as workers:
         paths = paths_by_signature(dataset, backend.signatures) if workers else None
         if workers and paths:
             stats, _, noted = workers.gather_files(paths, request)
             _warn(noted)
-            return stats
+            return labelled(stats, backend, job)
         with open_spool(dataset, backend.signatures, progress=progress) as samples:
             _warn(samples.warnings)
             fit = in_seed_order(samples)
-            return (
+            stats = (
                 workers.gather_fit(dataset, fit, fit, request) if workers else gather(backend, fit, request, progress)
             )
+            return labelled(stats, backend, job)
 
 
 @as_a_run()

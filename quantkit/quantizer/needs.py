@@ -48,8 +48,9 @@ def stats_request(job: Job) -> StatsRequest:
         if rescales:
             tensors[unit.inputs[0]] |= Detail.CHANNELS
         if mode is Mode.DYNAMIC and (rescales or job.recipe.placement != "table"):
-            tensors[unit.inputs[0]] |= Detail.CHANNELS | Detail.RESERVOIR
+            tensors[unit.inputs[0]] |= Detail.CHANNELS | Detail.CALLS
         if settings.rounding == "compensated" or settings.bias_correction:
+            tensors[unit.inputs[0]] |= Detail.EXTREMES  # stored moments are found again by their tensor
             hessians[Patching.of(unit)] |= settings.rounding == "compensated"
     block = _block_width(hessians, job.tuning)
     return StatsRequest(

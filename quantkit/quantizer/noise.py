@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 
 from quantkit.calibration.histogram import Histogram
-from quantkit.calibration.summary import Reservoir
 from quantkit.model.arithmetic import Array, IntType
 from quantkit.model.graph import Unit
 from quantkit.quantizer.job import Job
+from quantkit.quantizer.simulation import Simulation
 from quantkit.quantizer.tuning import Tuning
 
 _SAMPLED_WEIGHTS = 1 << 18
@@ -82,23 +82,23 @@ def reach(histogram: Histogram, tuning: Tuning) -> Array:
     return np.asarray(largest_so_far[np.searchsorted(seemed[order], peaks, "right") - 1])
 
 
-def dynamic_step(reservoir: Reservoir, channel_scales: Array) -> float:
+def dynamic_step(simulation: Simulation, channel_scales: Array) -> float:
     """The root mean square of the step that a quantizer picks for each sample."""
-    highs = np.maximum((reservoir.high / channel_scales).max(1), 0)
-    lows = np.minimum((reservoir.low / channel_scales).min(1), 0)
+    highs = np.maximum((simulation.high / channel_scales).max(1), 0)
+    lows = np.minimum((simulation.low / channel_scales).min(1), 0)
     return float(np.sqrt(np.mean((highs - lows) ** 2))) / _STEPS
 
 
-def token_floor(reservoir: Reservoir, channel_scales: Array, tuning: Tuning) -> float:
+def token_floor(simulation: Simulation, channel_scales: Array, tuning: Tuning) -> float:
     """The least magnitude that a token is divided by."""
-    typical_peak = float(np.median(np.abs(reservoir.rows / channel_scales).max(-1)))
+    typical_peak = float(np.median(np.abs(simulation.tokens / channel_scales).max(-1)))
     return max(tuning.token_floor * typical_peak, 1e-12)
 
 
-def per_token_step(reservoir: Reservoir, channel_scales: Array, tuning: Tuning) -> float:
+def per_token_step(simulation: Simulation, channel_scales: Array, tuning: Tuning) -> float:
     """As `dynamic_step`, where each token is first divided by its own peak."""
-    tokens = reservoir.rows / channel_scales
-    peaks = np.maximum(np.abs(tokens).max(-1, keepdims=True), token_floor(reservoir, channel_scales, tuning))
+    tokens = simulation.tokens / channel_scales
+    peaks = np.maximum(np.abs(tokens).max(-1, keepdims=True), token_floor(simulation, channel_scales, tuning))
     span = np.maximum((tokens / peaks).max(), 0) - np.minimum((tokens / peaks).min(), 0)
     return float(span * np.sqrt(np.mean(peaks**2))) / _STEPS
 

@@ -110,10 +110,10 @@ class Planner:
         return np.asarray(np.clip(codes, np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2), dtype)
 
     def _token_floor(self, unit: Unit, rescaling: Rescaling) -> float:
-        reservoir = self.scale_search.reservoir(unit.inputs[0], centred=unit.name in rescaling.centres)
-        assert reservoir
+        simulation = self.scale_search.simulation(unit.inputs[0], centred=unit.name in rescaling.centres)
+        assert simulation
         scales = rescaling.of_input(unit)
-        return token_floor(reservoir, np.ones(1) if scales is None else scales, self.job.tuning)
+        return token_floor(simulation, np.ones(1) if scales is None else scales, self.job.tuning)
 
 
 def _output_channel_scales(unit: Unit, fit: Fit | None, rescaling: Rescaling) -> Array | None:

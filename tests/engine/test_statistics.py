@@ -45,7 +45,7 @@ def range_of(method, batches, percentile=99.0, **options):
 
 
 @seeded
-@given(st.integers(0, 999), st.integers(1, 39), st.sampled_from([Detail.FINE, Detail.CHANNELS | Detail.RESERVOIR]))
+@given(st.integers(0, 999), st.integers(1, 39), st.sampled_from([Detail.FINE, Detail.CHANNELS | Detail.CALLS]))
 def test_merged_shards_equal_one_run_in_any_order(seed, cut, detail):
     rng = np.random.default_rng(seed)
     batches = [rng.normal(size=(9, 5)) * 10.0 ** rng.integers(-8, 8, 5) * rng.integers(0, 2) for _ in range(40)]
@@ -53,9 +53,11 @@ def test_merged_shards_equal_one_run_in_any_order(seed, cut, detail):
     shards = [collected([batches[i] for i in part], detail, part) for part in (order[:cut], order[cut:])]
     whole, merged = collected(batches, detail), functools.reduce(TensorStats.merge, shards)
     assert (merged.low, merged.high, merged.samples, merged.values) == (whole.low, whole.high, 40, 40 * 45)
-    for part in ("histogram", "reservoir"):
-        for field, value in (vars(getattr(whole, part)) if getattr(whole, part) else {}).items():
-            assert np.array_equal(value, getattr(getattr(merged, part), field)), field
+    np.testing.assert_equal(vars(merged.histogram), vars(whole.histogram))
+    if Detail.CALLS in detail:
+        np.testing.assert_equal(vars(merged.calls.token_sizes), vars(whole.calls.token_sizes))
+        np.testing.assert_allclose(merged.calls.means[1], np.mean([batch.max(0) for batch in batches], 0), rtol=1e-5)
+        np.testing.assert_allclose(merged.calls.deviations[0], np.std([batch.min(0) for batch in batches], 0), 1e-5)
     assert whole.histogram.counts.sum() == 40 * 45
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,8 @@ import safetensors.numpy
 
 import quantkit
 
-VERSION_1 = Path(__file__).parents[1] / "formats" / "stats-v1.stats"
+FORMATS = Path(__file__).parents[1] / "formats"
+VERSION_1, VERSION_2 = FORMATS / "stats-v1.stats", FORMATS / "stats-v2.stats"
 
 
 def network(gain=1.0):
@@ -36,11 +38,14 @@ def samples(count=24):
     ]
 
 
-def test_statistics_of_version_1_open_whole_and_serve_a_run():
-    stats = quantkit.Stats.load(VERSION_1)
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
+def test_statistics_of_each_version_open_whole_and_serve_a_run(path):
+    stats = quantkit.Stats.load(path)
     assert (stats.samples, stats.tensors["x"].low, stats.tensors["x"].high) == (24, -2, 2)
     assert stats.tensors["r"].histogram.counts.sum() == 24 * 54
-    assert stats.tensors["f"].reservoir.rows.shape == (24, 8, 9)
+    fresh = quantkit.calibrate(network(), samples())
+    np.testing.assert_allclose(stats.tensors["f"].calls.means, fresh.tensors["f"].calls.means, atol=1e-5)
+    assert stats.merge(fresh).tensors["f"].calls.count == fresh.merge(stats).samples == 48
     assert sorted(moments.hessian[0].shape for moments in stats.moments.values()) == [(1, 6, 6), (1, 9, 9), (1, 36, 36)]
     report = quantkit.quantize(network(), stats=stats, eval_data=samples()).report
     assert report.sqnr_db > 30
@@ -60,13 +65,17 @@ def test_the_order_of_the_samples_changes_no_byte():
 
 
 def test_a_run_without_samples_names_what_it_skipped():
-    report = quantkit.quantize(network(), stats=quantkit.calibrate(network(), samples(), recipe="minmax")).report
+    report = quantkit.quantize(network(), stats=quantkit.calibrate(network(), samples())).report
     assert report.sqnr_db is None
     assert any("skipped" in warning for warning in report.warnings)
-    assert any("no covariances" in warning for warning in report.warnings)
 
 
-def test_statistics_of_another_model_or_recipe_are_refused():
+def test_covariances_that_a_release_did_not_gather_are_named():
+    stats = dataclasses.replace(quantkit.calibrate(network(), samples()), moments={})
+    assert any("no covariances" in warning for warning in quantkit.quantize(network(), stats=stats).report.warnings)
+
+
+def test_statistics_of_another_model_are_refused_and_shards_of_another_recipe_too():
     stats = quantkit.calibrate(network(), samples())
     with pytest.raises(quantkit.QuantkitError, match="another model"):
         quantkit.quantize(network(gain=2), stats=stats)
@@ -74,6 +83,81 @@ def test_statistics_of_another_model_or_recipe_are_refused():
         stats.merge(quantkit.calibrate(network(gain=2), samples()))
     with pytest.raises(quantkit.QuantkitError, match="different recipes"):
         stats.merge(quantkit.calibrate(network(), samples(), recipe="minmax"))
+
+
+@pytest.mark.parametrize(
+    ("gathered_for", "used_for", "lacking"),
+    [
+        ({}, {"ranges": "entropy"}, "fine histogram"),
+        ({}, {"rules": [quantkit.Rule(name="mix", settings={"ranges": "percentile"})]}, "fine histogram"),
+        ({"ranges": "entropy"}, {}, "histogram for each channel"),
+        ({"rounding": "nearest"}, {}, "covariance"),
+        ({"mode": "weight_only"}, {}, "range"),
+    ],
+)
+def test_statistics_that_cannot_serve_a_recipe_are_refused_by_name(tmp_path, gathered_for, used_for, lacking):
+    quantkit.calibrate(network(), samples(), recipe=quantkit.Recipe(**gathered_for)).save(tmp_path / "stats")
+    with pytest.raises(quantkit.QuantkitError, match=f"cannot serve.*no {lacking} of.*gathered for") as refusal:
+        quantkit.quantize(network(), stats=tmp_path / "stats", recipe=quantkit.Recipe(**used_for))
+    assert all(key in str(refusal.value) for key in (*gathered_for, *used_for))
+
+
+def test_version_1_is_refused_where_it_cannot_serve():
+    with pytest.raises(quantkit.QuantkitError, match="no fine histogram"):
+        quantkit.quantize(network(), stats=VERSION_1, recipe=quantkit.Recipe(ranges="entropy"))
+
+
+@pytest.mark.parametrize("recipe", ["minmax", "weight_only", quantkit.Recipe(bias_correction=False)])
+def test_statistics_serve_a_recipe_that_needs_less(recipe):
+    own, default = (quantkit.calibrate(network(), samples(), recipe=chosen) for chosen in (recipe, None))
+    first, second = (quantkit.quantize(network(), stats=stats, recipe=recipe).model for stats in (own, default))
+    assert first == second
+
+
+def stamped(model, **properties):
+    onnx.helper.set_model_props(model, properties)
+    model.doc_string, model.model_version = "for the spring release", 7
+    return model
+
+
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
+def test_added_metadata_changes_nothing(path):
+    plain = quantkit.quantize(network(), stats=path).model
+    assert quantkit.quantize(stamped(network(), commit="abc", by="ci"), stats=path).model.graph == plain.graph
+    with pytest.raises(quantkit.QuantkitError, match="another model"):
+        quantkit.quantize(stamped(network(gain=2), commit="abc"), stats=path)
+
+
+def test_shards_merge_and_serve_across_rewritten_metadata():
+    models = [stamped(network(), commit=commit) for commit in "abc"]
+    models[1].graph.node[0].doc_string = "the stem"
+    merged = quantkit.calibrate(models[0], samples()[:12]).merge(quantkit.calibrate(models[1], samples()[12:]))
+    assert quantkit.quantize(models[2], stats=merged, eval_data=samples()).report.sqnr_db > 30
+
+
+def test_a_file_holds_no_row_of_a_sample(tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 21]> net (float[N, 16] x) => (float[N, 8] y) { y = MatMul(x, w) }'
+    )
+    rng = np.random.default_rng(0)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(rng.normal(size=(16, 8)).astype("f"), "w"))
+    records = rng.normal(size=(40, 16)).astype("f")
+    stats = quantkit.calibrate(model, records, recipe="dynamic")
+    assert stats.tensors["x"].calls
+    stats.save(tmp_path / "stats")
+    arrays = safetensors.numpy.load_file(tmp_path / "stats").values()
+    rows = np.concatenate([array.reshape(-1, 16) for array in arrays if array.shape[-1] == 16])
+    assert np.isclose(np.abs(rows[:, None]), np.abs(records)).sum(-1).max() < 8
+    with pytest.raises(quantkit.QuantkitError, match="read back"):
+        quantkit.calibrate(model, records[:2], recipe="dynamic").save(tmp_path / "few")
+    assert not (tmp_path / "few").exists()
+
+
+def test_version_1_loses_its_rows_when_it_is_saved_again(tmp_path):
+    quantkit.Stats.load(VERSION_1).save(tmp_path / "stats")
+    assert not [name for name in safetensors.numpy.load_file(tmp_path / "stats") if "reservoir" in name]
+    again, old = (quantkit.quantize(network(), stats=path).model for path in (tmp_path / "stats", VERSION_1))
+    assert again == old
 
 
 def rewritten(path, header=lambda text: text, arrays=lambda arrays: arrays):
@@ -90,8 +174,8 @@ def rewritten(path, header=lambda text: text, arrays=lambda arrays: arrays):
         (lambda path: path.write_bytes(VERSION_1.read_bytes()[:-100]), "damaged"),
         (lambda path: path.write_bytes((2**50).to_bytes(8, "little") + b"{}"), "damaged"),
         (lambda path: safetensors.numpy.save_file({"w": np.ones(3)}, path), "no quantkit statistics"),
-        (lambda path: rewritten(path, header=lambda text: text.replace('"version":1', '"version":2')), "newer"),
-        (lambda path: rewritten(path, arrays=lambda found: dict(list(found.items())[1:])), "damaged"),
+        (lambda path: rewritten(path, header=lambda text: text.replace('"version":1', '"version":3')), "newer"),
+        (lambda path: rewritten(path, arrays=lambda found: dict(sorted(found.items())[1:])), "damaged"),
         (lambda path: rewritten(path, arrays=lambda found: found | {"moments/0/0": np.ones((1, 2), "f")}), "damaged"),
         (lambda path: rewritten(path, arrays=lambda found: found | {"moments/0/0": -found["moments/0/0"]}), "damaged"),
     ],

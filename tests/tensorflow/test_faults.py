@@ -5,6 +5,7 @@ import pytest
 
 import quantkit
 from quantkit.backends.tensorflow.library import require
+from quantkit.backends.tensorflow.program import read_meta_graph
 from quantkit.model.arithmetic import IntType
 from quantkit.recipe.settings import Rule
 from tests.tensorflow.harness import RUNNABLE, assert_close, normal, opened, quantized, tf, traced
@@ -244,3 +245,29 @@ def test_a_table_from_the_checkpoint_keeps_its_contents(tmp_path):
     tf.saved_model.save(module, tmp_path, serve)
     row = np.array([b"b", b"a", b"c"], object)
     assert_close(quantized(tmp_path, [row]).outputs()[0], serve(row))
+
+
+@pytest.mark.parametrize("mode", ["float", "weight_only"])
+def test_a_grouped_convolution_has_no_bias_add(tmp_path, mode):
+    """With oneDNN off, TensorFlow would fuse the two into a kernel that fails on groups."""
+    model = traced(lambda x: tf.nn.conv2d(x, normal(3, 3, 2, 6), 1, "SAME") + normal(6), (1, 5, 5, 4))
+    result = quantized(model, [normal(1, 5, 5, 4)], "onednn", mode=mode)
+    assert np.array_equal(result.backend.graph.units[0].bias, normal(6))
+    graph = read_meta_graph(result.saved(tmp_path / "model")).graph_def
+    ops = {node.op for nodes in (graph.node, *(body.node_def for body in graph.library.function)) for node in nodes}
+    assert ops & {"Conv2D", "BiasAdd"} == {"Conv2D"}
+    assert_close(result.outputs()[0], model(normal(1, 5, 5, 4)).numpy())
+
+
+def test_each_save_of_a_model_has_one_content_digest(tmp_path):
+    def saved(name, gain):
+        module = tf.Module()
+        module.weights = tf.Variable(normal(4, 3) * gain)
+        module.note = tf.Variable(name)
+        module.serve = traced(lambda x: x @ module.weights, (None, 4))
+        tf.saved_model.save(module, tmp_path / name, module.serve)
+        return opened(tmp_path / name)
+
+    first, again, other = saved("first", 1), saved("again", 1), saved("other", 2)
+    assert first.digest != again.digest
+    assert first.content_digest == again.content_digest != other.content_digest

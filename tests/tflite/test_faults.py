@@ -237,6 +237,16 @@ def test_metadata_and_packed_labels_stay():
     assert parse(quantized).description == b"made by hand"
 
 
+def test_statistics_outlast_new_metadata_but_not_new_weights():
+    net = Net()
+    output = net.dense(net.input((1, 8)))
+    stats = quantkit.calibrate(net.build(output), net.samples())
+    stamped = net.build(output, metadata=[(b"commit", np.arange(5, dtype=np.uint8))], description=b"stamped")
+    assert_close(stamped, quantkit.quantize(stamped, stats=stats).model, net.samples())
+    with pytest.raises(quantkit.QuantkitError, match="another model"):
+        quantkit.quantize(net.build(net.dense(output)), stats=stats)
+
+
 def two_signatures():
     encode, decode = Net(1), Net(2)
     weights = encode.normal(256, 256, fan_in=256)

@@ -1,7 +1,7 @@
 """The ONNX backend, as the pipeline sees it."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from quantkit.backends.onnx.emit.units import emit
 from quantkit.backends.onnx.lift.qat import holds_integers
 from quantkit.backends.onnx.lift.units import lift
+from quantkit.backends.onnx.load import digests
 from quantkit.backends.onnx.load.source import load_model, open_artifact
 from quantkit.backends.onnx.prepare.passes import prepare
 from quantkit.backends.onnx.prepare.qat import clamp_after_rounding, store_trained_weights, unsign_activations
@@ -43,9 +44,16 @@ class _OnnxBackend:
     def signatures(self) -> Sequence[Signature]:
         return self._loaded.signatures
 
-    @property
+    @cached_property
     def digest(self) -> str:
-        return self._loaded.digest
+        return digests.digest(self._loaded.model)
+
+    @cached_property
+    def content_digest(self) -> str:
+        return digests.content_digest(self._loaded.model)
+
+    def digests_before_stamps(self) -> Iterator[str]:
+        return digests.before_stamps(self._loaded.model)
 
     @property
     def original(self) -> Artifact:

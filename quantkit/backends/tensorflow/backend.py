@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from quantkit.backends.tensorflow import ops
+from quantkit.backends.tensorflow.digest import content_digest
 from quantkit.backends.tensorflow.emit.arithmetic import Kernels
 from quantkit.backends.tensorflow.emit.calls import as_functions
 from quantkit.backends.tensorflow.emit.onednn import OneDnnKernels
@@ -113,6 +114,10 @@ class TensorFlowBackend:
     @cached_property
     def digest(self) -> str:
         return model_digest(self._source)
+
+    @cached_property
+    def content_digest(self) -> str:
+        return content_digest(restored(self._program, self._meta))
 
     @property
     def graph(self) -> Graph:

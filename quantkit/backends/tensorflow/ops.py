@@ -9,7 +9,7 @@ import numpy as np
 
 from quantkit.backends.tensorflow.flow import Flow, Node
 from quantkit.model.arithmetic import Array
-from quantkit.model.graph import UNCLAMPED, Kind
+from quantkit.model.graph import UNCLAMPED, Kind, Unit
 
 Layout = Literal["filter", "depthwise", "transposed_filter", "columns", "rows"]
 
@@ -167,3 +167,8 @@ def nudged_qparams(low: Array, high: Array, bits: int, narrow: bool) -> tuple[Ar
     scale = (np.asarray(high, np.float32) - np.asarray(low, np.float32)) / np.float32(last - first)
     with np.errstate(all="ignore"):
         return scale, np.floor(np.clip(first - low / scale, first, last) + 0.5)
+
+
+def bias_op(unit: Unit) -> str:
+    """The operator that adds a unit's bias. `add_grouped_bias_apart` tells why groups need another."""
+    return "AddV2" if unit.op == "Conv2D" and unit.weights and unit.weights.shape[0] > 1 else "BiasAdd"

@@ -9,7 +9,7 @@ import numpy as np
 from quantkit.backends.tflite.emit.units import emit
 from quantkit.backends.tflite.lift.units import Lifted, lift
 from quantkit.backends.tflite.load.model_file import ModelFile
-from quantkit.backends.tflite.load.source import model_digest, model_file
+from quantkit.backends.tflite.load.source import content_digest, model_digest, model_file
 from quantkit.backends.tflite.prepare.duplicate_signatures import duplicate_groups
 from quantkit.backends.tflite.prepare.micro import check_for_micro
 from quantkit.backends.tflite.prepare.passes import prepare
@@ -57,6 +57,10 @@ class TfliteBackend:
     @cached_property
     def digest(self) -> str:
         return model_digest(self._source, self._file)
+
+    @cached_property
+    def content_digest(self) -> str:
+        return content_digest(self._file.program)
 
     @property
     def graph(self) -> Graph:

@@ -4,19 +4,18 @@ Activations are divided by them, and the weights that read those are multiplied 
 cross-layer equalization (Nagel et al., 2019), and before matrix products SmoothQuant (Xiao et al., 2022).
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from quantkit.calibration.stats import Stats
-from quantkit.calibration.summary import Reservoir
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.quantizer.equalize.groups import ChannelGroup, observed_channels
 from quantkit.quantizer.job import Choice, Choices, Job
 from quantkit.quantizer.noise import ChannelProfile, ReaderProfile, dynamic_step, per_token_step, rounding_noise
+from quantkit.quantizer.simulation import Simulation
 
 Step = Callable[[Array], float]  # from a tensor's channel scales to the step that it is rounded with
 
@@ -36,6 +35,7 @@ class ChannelScaleSearch:
     def __init__(self, job: Job, stats: Stats) -> None:
         self._job, self._stats = job, stats
         self._tensors: dict[str, ChannelProfile] = {}
+        self._simulations: dict[str, Simulation] = {}
         self._readers: dict[str, ReaderProfile] = {}
         self._found: dict[Hashable, ChannelScaling] = {}
 
@@ -63,16 +63,17 @@ class ChannelScaleSearch:
 
     def centre(self, tensor: str) -> Array:
         """The middle of each channel's usual range."""
-        reservoir = self._stats.tensors[tensor].reservoir
-        assert reservoir
-        return np.asarray((reservoir.low + reservoir.high).mean(0) / 2)
+        calls = self._stats.tensors[tensor].calls
+        assert calls
+        return np.asarray(calls.means.mean(0), np.float32)
 
-    def reservoir(self, tensor: str, centred: bool) -> Reservoir | None:
-        kept = self._stats.tensors[tensor].reservoir
-        if not (kept and centred):
-            return kept
-        centre = self.centre(tensor)
-        return dataclasses.replace(kept, low=kept.low - centre, high=kept.high - centre, rows=kept.rows - centre)
+    def simulation(self, tensor: str, centred: bool) -> Simulation | None:
+        seen = self._stats.tensors[tensor]
+        if not (seen.calls and seen.histogram):
+            return None
+        if tensor not in self._simulations:
+            self._simulations[tensor] = Simulation.of(seen.calls, seen.histogram)
+        return self._simulations[tensor].less(self.centre(tensor)) if centred else self._simulations[tensor]
 
     def noise(self, unit: Unit, choice: Choice, scales: Array, centred: bool) -> float:
         """The predicted noise of rounding a unit's input and weights, relative to the power of its output."""
@@ -101,7 +102,7 @@ class ChannelScaleSearch:
         return all(
             choices[unit.name].mode is Mode.DYNAMIC
             and self._job.kernel(unit).centring
-            and self._stats.tensors[unit.inputs[0]].reservoir
+            and self._stats.tensors[unit.inputs[0]].calls
             for unit in group.readers
         )
 
@@ -147,12 +148,12 @@ class ChannelScaleSearch:
         return 1.0 if centred else self._tensor(tensor).active
 
     def _step(self, tensor: str, choice: Choice, centred: bool) -> Step:
-        reservoir = self.reservoir(tensor, centred) if choice.mode is Mode.DYNAMIC else None
-        if reservoir is None:
+        simulation = self.simulation(tensor, centred) if choice.mode is Mode.DYNAMIC else None
+        if simulation is None:
             return self._tensor(tensor).static_step
         if choice.per_token:
-            return lambda scales: per_token_step(reservoir, scales, self._job.tuning)
-        return lambda scales: dynamic_step(reservoir, scales)
+            return lambda scales: per_token_step(simulation, scales, self._job.tuning)
+        return lambda scales: dynamic_step(simulation, scales)
 
     def _candidates(self, group: ChannelGroup, choices: Choices, is_written: bool, centred: bool) -> Iterator[Array]:
         tuning = self._job.tuning
@@ -179,7 +180,7 @@ class ChannelScaleSearch:
             if not observed_channels(self._stats, name):
                 continue
             profile = self._tensor(name)
-            centre = self.centre(name) if centred and self._stats.tensors[name].reservoir else 0
+            centre = self.centre(name) if centred and self._stats.tensors[name].calls else 0
             peak = profile.reach if may_clip else np.maximum(centre - profile.low, profile.high - centre)
             np.maximum.at(peaks, indices, peak)
             np.maximum.at(deviations, indices, np.sqrt(profile.variance))

@@ -39,7 +39,7 @@ def splits_for(job: Job, stats: Stats) -> list[Split]:
         if copies.max() == 1:
             continue
         moments = stats.moments.get(Patching.of(reader).key)
-        widths = [block.shape[-1] for block in moments.hessian] if moments else []
+        widths = moments.blocks if moments else []
         sources = _in_pairs(sizes / copies, copies, widths or [len(sizes)])
         sharers = job.sharers[reader.weights.key]
         latest |= {unit.name: _with_columns(latest[unit.name], sources, copies) for unit in sharers}
@@ -133,14 +133,13 @@ def _with_columns(unit: Unit, sources: Array, copies: Array) -> Unit:
 
 
 def _tensor_taken(seen: TensorStats, sources: Array) -> TensorStats:
-    histogram, reservoir = seen.histogram, seen.reservoir
+    histogram, calls = seen.histogram, seen.calls
     if histogram and len(histogram.low) > 1:
         rows = {key: getattr(histogram, key)[sources] for key in ("low", "high", "top", "counts")}
         histogram = dataclasses.replace(histogram, half_peaks=histogram.half_peaks[:, sources], **rows)
-    if reservoir:
-        columns = {key: getattr(reservoir, key)[..., sources] for key in ("low", "high", "rows")}
-        reservoir = dataclasses.replace(reservoir, **columns)
-    return dataclasses.replace(seen, histogram=histogram, reservoir=reservoir)
+        if calls:
+            calls = dataclasses.replace(calls, sums=calls.sums[:, sources], square_sums=calls.square_sums[:, sources])
+    return dataclasses.replace(seen, histogram=histogram, calls=calls)
 
 
 def _moments_taken(moments: Moments, sources: Array) -> Moments:

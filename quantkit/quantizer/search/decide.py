@@ -54,7 +54,7 @@ def decide(planner: Planner, costs: Costs, evaluator: Evaluator | None, budget: 
 
 
 def _missing_statistics(planner: Planner) -> list[str]:
-    """Statistics from another recipe may lack what this one wants."""
+    """Stored statistics lack a tensor that their release did not compute."""
     job, stats = planner.job, planner.stats
     if not stats.samples:
         return []
@@ -70,5 +70,5 @@ def _missing_statistics(planner: Planner) -> list[str]:
         return []
     return [
         f"The statistics hold no covariances for {len(uninformed)} units, such as {uninformed[0].name!r}, so their"
-        " weights were rounded to the nearest code. Calibrate with the recipe and target that you quantize with."
+        " weights were rounded to the nearest code. Calibrate again to get them."
     ]

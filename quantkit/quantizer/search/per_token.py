@@ -40,7 +40,7 @@ def _candidates(planner: Planner, choices: Choices) -> dict[str, list[Unit]]:
         if choices[unit.name].mode is Mode.DYNAMIC and planner.job.kernel(unit).per_token_scales:
             tensor = unit.inputs[0]
             is_known = observed_channels(planner.stats, tensor) == unit.input_channels
-            if is_known and planner.stats.tensors[tensor].reservoir:
+            if is_known and planner.stats.tensors[tensor].calls:
                 readers.setdefault(tensor, []).append(unit)
     return readers
 

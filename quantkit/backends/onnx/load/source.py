@@ -1,6 +1,5 @@
 """Opens a user's ONNX model: checked, cut where asked, and independent of the caller's object."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +14,7 @@ from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.backends.onnx.prepare.inference import annotated
 from quantkit.backends.onnx.prepare.precision import widened
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
-from quantkit.backends.onnx.storage import Layout, chunks, values_of
+from quantkit.backends.onnx.storage import values_of
 from quantkit.errors import ModelError, did_you_mean
 from quantkit.model.backend import Artifact, ModelSource
 from quantkit.model.signature import Port, Signature
@@ -35,16 +34,6 @@ class LoadedModel:
         graph = self.model.graph
         inputs = tuple(_port(value) for value in graph.inputs if not value.is_initializer())
         return (Signature(name="", inputs=inputs, outputs=tuple(map(_port, graph.outputs))),)
-
-    @cached_property
-    def digest(self) -> str:
-        """The same whether the model came as a path or an object, and wherever its weights are stored."""
-        layout = Layout(self.model)
-        digest = hashlib.sha256(layout.skeleton("").SerializeToString(deterministic=True))
-        for tensor in layout.tensors:
-            for chunk in chunks(tensor):
-                digest.update(chunk)
-        return digest.hexdigest()
 
     @cached_property
     def original(self) -> Artifact:

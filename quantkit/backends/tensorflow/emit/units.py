@@ -202,7 +202,7 @@ class _Emitter:
             shape = planned.weights.codes.shape[1:]
             kernel.set(**{transposes[1]: True})
         kernel.inputs[site.position] = self.kernels.float_weights(build, planned.weights, layout, shape)
-        result = kernel.name if planned.bias is None else build("BiasAdd", kernel.name, planned.bias)
+        result = kernel.name if planned.bias is None else build(ops.bias_op(unit), kernel.name, planned.bias)
         result = clamped(build, result, unit.clamp)
         last = site.nodes[-1]
         return build(last.op, result, *last.inputs[1:], **last.attrs) if last.op in ops.FAKE_QUANTS else result

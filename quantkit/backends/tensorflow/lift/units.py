@@ -105,9 +105,10 @@ class _Lifter:
         clamp = self._clamp(node) or UNCLAMPED
         bias = None
         bias_add = self._next(node) if unit.weights and unit.takes_bias else None
-        if bias_add and bias_add.op == "BiasAdd" and bias_add["data_format"] == "NHWC":
-            bias = self.flow.value(bias_add.inputs[1])
-            if bias is not None:
+        if bias_add and bias_add.op == ops.bias_op(unit) and bias_add["data_format"] != "NCHW":
+            added = self.flow.value(bias_add.inputs[1])
+            if added is not None and added.shape == (unit.output_channels,):
+                bias = added
                 nodes.append(bias_add)
         while unit.kind in _TAKE_CLAMPS and nodes[-1].name not in self.qat_qparams:
             after = self._next(nodes[-1])

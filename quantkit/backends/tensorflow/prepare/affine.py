@@ -101,6 +101,17 @@ def clamp_before_reshape(rewriter: Rewriter, node: Node) -> str | None:
     return _insert(rewriter, node, rewriter.builder(node)(node.op, source))
 
 
+def add_grouped_bias_apart(rewriter: Rewriter, node: Node) -> str | None:
+    """With oneDNN off, TensorFlow fuses a Conv2D with its BiasAdd, and the fused kernel fails on groups."""
+    kernel = rewriter.flow.producer(node.inputs[0]) if node.op == "BiasAdd" else None
+    if kernel is None or kernel.op != "Conv2D" or node["data_format"] != "NHWC":
+        return None
+    image, weights = (rewriter.shapes.get(tensor) for tensor in kernel.inputs)
+    if image and weights and image[-1] and weights[-2] and image[-1] != weights[-2]:
+        node.op, node.attrs = "AddV2", {"T": node.attrs["T"]}
+    return None
+
+
 def _before_reshapes(rewriter: Rewriter, tensor: str) -> tuple[str, Node | None]:
     """The tensor that a chain of reshapes with one reader each starts from, and the first of them."""
     first = None
@@ -143,3 +154,4 @@ def _per_channel(rewriter: Rewriter, tensor: str, constant: Array, channels: int
 
 RULES_OF_SPELLING = (one_spelling, spell_out_batch_norm)
 RULES = (fold_affine, clamp_before_reshape)
+LAST_RULES = (add_grouped_bias_apart,)

@@ -19,5 +19,6 @@ def prepare(program: Program) -> Program:
     rewrite(flow, affine.RULES_OF_SPELLING, products.RULES, layout.TO_CHANNELS_LAST)
     rewrite(flow, layout.RULES)
     rewrite(flow, affine.RULES)
+    rewrite(flow, affine.LAST_RULES)
     state.mark_captured_weights(flow)
     return program

@@ -63,7 +63,7 @@ def merge_duplicate_signatures(program: Program) -> Program:
     by_digest: dict[bytes, Entry] = {}
     entries = {}
     for name, entry in program.entries.items():
-        entries[name] = by_digest.setdefault(_digest(flow, entry), entry)
+        entries[name] = by_digest.setdefault(entry_digest(flow, entry), entry)
     dropped = _ends(program.entries) - _ends(entries)
     flow.roots = [root for root in flow.roots if root not in dropped]
     flow.prune()
@@ -74,7 +74,8 @@ def _ends(entries: Mapping[str, Entry]) -> set[str]:
     return {node for entry in entries.values() for node in (*entry.inputs.values(), *entry.outputs.values())}
 
 
-def _digest(flow: Flow, entry: Entry) -> bytes:
+def entry_digest(flow: Flow, entry: Entry) -> bytes:
+    """A hash of the nodes and constants that lead from its inputs to its outputs."""
     ports = {node: port for port, node in entry.inputs.items()}
     digests: dict[str, bytes] = {}
     for node in flow.ancestry([*entry.inputs.values(), *entry.outputs.values()]):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from quantkit.backends.tflite.load.model_file import ModelFile
+from quantkit.backends.tflite.prepare.duplicate_signatures import fingerprints
 from quantkit.backends.tflite.prepare.editing import drop_dead_nodes
 from quantkit.backends.tflite.program import Entry, Program, Value
 from quantkit.backends.tflite.storage import write_program
@@ -37,6 +38,10 @@ def model_digest(source: ModelSource, file: ModelFile) -> str:
         return tensorflow_source.model_digest(source)
     with file.path.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def content_digest(program: Program) -> str:
+    return hashlib.sha256(repr(sorted(fingerprints(program).items())).encode()).hexdigest()
 
 
 def _converted(source: ModelSource) -> ModelFile:

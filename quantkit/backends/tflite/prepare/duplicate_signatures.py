@@ -15,6 +15,15 @@ def duplicate_groups(program: Program) -> list[list[Entry]]:
     """The signatures by function. Each group starts with the name that users expect."""
     if len(program.entries) == 1:
         return [program.entries]
+    groups: dict[str, list[Entry]] = {}
+    by_name = fingerprints(program)
+    for entry in sorted(program.entries, key=lambda entry: entry.name != DEFAULT_SIGNATURE):
+        groups.setdefault(by_name[entry.name], []).append(entry)
+    return list(groups.values())
+
+
+def fingerprints(program: Program) -> dict[str, str]:
+    """By signature: a text that is the same for the same operators, weights and ports."""
 
     @cache
     def fingerprint(index: int) -> str:
@@ -31,11 +40,10 @@ def duplicate_groups(program: Program) -> list[list[Entry]]:
         described = [nodes, list(map(_tensor, at)), len(body.inputs), [at[value] for value in body.outputs]]
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
-    groups: dict[str, list[Entry]] = {}
-    for entry in sorted(program.entries, key=lambda entry: entry.name != DEFAULT_SIGNATURE):
-        key = repr((fingerprint(entry.body), sorted(entry.inputs.items()), sorted(entry.outputs.items())))
-        groups.setdefault(key, []).append(entry)
-    return list(groups.values())
+    return {
+        entry.name: repr((fingerprint(entry.body), sorted(entry.inputs.items()), sorted(entry.outputs.items())))
+        for entry in program.entries
+    }
 
 
 def merge_duplicate_signatures(program: Program) -> None:
