@@ -10,7 +10,7 @@ from quantkit.calibration.calls import CallStats
 from quantkit.calibration.histogram import Histogram
 from quantkit.model.arithmetic import Array
 
-_CALLS, _TOKENS = 32, 256
+_MOST_CALLS, _TOKENS = 128, 256
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,9 +23,8 @@ class Simulation:
     def of(cls, calls: CallStats, histogram: Histogram) -> Self:
         """Channels are drawn each on its own, but for the size of a token, which all of its channels share."""
         rng = np.random.default_rng(0)
-        normal = np.array([NormalDist().inv_cdf((call + 0.5) / _CALLS) for call in range(_CALLS)])
-        draws = rng.permuted(np.tile(normal[:, None], len(histogram.low)), axis=0)
-        low, high = calls.means[:, None] + calls.deviations[:, None] * draws
+        ends = _ends_of_calls(calls, np.stack([histogram.low, histogram.high]))
+        low, high = rng.permuted(ends, axis=1)
         tokens = rng.permuted(histogram.quantiles(_TOKENS), axis=0)
         tokens = tokens[np.argsort(np.abs(tokens).mean(1), kind="stable")]
         drawn_sizes = np.abs(tokens).mean(1, keepdims=True)
@@ -35,3 +34,18 @@ class Simulation:
 
     def less(self, centre: Array) -> "Simulation":
         return Simulation(low=self.low - centre, high=self.high - centre, tokens=self.tokens - centre)
+
+
+def _ends_of_calls(calls: CallStats, peaks: Array) -> Array:
+    """[2, calls, channels]: each channel's lows and highs. One call has the `peaks`, and the others are normal.
+
+    A channel that seldom fires is far from normal, and its rare peak sets the step for all others in that call.
+    """
+    others = min(calls.count, _MOST_CALLS) - 1
+    if not others:
+        return peaks[:, None]
+    mean = (calls.sums - peaks) / (calls.count - 1)
+    variance = (calls.square_sums - np.square(peaks, dtype=np.float64)) / (calls.count - 1) - mean**2
+    normal = np.array([NormalDist().inv_cdf((call + 0.5) / others) for call in range(others)])
+    usual = mean[:, None] + np.sqrt(np.maximum(variance, 0))[:, None] * normal[:, None]
+    return np.concatenate([np.clip(usual, peaks[0], peaks[1]), peaks[:, None]], 1, dtype=np.float32)
