@@ -41,7 +41,3 @@ class CallStats:
     @property
     def means(self) -> Array:
         return np.asarray(self.sums / self.count)
-
-    @property
-    def deviations(self) -> Array:
-        return np.asarray(np.sqrt(np.maximum(self.square_sums / self.count - self.means**2, 0)))

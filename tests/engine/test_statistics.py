@@ -57,7 +57,7 @@ def test_merged_shards_equal_one_run_in_any_order(seed, cut, detail):
     if Detail.CALLS in detail:
         np.testing.assert_equal(vars(merged.calls.token_sizes), vars(whole.calls.token_sizes))
         np.testing.assert_allclose(merged.calls.means[1], np.mean([batch.max(0) for batch in batches], 0), rtol=1e-5)
-        np.testing.assert_allclose(merged.calls.deviations[0], np.std([batch.min(0) for batch in batches], 0), 1e-5)
+        np.testing.assert_allclose(merged.calls.square_sums[0], sum(batch.min(0) ** 2 for batch in batches), 1e-5)
     assert whole.histogram.counts.sum() == 40 * 45
 
 

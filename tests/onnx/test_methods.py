@@ -82,7 +82,7 @@ def test_a_quiet_channel_keeps_room_to_fire_as_a_like_one_did(tune):
     data = samples(16, low=0, high=0.1, x=(64, 16))
     for feeds in data:
         feeds["x"][:, 0] /= 2
-    data[0]["x"][:, 0] = 1
+    data[0]["x"][0, 0] = 1
     later = samples(1, low=0, high=1, x=(64, 16))
     with_room = fidelity(model, data, later, ranges="minmax")
     tune(channel_headroom=False)

@@ -80,8 +80,9 @@ FAMILIES = {
         {},
         "DynamicQuantizeLSTM",
     ),
-    "unbounded": (PRODUCT, ROWS, {"W": large(64, 32)}, {"bounded_pairs": False}, "MatMulIntegerToFloat"),
 }
+# Written by hand: on a CPU without VNNI, quantkit would see such a kernel go wrong and replace it.
+UNBOUNDED = spell("(uint8[8,64] x) => (int32[8,32] y) { y = MatMulInteger(x, W) }", W=np.full((64, 32), 127, np.int8))
 
 
 @pytest.fixture(scope="module")
@@ -94,12 +95,15 @@ def answers(tmp_path_factory):
         (folder / f"{name}.onnx").write_bytes(outcome.model.SerializeToString())
         np.save(folder / f"{name}.in.npy", data[0]["x"])
         found[name] = outcome.kernels, outcome.reference.run(None, data[0])[0], outcome.answers(data[0])[0][0]
+    (folder / "unbounded.onnx").write_bytes(UNBOUNDED.SerializeToString())
+    np.save(folder / "unbounded.in.npy", np.full((8, 64), 255, np.uint8))
+    found["unbounded"] = ()
     command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", _SCRIPT]
     subprocess.run(command, cwd=folder, check=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
     return {name: (*parts, np.load(folder / f"{name}.out.npy")) for name, parts in found.items()}
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "unbounded"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_answers_are_the_same(answers, family):
     kernels, exact, here, there = answers[family]
     assert kernels[FAMILIES[family][-1]]
@@ -108,5 +112,5 @@ def test_the_answers_are_the_same(answers, family):
 
 
 def test_unbounded_weights_do_saturate_there(answers):
-    _, exact, _, there = answers["unbounded"]
-    assert (there < 0.75 * exact).all()
+    [there] = answers["unbounded"]
+    assert (there < 0.75 * 64 * 255 * 127).all()
