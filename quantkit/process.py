@@ -11,6 +11,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from quantkit.scratch import cleaning_up, needing_room
+from quantkit.sources import recording
 
 
 def shared(change: Callable[[], AbstractContextManager[object]]) -> Callable[[], AbstractContextManager[None]]:
@@ -55,7 +56,7 @@ def one_blas_thread() -> Iterator[None]:
 @contextmanager
 def as_a_run() -> Iterator[None]:
     """Surrounds each public call, and each task on a cluster."""
-    with cleaning_up(), needing_room(), one_blas_thread():
+    with cleaning_up(), needing_room(), recording(), one_blas_thread():
         yield
 
 

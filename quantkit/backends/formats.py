@@ -8,6 +8,7 @@ from types import ModuleType
 from quantkit.errors import ModelError, missing_extra
 from quantkit.model.backend import Artifact, Backend, ModelSource
 from quantkit.model.target import ModelFormat, Target
+from quantkit.sources import note_read
 
 _BY_SUFFIX = {
     ".onnx": ModelFormat.ONNX,
@@ -21,6 +22,7 @@ _BY_PACKAGE = {
 }
 _BACKENDS = {".onnx": "onnx", ".tflite": "tflite", ".savedmodel": "tensorflow", ".mlir": "tensorflow"}
 _EXTRAS = {"ai_edge_litert": "tflite", "flatbuffers": "tflite", "tensorflow": "tensorflow", "keras": "tensorflow"}
+_SAVED_MODEL_PARTS = ("*.pb", "*.pbtxt", "variables/**/*", "assets*/**/*")
 _KNOWN = "ONNX (.onnx), TFLite (.tflite), Keras (.keras, .h5), a SavedModel folder or a frozen graph (.pb)"
 
 
@@ -39,13 +41,34 @@ def identify(model: object) -> ModelSource:
 
 
 def open_backend(source: ModelSource, target: Target) -> Backend:
+    _note_files(source)
     backend: Backend = _module(_BACKENDS[target.suffix]).open_model(source, target)
     return backend
 
 
 def open_artifact(source: ModelSource) -> Artifact:
+    _note_files(source)
     artifact: Artifact = _module(source.format.lower()).open_artifact(source)
     return artifact
+
+
+def earlier_files(path: Path, target: Target) -> frozenset[Path] | None:
+    """The files that quantkit wrote into the folder `path`. None if the target's result is no folder."""
+    if target.suffix != ".savedmodel":
+        return None
+    if not os.path.isfile(path / "saved_model.pb"):  # noqa: PTH113 - raises nothing
+        return frozenset()
+    files: frozenset[Path] = _module("tensorflow").earlier_files(path)
+    return files
+
+
+def _note_files(source: ModelSource) -> None:
+    """TensorFlow opens a SavedModel's parts itself. The ONNX backend notes external weights as it finds them."""
+    note_read(source.custom_ops)
+    if isinstance(source.model, Path):
+        folder = source.model.parent if source.model.name.startswith("saved_model.pb") else source.model
+        parts = (file for pattern in _SAVED_MODEL_PARTS for file in folder.glob(pattern))
+        note_read(filter(Path.is_file, (source.model, *parts)))
 
 
 def _format_of_path(path: Path) -> ModelFormat:

@@ -28,6 +28,7 @@ from quantkit.errors import DataError, QuantkitError
 from quantkit.model.backend import Backend
 from quantkit.model.signature import Sample, Signature
 from quantkit.process import as_a_run
+from quantkit.sources import note_read
 
 SHARD_BYTES = 2**28  # of samples that travel
 SAME_DATA = "Workers read the data themselves, so put the same files at the same path on each machine."
@@ -68,6 +69,7 @@ class Workers:
         """Sends only the names of files. The statistics leave out the samples whose seeds are `held`."""
         signatures = self.backend.signatures
         ((shards, notes),) = run_in_order(self.client, [partial(_cut_files, paths, signatures)])
+        note_read(notes.files)
         tasks = (partial(_gather_files, self._open, *shard, request, held) for shard in shards)
         found = self._merge(tasks, len(shards))
         notes.warn(*found.warnings)
@@ -118,6 +120,7 @@ def _cut_files(
         for signature in signatures:
             if signature.name in paths:
                 chosen = select(paths[signature.name], signature.inputs, notes.warn)
+                notes.files |= chosen.files
                 shards += ((signature, shard) for shard in cut(chosen, signature.inputs, notes.warn))
     return shards, notes
 

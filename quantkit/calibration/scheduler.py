@@ -1,19 +1,24 @@
 """Reaches a Dask scheduler and runs tasks on it, with an error in place of each endless wait."""
 
 import asyncio
+import concurrent.futures
+import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from quantkit.errors import QuantkitError, missing_extra
+from quantkit.process import warnings_ignored
 
 CONNECT_SECONDS = 10.0
+SILENT_SECONDS = 30.0  # as long as Dask waits before it calls a connection dead
 NO_WORKER_SECONDS = 120.0  # long enough for an adaptive cluster to start one
+DOWNLOAD_SECONDS = 1800.0  # for one result, which can hold a gigabyte of covariances
+TASK_SECONDS = 7200.0  # for one shard, which is a 256th of a large dataset
 TASKS_AHEAD = 2  # for each worker
+_POLL_SECONDS = 1.0
 _Found = TypeVar("_Found")
 
 
@@ -24,21 +29,41 @@ def connect(cluster: object) -> Iterator[Any]:
     except ImportError as error:
         raise missing_extra("cluster", "Calibrating on a cluster") from error
     if isinstance(cluster, Client):
+        if cluster.asynchronous or cluster.status in ("closing", "closed"):
+            raise QuantkitError("This Dask client is closed or asynchronous. Give the scheduler's address instead.")
+        with _failures():
+            _workers(cluster)
         yield cluster
         return
     if not isinstance(cluster, str) or not cluster.strip():
         raise QuantkitError(f"{cluster!r} is not a cluster. Give a distributed.Client or a Dask scheduler's address.")
     try:
-        with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
-            thread.submit(asyncio.run, _greet(cluster)).result()
-        client = Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False)
+        _within(CONNECT_SECONDS, lambda: asyncio.run(_greet(cluster)))
+        client = _within(SILENT_SECONDS, lambda: Client(cluster, timeout=CONNECT_SECONDS, set_as_default=False))
     except Exception as error:  # each transport has its own
         raise QuantkitError(
             f"No Dask scheduler answers at {cluster} ({str(error) or 'timed out'}). "
             "Start one with `dask scheduler`, and give the address that it prints."
         ) from error
-    with client:
+    try:
         yield client
+    finally:
+        with suppress(OSError):  # a scheduler that no longer answers changes neither the result nor the error
+            client.close(timeout=2 * _POLL_SECONDS)
+
+
+def _within(seconds: float, call: Callable[[], _Found]) -> _Found:
+    """In a thread that can be left behind. A notebook's own thread already runs an event loop, too."""
+    outcome: concurrent.futures.Future[_Found] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result(seconds)
 
 
 async def _greet(address: str) -> None:
@@ -58,38 +83,75 @@ def run_in_order(client: Any, tasks: Iterable[Callable[[], _Found]]) -> Iterator
     """Keeps only a few tasks under way, so that memory stays flat on the client and on the scheduler."""
     waiting: deque[Any] = deque()
     try:
-        for task in tasks:
-            # Samples travel inside the task: scattered data would be lost with the worker that held it.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sending large graph")
-                waiting.append(client.submit(task, pure=False))
-            while len(waiting) > TASKS_AHEAD * len(client.nthreads()):
-                yield _result(client, waiting.popleft())
-        while waiting:
-            yield _result(client, waiting.popleft())
-    except QuantkitError:
-        raise
-    except Exception as error:  # Dask hands on whatever a worker, the scheduler or the network raised
-        raise QuantkitError(
-            f"Calibration on the cluster failed: {type(error).__name__}: {error}. Check that the scheduler is up, "
-            "and that each worker has enough memory and the same quantkit with the same extras."
-        ) from error
+        with _failures():
+            for task in tasks:
+                # Samples travel inside the task: scattered data would be lost with the worker that held it.
+                with warnings_ignored("Sending large graph"):
+                    waiting.append(client.submit(task, pure=False))
+                while len(waiting) > TASKS_AHEAD * _workers(client):
+                    yield _first_result(client, waiting)
+            while waiting:
+                yield _first_result(client, waiting)
     finally:
         for future in waiting:
             future.release()
 
 
-def _result(client: Any, future: Any) -> Any:
-    last_seen = time.monotonic()
-    while True:
-        try:
-            return future.result(timeout=1)
-        except TimeoutError:
-            if future.status == "error":
-                raise
-        if client.nthreads():
-            last_seen = time.monotonic()
-        elif time.monotonic() - last_seen > NO_WORKER_SECONDS:
-            raise QuantkitError(
-                f"The cluster has had no worker for {NO_WORKER_SECONDS:g} s. Start some with `dask worker ADDRESS`."
-            )
+@contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except QuantkitError:
+        raise
+    except (Exception, asyncio.CancelledError) as error:  # whatever a worker, the scheduler or the network raised
+        raise QuantkitError(
+            f"Calibration on the cluster failed: {type(error).__name__}: {error}. Check that the scheduler is up, "
+            "and that each worker has enough memory and the same quantkit with the same extras."
+        ) from error
+
+
+def _workers(client: Any) -> int:
+    """How many take tasks. One that is short of memory pauses, and may never go on."""
+    try:
+        identity = client.sync(client.scheduler.identity, n_workers=-1, callback_timeout=SILENT_SECONDS)
+    except TimeoutError as error:
+        raise QuantkitError(
+            f"The Dask scheduler has not answered for {SILENT_SECONDS:g} s. Check that it runs and can be reached."
+        ) from error
+    return sum(worker["status"] == "running" for worker in identity["workers"].values())
+
+
+def _first_result(client: Any, waiting: deque[Any]) -> Any:
+    """Asks for it once, and watches the cluster meanwhile. A timeout on `result` would also cut the download short."""
+    future = waiting[0]
+    fetch = asyncio.run_coroutine_threadsafe(client.gather(future, asynchronous=True), client.loop.asyncio_loop)
+    start = last_worker = last_unfinished = time.monotonic()
+    try:
+        while not (concurrent.futures.wait([fetch], _POLL_SECONDS).done or fetch.cancelled()):
+            now = time.monotonic()
+            if _workers(client) or future.done():
+                last_worker = now
+            if not future.done():
+                last_unfinished = now
+            _check_patience(now - last_worker, now - last_unfinished, last_unfinished - start)
+        waiting.popleft()
+        return fetch.result()
+    finally:
+        fetch.cancel()
+
+
+def _check_patience(without_workers: float, downloading: float, computing: float) -> None:
+    if without_workers > NO_WORKER_SECONDS:
+        raise QuantkitError(
+            f"The cluster has had no worker that takes tasks for {NO_WORKER_SECONDS:g} s. "
+            "Start some with `dask worker ADDRESS`, or give more memory to those that have paused."
+        )
+    if downloading > DOWNLOAD_SECONDS:
+        raise QuantkitError(
+            f"A shard's statistics did not arrive in {DOWNLOAD_SECONDS:g} s. Check the link to the scheduler."
+        )
+    if computing > TASK_SECONDS:
+        raise QuantkitError(
+            f"The cluster did not finish a shard in {TASK_SECONDS:g} s. Check that its workers are free, and that the "
+            "model's loops end, or calibrate the data in parts."
+        )

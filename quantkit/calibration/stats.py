@@ -10,10 +10,10 @@ from typing import Self, TypeVar
 from quantkit.calibration.anchors import Anchors
 from quantkit.calibration.moments import Moments
 from quantkit.calibration.purpose import Purpose
-from quantkit.calibration.stats_file import Content, read_stats, write_stats
+from quantkit.calibration.stats_file import Content, holds_stats, read_stats, write_stats
 from quantkit.calibration.summary import TensorStats
-from quantkit.errors import DataError
-from quantkit.files import replacing
+from quantkit.errors import DataError, OutputError
+from quantkit.files import check_writable, replacing
 
 _Part = TypeVar("_Part", TensorStats, Moments)
 _FEWEST_ROWS = 3  # the extremes and the mean of one or two rows are those rows
@@ -31,6 +31,7 @@ class Stats:
     content_digest: str | None = None  # of the source model without its metadata
     purpose: Purpose | None = None
     anchors: Anchors = field(default_factory=dict, repr=False)
+    sources: frozenset[Path] = field(default=frozenset(), repr=False)  # the files that were read; never saved
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if self._fewest_rows() < _FEWEST_ROWS:
@@ -38,12 +39,15 @@ class Stats:
                 f"These statistics rest on fewer than {_FEWEST_ROWS} samples, which could be read back from the file."
                 " Calibrate on more, or merge them with others before you save."
             )
-        with replacing(Path(path)) as staged:
-            write_stats(staged, Content(**vars(self)))
+        path = Path(path)
+        check_stats_path(path)
+        # The file that they were loaded from is a source too, and may be brought up to date.
+        with replacing(path, () if holds_stats(path) else self.sources) as staged:
+            write_stats(staged, Content(*(getattr(self, name) for name in Content._fields)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        return cls(**read_stats(Path(path))._asdict())
+        return cls(**read_stats(Path(path))._asdict(), sources=frozenset([Path(path).absolute()]))
 
     def merge(self, other: "Stats") -> "Stats":
         """The statistics of both sets of samples together. Neither operand changes."""
@@ -62,6 +66,7 @@ class Stats:
             content_digest=self.content_digest or other.content_digest,
             purpose=self.purpose or other.purpose,
             anchors={**other.anchors, **self.anchors},
+            sources=self.sources | other.sources,
         )
 
     def _gathered_like(self, other: "Stats") -> bool:
@@ -82,6 +87,13 @@ class Stats:
         histograms = [seen.histogram for seen in self.tensors.values() if seen.histogram]
         rows = [int(histogram.counts[0].sum()) for histogram in histograms if len(histogram.low) > 1]
         return min([*rows, *(moments.count for moments in self.moments.values())], default=_FEWEST_ROWS)
+
+
+def check_stats_path(path: Path) -> None:
+    """Statistics may have any name, so a slip of the hand can name a model or a sample."""
+    check_writable(path)
+    if path.suffix.lower() != ".stats" and path.is_file() and path.stat().st_size and not holds_stats(path):
+        raise OutputError(f"Writing {path} would destroy a file that holds no statistics. Choose another name.")
 
 
 def _merged(first: Mapping[str, _Part], second: Mapping[str, _Part]) -> dict[str, _Part]:

@@ -115,6 +115,14 @@ def write_stats(path: Path, content: Content) -> None:
     path.chmod(usual_mode)
 
 
+def holds_stats(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return _HEADER_KEY in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 def read_stats(path: Path) -> Content:
     try:
         with safetensors.safe_open(path, "numpy") as file:

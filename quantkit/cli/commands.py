@@ -5,16 +5,18 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 from quantkit import pipeline
-from quantkit.calibration.stats import Stats
+from quantkit.backends.formats import earlier_files
+from quantkit.calibration.stats import Stats, check_stats_path
 from quantkit.data.files.sets import DataPath
 from quantkit.errors import OutputError, QuantkitError
 from quantkit.files import check_writable
 from quantkit.model.backend import ModelSource
 from quantkit.report.report import Report, check_report_path
+from quantkit.sources import reserving
 from quantkit.targets.catalog import target_for_output
 
 DATA_FLAGS = ("normalize", "size", "tokenizer", "column", "sample_rate", "count")
@@ -29,9 +31,9 @@ class Outcome:
 
 
 def run(options: Namespace) -> Outcome:
-    _check_outputs(options)
+    outputs = _checked_outputs(options)
     commands = {"quantize": _quantize, "calibrate": _calibrate, "compare": _compare, "inspect": _inspect}
-    with warnings.catch_warnings():
+    with reserving(outputs), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=UserWarning, module=r"quantkit\.")  # the outcome tells them
         return commands[options.command](options)
 
@@ -111,14 +113,16 @@ def _judge(report: Report, options: Namespace) -> Outcome:
     return Outcome(text=str(report), shortfalls=shortfalls)
 
 
-def _check_outputs(options: Namespace) -> None:
-    taken = _paths_to_read(options)
+def _checked_outputs(options: Namespace) -> list[Path]:
+    """Checks them against the paths on the command line. What those lead to is checked as it is opened."""
+    taken, outputs = _paths_to_read(options), list[Path]()
     models = [getattr(options, name) for name in ("model", "quantized") if hasattr(options, name)]
-    for name, check in (("output", check_writable), ("report", check_report_path)):
+    check_output = check_stats_path if options.command == "calibrate" else partial(_check_result_path, options)
+    for name, check in (("output", check_output), ("report", check_report_path)):
         path = getattr(options, name, None)
         if path is None:
             continue
-        for other in taken:
+        for other in (*taken, *outputs):
             if _lies_in(other, path):
                 raise OutputError(
                     f"Writing {path} would destroy {other}, which this command needs. Choose another name."
@@ -127,7 +131,12 @@ def _check_outputs(options: Namespace) -> None:
             if _lies_in(path, model):
                 raise OutputError(f"{path} lies inside the model {model}. Choose a place outside it.")
         check(path)
-        taken.append(path)
+        outputs.append(path)
+    return outputs
+
+
+def _check_result_path(options: Namespace, path: Path) -> None:
+    check_writable(path, earlier_files(path, target_for_output(path, options.target)))
 
 
 def _paths_to_read(options: Namespace) -> list[Path]:

@@ -20,6 +20,7 @@ from quantkit.data.review import Notes, Record, review
 from quantkit.errors import OutputError
 from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Sample, Signature
+from quantkit.sources import note_read
 
 
 class _Store:
@@ -109,6 +110,7 @@ def open_spool(
     """`judged` marks data that only evaluates a result."""
     notes = Notes()
     with copy_items(read_dataset(dataset, signatures, notes), signatures, notes, progress=progress) as spool:
+        note_read(spool.files)
         spool.warnings = review(spool.records, signatures, notes, judged=judged)
         yield spool
 

@@ -35,6 +35,7 @@ from quantkit.report.measure.timing import check_timing_shapes
 from quantkit.report.overview import Overview, overview
 from quantkit.report.report import Report
 from quantkit.report.verify import verify
+from quantkit.sources import files_read, note_read
 from quantkit.targets.catalog import target_for_model, target_for_result
 
 __all__ = ["Result", "calibrate", "compare", "inspect", "load", "quantize"]
@@ -63,6 +64,7 @@ def quantize(
         reopen = partial(open_backend, source, chosen)
         workers = stack.enter_context(open_cluster(cluster, reopen, backend, progress=progress))
         stats = None if stats is None else of_model(stats, backend)
+        note_read(stats.sources if stats else ())
         read = partial(open_spool, signatures=backend.signatures, progress=progress)
         samples = None if dataset is None else stack.enter_context(read(dataset))
         evaluation = None if eval_data is None else stack.enter_context(read(eval_data, judged=True))
@@ -80,7 +82,7 @@ def quantize(
             )
         artifact, report = plan_and_verify(backend, job, stats or Stats(digest=""), evidence, metric)
     _warn(report.warnings)
-    return Result(artifact, report, chosen, source)
+    return Result(artifact, report.guarding(files_read()), chosen, files_read())
 
 
 @as_a_run()
@@ -102,14 +104,14 @@ def calibrate(
         if workers and paths:
             stats, _, noted = workers.gather_files(paths, request)
             _warn(noted)
-            return labelled(stats, backend, job)
+            return replace(labelled(stats, backend, job), sources=files_read())
         with open_spool(dataset, backend.signatures, progress=progress) as samples:
             _warn(samples.warnings)
             fit = in_seed_order(samples)
             stats = (
                 workers.gather_fit(dataset, fit, fit, request) if workers else gather(backend, fit, request, progress)
             )
-            return labelled(stats, backend, job)
+            return replace(labelled(stats, backend, job), sources=files_read())
 
 
 @as_a_run()
@@ -130,7 +132,7 @@ def compare(float_model: object, quantized_model: object, dataset: object, *, pr
             warnings=samples.warnings,
         )
     _warn(report.warnings)
-    return report
+    return report.guarding(files_read())
 
 
 @as_a_run()

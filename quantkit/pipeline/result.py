@@ -4,9 +4,10 @@ import os
 from functools import cached_property
 from pathlib import Path
 
+from quantkit.backends.formats import earlier_files
 from quantkit.errors import OutputError
 from quantkit.files import replacing
-from quantkit.model.backend import Artifact, ModelSource
+from quantkit.model.backend import Artifact
 from quantkit.model.target import Target
 from quantkit.report.report import Report
 
@@ -14,9 +15,9 @@ from quantkit.report.report import Report
 class Result:
     """A quantized model with its report."""
 
-    def __init__(self, artifact: Artifact, report: Report, target: Target, source: ModelSource) -> None:
+    def __init__(self, artifact: Artifact, report: Report, target: Target, sources: frozenset[Path]) -> None:
         self.report = report
-        self._product, self._target, self._source = artifact.detached(), target, source
+        self._product, self._target, self._sources = artifact.detached(), target, sources
 
     @cached_property
     def model(self) -> object:
@@ -24,10 +25,8 @@ class Result:
         return self._product.native()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        path, target, source = Path(path), self._target, self._source.model
+        path, target = Path(path), self._target
         if path.suffix.lower() != target.suffix:
             raise OutputError(f"The target {target.name} writes {target.suffix}, not {path.name}. Change the suffix.")
-        if isinstance(source, Path) and path.exists() and source.exists() and path.samefile(source):
-            raise OutputError(f"{path} is the float model. Choose another name.")
-        with replacing(path) as staged:
+        with replacing(path, self._sources, earlier_files(path, target)) as staged:
             self._product.write(staged)

@@ -7,6 +7,7 @@ from typing import Any
 from quantkit.errors import RecipeError, did_you_mean
 from quantkit.recipe.check import MATCH_KEYS, RECIPE_KEYS, checked_recipe
 from quantkit.recipe.settings import Recipe, Rule
+from quantkit.sources import note_read
 from quantkit.tables import read_table
 
 VERSION = 1
@@ -31,6 +32,7 @@ def resolve_recipe(recipe: str | os.PathLike[str] | Recipe | None) -> Recipe:
     path = Path(recipe).expanduser()
     if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
         raise RecipeError(f"The recipe {str(recipe)!r} is neither a file nor a preset.{_offer_presets(path.name)}")
+    note_read([path])
     return _read(path)
 
 

@@ -16,6 +16,8 @@ from quantkit.report.render.text import as_text
 class Report(Facts):
     """What the stock runtime made of a quantized model. It prints as text, and shows as a page in Jupyter."""
 
+    _sources: frozenset[Path] = frozenset()  # no field, so never saved
+
     def __repr__(self) -> str:
         return as_text(self)
 
@@ -26,11 +28,16 @@ class Report(Facts):
         """Writes a `.json` file, or one self-contained `.html` page."""
         path = Path(path)
         check_report_path(path)
-        with replacing(path) as staged:
+        with replacing(path, self._sources) as staged:
             if path.suffix.lower() == ".html":
                 staged.write_text(as_page(self), encoding="utf-8")
             else:
                 staged.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    def guarding(self, sources: frozenset[Path]) -> Self:
+        """Makes `save` refuse to replace these files."""
+        self._sources = sources
+        return self
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

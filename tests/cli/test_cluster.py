@@ -1,6 +1,9 @@
 import os
 import socket
 import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
+from distributed.core import Status
 from PIL import Image
 
 import quantkit
@@ -176,6 +180,80 @@ def test_a_scheduler_that_does_not_answer(model, monkeypatch, listens):
             silent.listen()
         with pytest.raises(quantkit.QuantkitError, match=r"No Dask scheduler answers at 127\.0\.0\.1"):
             quantkit.calibrate(model, SAMPLES, cluster=f"127.0.0.1:{silent.getsockname()[1]}")
+
+
+@contextmanager
+def behind_a_relay(address, hold):
+    """A client whose link calls `hold` on each piece that comes from the scheduler."""
+
+    def pump(source, sink, hold):
+        with suppress(OSError), source:
+            while piece := source.recv(1 << 16):
+                hold(piece)
+                sink.sendall(piece)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", int(address.split(":")[-1])))
+                for ends in ((near, far, len), (far, near, hold)):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        with Client(f"127.0.0.1:{listener.getsockname()[1]}", set_as_default=False) as relayed:
+            yield relayed
+
+
+def test_a_slow_result_is_fetched_once_and_a_stuck_one_is_an_error(client, monkeypatch):
+    monkeypatch.setattr(scheduler, "_POLL_SECONDS", 0.02)
+    fetches, task = [], partial(bytes.upper, b"the result")
+
+    def hold(piece):
+        if b"THE RESULT" in piece:
+            fetches.append(piece)
+            time.sleep(0.5)
+
+    with behind_a_relay(client.scheduler.address, hold) as relayed:
+        assert list(scheduler.run_in_order(relayed, [task])) == [b"THE RESULT"]
+        assert len(fetches) == 1
+        monkeypatch.setattr(scheduler, "DOWNLOAD_SECONDS", 0)
+        with pytest.raises(quantkit.QuantkitError, match="did not arrive"):
+            list(scheduler.run_in_order(relayed, [task]))
+
+
+def test_a_scheduler_that_falls_silent(client, monkeypatch):
+    monkeypatch.setattr(scheduler, "SILENT_SECONDS", 0.2)
+    flowing = threading.Event()
+    flowing.set()
+    with behind_a_relay(client.scheduler.address, lambda _: flowing.wait()) as relayed:
+        flowing.clear()
+        try:
+            with pytest.raises(quantkit.QuantkitError, match="has not answered"):
+                list(scheduler.run_in_order(relayed, [int]))
+        finally:
+            flowing.set()
+
+
+def test_a_task_that_does_not_end_and_a_worker_that_pauses(monkeypatch):
+    monkeypatch.setattr(scheduler, "_POLL_SECONDS", 0.02)
+    one = local_cluster(n_workers=1, processes=False, protocol="tcp://", memory_limit=0)
+    with one, Client(one, set_as_default=False) as own:
+        with monkeypatch.context() as patch, pytest.raises(quantkit.QuantkitError, match="did not finish"):
+            patch.setattr(scheduler, "TASK_SECONDS", 0)
+            list(scheduler.run_in_order(own, [partial(time.sleep, 1)]))
+        own.run(lambda dask_worker: setattr(dask_worker, "status", Status.paused))
+        monkeypatch.setattr(scheduler, "NO_WORKER_SECONDS", 0)
+        with pytest.raises(quantkit.QuantkitError, match="paused"):
+            list(scheduler.run_in_order(own, [int]))
+    with pytest.raises(quantkit.QuantkitError, match="closed"), scheduler.connect(own):
+        pass
+
+
+def test_samples_that_only_workers_opened_are_guarded_too(client, model, photos):
+    os.link(photos.parent / "photos/07.png", link := photos.with_name("link.stats"))
+    with pytest.raises(quantkit.QuantkitError, match=r"would destroy .*07\.png"):
+        quantkit.calibrate(model, photos, cluster=client).save(link)
 
 
 def test_without_the_extra_only_a_cluster_is_refused(model, monkeypatch):

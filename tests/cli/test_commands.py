@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 from quantkit.cli import main
+from quantkit.cli.console import interruptible
 from tests.cli.small_models import images, save_classifier, save_language_model
 from tests.data.spooling import write_tokenizer
 
@@ -178,7 +179,7 @@ def test_progress_shows_on_a_terminal():
     assert b"Reading" in os.read(screen, 2**16)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interruption_just_before_the_result_lands_leaves_nothing_behind(number):
     Path("out.onnx").write_text("an earlier result")
     Path("tmp").mkdir()
@@ -186,6 +187,7 @@ def test_an_interruption_just_before_the_result_lands_leaves_nothing_behind(numb
     interrupt = f"""
 import signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 def on_rename(event, details):
     if event == "os.rename" and str(details[1]) == "out.onnx":
         signal.raise_signal({int(number)})
@@ -201,3 +203,19 @@ def test_a_closed_pipe_is_no_error():
     with subprocess.Popen(command("inspect model.onnx"), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_under_nohup_a_hang_up_changes_nothing():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with interruptible():
+            assert signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_full_log_is_an_error_and_no_shortfall():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command("inspect model.onnx"), stdout=full, stderr=subprocess.PIPE, text=True)
+        assert (done.returncode, done.stderr.count("\n"), "No space" in done.stderr) == (2, 1, True)
+        assert subprocess.run(command("inspect none.onnx"), stderr=full).returncode == 2

@@ -129,7 +129,7 @@ def test_a_model_too_large_for_one_file(tmp_path, monkeypatch):
     (tmp_path / "first").mkdir()
     OnnxArtifact(load(FLOAT_DENSE).model).write(tmp_path / "first/out.onnx")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
-    assert sorted(file.name for file in moved.iterdir()) == ["out.onnx", "out.onnx.data"]
+    assert len(list(moved.iterdir())) == 2 and any(moved.glob("out.onnx.*.data"))
     np.testing.assert_array_equal(run(onnx.load(moved / "out.onnx"), {"x": X}), run(FLOAT_DENSE, {"x": X}))
 
 

@@ -1,5 +1,6 @@
 """Keeps weights on disk: tensors that are read on demand, and writers that stream one tensor at a time."""
 
+import hashlib
 import io
 import os
 import threading
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx import wire
 from quantkit.errors import ModelError
+from quantkit.files import weights_name
 from quantkit.model.arithmetic import Array
 
 LARGE_BYTES = 4096  # smaller tensors, such as shapes and scales, stay inside the graph
@@ -143,6 +145,8 @@ class Layout:
                 assert tensor is not None
                 if is_large(tensor):
                     self._large.append((value, tensor))
+                elif isinstance(tensor, ir.ExternalTensor):  # its place would mean nothing beside the new file
+                    (value.const_value,) = ir.external_data.convert_tensors_from_external([tensor])
                 elif tensor.name != value.name:  # serializing would rename the tensor, which others share
                     value.const_value = ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
 
@@ -163,20 +167,24 @@ class Layout:
             )
         return self._serialize()
 
-    def write_split(self, path: Path) -> None:
-        """Writes the graph to `path`, and the large tensors beside it."""
+    def write_split(self, path: Path, *, by_content: bool = False) -> None:
+        """Writes the graph to `path`, and the large tensors beside it, under a name that may tell their content."""
         data_path = path.with_name(path.name + ".data")
-        path.write_bytes(self.skeleton(data_path.name).SerializeToString(deterministic=True))
         with data_path.open("wb") as file:
             for tensor, offset in zip(self.tensors, self._offsets(), strict=False):
                 file.write(bytes(offset - file.tell()))
                 file.writelines(chunks(tensor))
+        if by_content:
+            with data_path.open("rb") as content:
+                digest = hashlib.file_digest(content, "sha256").hexdigest()
+            data_path = data_path.rename(path.with_name(weights_name(path, digest)))
+        path.write_bytes(self.skeleton(data_path.name).SerializeToString(deterministic=True))
 
     def write(self, path: Path) -> None:
         """Writes one file if the model fits into one."""
         pieces = self._pieces()
         if pieces is None:
-            self.write_split(path)
+            self.write_split(path, by_content=True)
             return
         with path.open("wb") as file:
             for piece in pieces:

@@ -23,6 +23,7 @@ from quantkit.backends.tensorflow.flow import tf
 from quantkit.backends.tensorflow.lift.units import Lifted, lift
 from quantkit.backends.tensorflow.load.checkpoint import restored
 from quantkit.backends.tensorflow.load.source import load_custom_ops, load_signatures, model_digest, saved_model_folder
+from quantkit.backends.tensorflow.manifest import files_written, has_manifest
 from quantkit.backends.tensorflow.prepare.passes import prepare
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_duplicate_signatures
 from quantkit.backends.tensorflow.program import read_meta_graph, read_program, write_program
@@ -56,6 +57,14 @@ def open_artifact(source: ModelSource) -> Artifact:
         assert isinstance(source.model, Path)
         return read_module(source.model)
     return _as_saved_model(source, Process(libraries=source.custom_ops))[0]
+
+
+def earlier_files(folder: Path) -> frozenset[Path]:
+    try:
+        meta = read_meta_graph(folder)
+    except ModelError:
+        return frozenset()
+    return files_written(meta, folder) if has_manifest(meta) or is_ours(meta) else frozenset()
 
 
 def _is_module(source: ModelSource) -> bool:

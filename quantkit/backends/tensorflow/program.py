@@ -10,6 +10,7 @@ from quantkit.backends.tensorflow.flow import Flow, Node, node_of, tf
 from quantkit.backends.tensorflow.functions import inline_calls, node_name, read_node
 from quantkit.backends.tensorflow.lfs import refuse_pointers
 from quantkit.backends.tensorflow.library import failing_as, quiet, require
+from quantkit.backends.tensorflow.manifest import add_manifest
 from quantkit.backends.tensorflow.shapes import Shapes, unoptimized
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
@@ -178,11 +179,11 @@ def write_program(program: Program, shapes: Shapes, folder: Path) -> None:
         meta.collection_def[_INIT_COLLECTIONS[0]].node_list.value.append(program.init)
     for node, file in program.assets.items():
         meta.asset_file_def.add(filename=file).tensor_info.name = f"{node}:0"
-    content = saved.SerializeToString(deterministic=True)
-    (folder / "saved_model.pb").write_bytes(content)
     for source in program.folder.glob("assets*"):
         if source.is_dir():
             shutil.copytree(source, folder / source.name, copy_function=shutil.copyfile)
+    add_manifest(meta, folder)
+    (folder / "saved_model.pb").write_bytes(saved.SerializeToString(deterministic=True))
 
 
 def _save_variables(program: Program, checkpoint: Path) -> Any:

@@ -28,11 +28,13 @@ from quantkit.backends.onnx.storage import (
     Layout,
     StoredTensor,
     computed,
+    graphs_of,
     root_cause,
 )
 from quantkit.errors import ModelError
 from quantkit.process import shared
 from quantkit.scratch import needing_room, scratch_folder
+from quantkit.sources import note_read
 
 _MOST_OPEN_FILES = 64  # some exporters write a file per tensor; those are gathered into one
 _FOREIGN_STARTS = {
@@ -56,6 +58,8 @@ def read_model(source: object) -> tuple[ir.Model, int]:
         except EncodeError:  # it is over 2 GB
             source = ir.from_proto(source)
     if isinstance(source, ir.Model):
+        held = (value.const_value for graph in graphs_of(source) for value in graph.initializers.values())
+        note_read(Path(tensor.path) for tensor in held if isinstance(tensor, ir.ExternalTensor))
         with scratch_folder() as folder:
             path = folder / "model.onnx"
             try:
@@ -204,6 +208,7 @@ def _attach_external_data(model: ir.Model, path: Path | None, label: str) -> int
         raise _no_folder_error()
     locations = dict.fromkeys(str(tensor.location) for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
     paths = {location: _data_path(path, location, label) for location in locations}
+    note_read(paths.values())
     places = _open_data_files(list(dict.fromkeys(paths.values())))
 
     def checked(tensor: object) -> ir.TensorProtocol:

@@ -42,7 +42,7 @@ class OnnxArtifact:
         return Layout(self.model).to_proto()
 
     def write(self, path: Path) -> None:
-        """Over 2 GB, the weights go to a second file, named as `path` with ".data" appended."""
+        """Over 2 GB, the weights go to a second file beside `path`."""
         Layout(self.model).write(path)
 
     def detached(self) -> Product:
