@@ -77,7 +77,7 @@ class Workers:
 
     @property
     def _open(self) -> Callable[[], Backend]:
-        return partial(_open_same, self.reopen, self.backend.digest)
+        return partial(_open_same, self.reopen, self.backend.digest, self.backend.rewrites.allowed)
 
     def _merge(self, tasks: Iterable[Callable[[], Gathered]], count: int) -> Gathered:
         stats, records, notes = Stats(digest=self.backend.digest), list[Record](), Notes()
@@ -156,7 +156,7 @@ def _reading(paths: Iterable[Path]) -> Iterator[None]:
         raise DataError(f"On a worker: {error}") from error
 
 
-def _open_same(reopen: Callable[[], Backend], digest: str) -> Backend:
+def _open_same(reopen: Callable[[], Backend], digest: str, rewrites: Collection[str] | None) -> Backend:
     advice = "Put the same model at the same path on each machine."
     try:
         backend = reopen()
@@ -164,4 +164,4 @@ def _open_same(reopen: Callable[[], Backend], digest: str) -> Backend:
         raise type(error)(f"A worker cannot open the model. {advice} It says: {error}") from error
     if backend.digest != digest:
         raise QuantkitError(f"A worker found another model at the model's path. {advice}")
-    return backend
+    return backend if rewrites is None else backend.with_rewrites(rewrites)

@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Graph, Mode
 from quantkit.model.plan import Plan, Split
+from quantkit.model.rewrites import Rewrites
 from quantkit.model.signature import Sample, Signature
 from quantkit.model.target import ModelFormat
 
@@ -113,6 +114,17 @@ class Backend(Protocol):
 
     @property
     def graph(self) -> Graph: ...
+
+    @property
+    def rewrites(self) -> Rewrites:
+        """The optional rewrites that prepare may apply and, once `graph` was read, those that it has."""
+
+    @property
+    def prepared(self) -> Artifact:
+        """The float model after prepare, to be run against `original`."""
+
+    def with_rewrites(self, allowed: Collection[str]) -> "Backend":
+        """The same model, which prepare has yet to see, with only these of the optional rewrites."""
 
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
         """Runs the prepared float model with aggregators, which hand out float32 arrays.

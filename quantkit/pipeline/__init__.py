@@ -21,6 +21,7 @@ from quantkit.model.backend import Backend, ModelSource
 from quantkit.model.target import Target
 from quantkit.pipeline.planning import Evidence, plan_and_verify
 from quantkit.pipeline.result import Result
+from quantkit.pipeline.self_check import check_prepare, readable
 from quantkit.pipeline.statistics import for_job, labelled, of_model
 from quantkit.process import as_a_run
 from quantkit.quantizer.job import Job
@@ -69,6 +70,9 @@ def quantize(
         samples = None if dataset is None else stack.enter_context(read(dataset))
         evaluation = None if eval_data is None else stack.enter_context(read(eval_data, judged=True))
         evidence = _evidence(samples, evaluation, calibrated=stats is not None)
+        checked = check_prepare(backend, evidence.fit or evidence.judged, settings, TUNING)
+        backend, workers = checked.backend, workers and replace(workers, backend=checked.backend)
+        evidence = replace(evidence, other_calls=checked.other_calls, warnings=[*evidence.warnings, *checked.warnings])
         job = _job(backend, chosen, settings)
         stats = for_job(stats, job) if stats else None
         if not (stats or samples) and needs_data(job):
@@ -97,17 +101,21 @@ def calibrate(
 ) -> Stats:
     """Gathers the statistics that `quantize` needs under the same recipe and target."""
     source, backend, chosen, settings = _open(model, recipe, target)
-    job = _job(backend, chosen, settings)
-    request = stats_request(job)
     with open_cluster(cluster, partial(open_backend, source, chosen), backend, progress=progress) as workers:
         paths = paths_by_signature(dataset, backend.signatures) if workers else None
         if workers and paths:
-            stats, _, noted = workers.gather_files(paths, request)
-            _warn(noted)
+            checked = check_prepare(backend, (), settings, TUNING)  # the samples may lie on the workers alone
+            job = _job(checked.backend, chosen, settings)
+            stats, _, noted = replace(workers, backend=checked.backend).gather_files(paths, stats_request(job))
+            _warn([*noted, *checked.warnings])
             return replace(labelled(stats, backend, job), sources=files_read())
         with open_spool(dataset, backend.signatures, progress=progress) as samples:
-            _warn(samples.warnings)
             fit = in_seed_order(samples)
+            checked = check_prepare(backend, fit, settings, TUNING)
+            _warn([*samples.warnings, *checked.warnings])
+            backend, workers = checked.backend, workers and replace(workers, backend=checked.backend)
+            job = _job(backend, chosen, settings)
+            request = stats_request(job)
             stats = (
                 workers.gather_fit(dataset, fit, fit, request) if workers else gather(backend, fit, request, progress)
             )
@@ -123,7 +131,7 @@ def compare(float_model: object, quantized_model: object, dataset: object, *, pr
     artifact = open_artifact(quantized)
     with open_spool(dataset, backend.signatures, progress=progress, judged=True) as samples:
         report = verify(
-            backend,
+            readable(backend, TUNING),
             artifact,
             samples,
             judged_on="the given data",
@@ -139,6 +147,7 @@ def compare(float_model: object, quantized_model: object, dataset: object, *, pr
 def inspect(model: object, *, recipe: AnyPath | Recipe | None = None, target: str | None = None) -> Overview:
     """What `quantize` would make of a model, before any data is at hand."""
     _, backend, chosen, settings = _open(model, recipe, target)
+    backend = readable(backend, TUNING)
     choices = place(_job(backend, chosen, settings))
     return overview(backend, chosen, {name: (choice.mode, choice.reason) for name, choice in choices.items()})
 

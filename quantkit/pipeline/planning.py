@@ -29,6 +29,7 @@ class Evidence:
     fit: Sequence[Sample] = ()
     judged: Sequence[Sample] = ()
     judged_on: str = "no samples"
+    other_calls: Sequence[Sample] = ()  # of other sizes, which the source takes
     warnings: Sequence[str] = ()
 
 
@@ -72,7 +73,27 @@ def plan_and_verify(
         faulty = repair(planner, evaluator)
         if faulty:
             return finish(faulty)
-    return artifact, report
+    refused = _first_refused(artifact, evidence.other_calls)
+    if not refused:
+        return artifact, report
+    try:
+        return finish(repair(planner, RuntimeEvaluator(backend, job.recipe, [refused], (), None, costs.in_float())))
+    except RuntimeRefusal:  # the file still serves the sizes of the samples
+        shapes = [list(values.shape) for values in refused.feeds.values()]
+        warning = f"The result does not run on inputs of the shapes {shapes}, which the float model takes."
+        return artifact, replace(report, warnings=[*report.warnings, warning])
+
+
+def _first_refused(artifact: Artifact, calls: Sequence[Sample]) -> Sample | None:
+    if not calls:
+        return None
+    with artifact.open() as runner:
+        for call in calls:
+            try:
+                runner.run(call)
+            except RuntimeRefusal:
+                return call
+    return None
 
 
 def _with_splits(backend: Backend, job: Job, stats: Stats) -> tuple[Backend, Job, Stats]:

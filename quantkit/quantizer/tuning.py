@@ -95,6 +95,12 @@ class Tuning:
     clearly_faster: float = 1.02  # timing in turns is about this steady
     spare_db: float = 1.0  # what speed may cost where the recipe states no budget
 
+    # Rewrites that change the float model
+
+    same_answer_db: float = 60.0  # float32's rounding stays above this, even through a deep network
+    rounding_margin_db: float = 10.0  # a difference this near to the source's own unsteadiness is no rewrite's fault
+    chaotic_db: float = 30.0  # a source that is less steady than this on a call proves nothing by it
+
     # Kernels that the runtime gets wrong
 
     suspect_db: float = 10.0  # below this, a wrong kernel is as likely a cause as rounding

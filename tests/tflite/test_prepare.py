@@ -6,6 +6,7 @@ import pytest
 from quantkit.backends.tflite.prepare.passes import prepare
 from quantkit.backends.tflite.program import Scales, Value
 from quantkit.model.arithmetic import IntType, QParams
+from quantkit.model.rewrites import Rewrites
 from quantkit.model.signature import Sample
 from tests.tflite.nets import (
     RELU,
@@ -109,7 +110,7 @@ def test_a_rewrite_keeps_the_function(case):
     net = Net()
     model = net.build(build(net, net.input((None, 6, 6, 8))))
     program = parse(model)
-    prepare(program, for_micro=False)
+    prepare(program, for_micro=False, rewrites=Rewrites())
     prepared = to_bytes(program)
     assert ops_of(prepared) == left
     batch = 1 if "TRANSPOSE_CONV" in left else 3

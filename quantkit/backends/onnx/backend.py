@@ -22,6 +22,7 @@ from quantkit.model.arithmetic import IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph
 from quantkit.model.plan import Plan, Split
+from quantkit.model.rewrites import Rewrites, unprepared
 from quantkit.model.signature import Signature
 from quantkit.model.target import Target
 
@@ -39,6 +40,7 @@ class _OnnxBackend:
         self._loaded = load_model(source)
         self._for_onnxruntime = target.name == "onnxruntime"
         self._integer_only = target.integer_only
+        self.rewrites = Rewrites()
 
     @property
     def signatures(self) -> Sequence[Signature]:
@@ -68,6 +70,13 @@ class _OnnxBackend:
             raise ModelError("This model is already quantized: it has no float weights left. Pass the float model.")
         return graph
 
+    @property
+    def prepared(self) -> Artifact:
+        return OnnxArtifact(self._prepared[0], custom_ops=self._loaded.custom_ops)
+
+    def with_rewrites(self, allowed: Collection[str]) -> Backend:
+        return unprepared(self, allowed, "_prepared", "graph")
+
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
         return observe(self._prepared[0], whole, extremes, self._loaded.custom_ops)
 
@@ -95,9 +104,10 @@ class _OnnxBackend:
     @cached_property
     def _prepared(self) -> tuple[ir.Model, int]:
         """The prepared model, and the number of its weights that came with qparams from QAT."""
-        model = prepare(self._loaded.model, contrib_ops=self._for_onnxruntime and not self._integer_only)
-        trained_weights = store_trained_weights(model)
+        contrib_ops = self._for_onnxruntime and not self._integer_only
+        model = prepare(self._loaded.model, contrib_ops=contrib_ops, rewrites=self.rewrites)
+        trained_weights = self.rewrites.apply(store_trained_weights, model) or 0
         if self._for_onnxruntime:
-            unsign_activations(model)
-            clamp_after_rounding(model)
+            self.rewrites.apply(unsign_activations, model)
+            self.rewrites.apply(clamp_after_rounding, model)
         return model, trained_weights

@@ -34,8 +34,9 @@ from quantkit.backends.tensorflow.runtimes.session import Process
 from quantkit.backends.tensorflow.runtimes.stablehlo import Module, read_module
 from quantkit.errors import ModelError
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
-from quantkit.model.graph import Graph
-from quantkit.model.plan import Plan
+from quantkit.model.graph import Graph, Mode
+from quantkit.model.plan import Plan, UnitPlan
+from quantkit.model.rewrites import Rewrites, unprepared
 from quantkit.model.signature import Port, Signature
 from quantkit.model.target import Target
 from quantkit.scratch import Scratch, needing_room
@@ -90,6 +91,7 @@ class TensorFlowBackend:
             raise ModelError(f"{source.model} is StableHLO, which quantkit only writes. Pass the TensorFlow model.")
         self._source = source
         self._target = target
+        self.rewrites = Rewrites()
         self._kernels = _KERNELS[target.name]
         self._process = Process(onednn=self._kernels is OneDnnKernels, libraries=source.custom_ops)
         self.original, ordered = _as_saved_model(source, self._process)
@@ -132,6 +134,14 @@ class TensorFlowBackend:
     def graph(self) -> Graph:
         return self._lifted.graph
 
+    @property
+    def prepared(self) -> Artifact:
+        in_float = {unit.name: UnitPlan(mode=Mode.FLOAT, reason="") for unit in self.graph.units}
+        return self._saved_model(Plan(units=in_float), taps=[], plain=True)
+
+    def with_rewrites(self, allowed: Collection[str]) -> Backend:
+        return unprepared(self, allowed, "_lifted")
+
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
         return observing(self._lifted, whole, extremes)
 
@@ -142,7 +152,7 @@ class TensorFlowBackend:
 
     @cached_property
     def _lifted(self) -> Lifted:
-        lifted = lift(prepare(restored(self._program, self._meta)), self._kernels.limits)
+        lifted = lift(prepare(restored(self._program, self._meta), self.rewrites), self._kernels.limits)
         if self._target.suffix == ".mlir":
             check_writable(lifted)
         return lifted

@@ -21,6 +21,7 @@ from quantkit.errors import ModelError
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph
 from quantkit.model.plan import Plan
+from quantkit.model.rewrites import Rewrites, unprepared
 from quantkit.model.signature import Port, Signature
 from quantkit.model.target import Target
 from quantkit.targets.tflite import MICRO
@@ -53,6 +54,7 @@ class TfliteBackend:
             for entry, *_ in duplicate_groups(program)
         ]
         self.original = TfliteArtifact(self._file)
+        self.rewrites = Rewrites()
 
     @cached_property
     def digest(self) -> str:
@@ -66,11 +68,18 @@ class TfliteBackend:
     def graph(self) -> Graph:
         return self._lifted.graph
 
+    @property
+    def prepared(self) -> Artifact:
+        return self.emit(Plan(units={}))
+
+    def with_rewrites(self, allowed: Collection[str]) -> Backend:
+        return unprepared(self, allowed, "_lifted")
+
     @cached_property
     def _lifted(self) -> Lifted:
         program = self._file.load()
         try:
-            prepare(program, for_micro=self._for_micro)
+            prepare(program, for_micro=self._for_micro, rewrites=self.rewrites)
             if self._for_micro:
                 check_for_micro(program)
             return lift(program, for_micro=self._for_micro)

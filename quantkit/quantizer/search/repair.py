@@ -22,10 +22,19 @@ def repair(planner: Planner, evaluator: Evaluator) -> Choices:
         fault = _fault(planner, evaluator, choices)
         if not fault:
             return decided
-        culprit = _culprit(planner, evaluator, choices) if may_use_float and len(decided) < _MOST_CULPRITS else None
+        if not may_use_float:
+            raise _refusal(fault, "Without integer_only and integer ports, the units at fault could stay float.")
+        if len(decided) == _MOST_CULPRITS:
+            on_integers = any(choice.mode in (Mode.STATIC, Mode.DYNAMIC) for choice in choices.values())
+            raise _refusal(fault, "Try the recipe weight_only." if on_integers else "Try another runtime version.")
+        culprit = _culprit(planner, evaluator, choices)
         if not culprit:
-            raise RuntimeRefusal(f"No quantized model was made, because {fault}. Try the recipe weight_only.")
+            raise _refusal(fault, "That is so with every unit in float too. Check that the float model runs there.")
         decided[culprit] = Choice(Mode.FLOAT, f"with it quantized, {fault}")
+
+
+def _refusal(fault: str, advice: str) -> RuntimeRefusal:
+    return RuntimeRefusal(f"No quantized model was made, because {fault}. {advice}")
 
 
 def _culprit(planner: Planner, evaluator: Evaluator, choices: Choices) -> str | None:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from quantkit.backends.onnx.prepare.inference import Inference, bodies
 from quantkit.backends.onnx.storage import graphs_of, values_of
 from quantkit.model.arithmetic import Array
+from quantkit.model.rewrites import Rewrites
 
 _MOST_SWEEPS = 12  # real models stop changing within five; stopping early only leaves a rewrite undone
 
@@ -55,8 +56,9 @@ class Editor:
 
     cursor: ir.Node
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, rewrites: Rewrites | None = None) -> None:
         self.model = model
+        self._rewrites = rewrites or Rewrites()
         self.names = Names(model)
         self.duplicates: dict[object, ir.Node] = {}  # nodes by what they compute, for the rule that merges equal ones
         self._inference = Inference(model)
@@ -64,6 +66,7 @@ class Editor:
         self._small_constants: dict[object, ir.Value] = {}
 
     def rewrite(self, rules: Sequence[Rule]) -> None:
+        rules = [rule for rule in rules if self._rewrites.allows(rule.apply)]
         for _ in range(_MOST_SWEEPS):
             self.duplicates.clear()
             if not self._sweep(self.model.graph, rules):

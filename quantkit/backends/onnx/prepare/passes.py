@@ -17,6 +17,7 @@ from quantkit.backends.onnx.prepare.editor import Editor, Rule, remove_dead_code
 from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
 from quantkit.backends.onnx.prepare.opset import lift_opset
 from quantkit.backends.onnx.prepare.precision import compute_in_float32
+from quantkit.model.rewrites import Rewrites
 
 # For each node, the first rule that applies wins. So whole patterns come before rules that would take a part of them.
 _RULES: tuple[Rule, ...] = (
@@ -29,11 +30,11 @@ _RULES: tuple[Rule, ...] = (
 )
 
 
-def prepare(model: ir.Model, *, contrib_ops: bool) -> ir.Model:
+def prepare(model: ir.Model, *, contrib_ops: bool, rewrites: Rewrites | None = None) -> ir.Model:
     """A new model that shares its unchanged tensors with `model`. `contrib_ops` tunes it for ONNX Runtime."""
     prepared = model.clone()
     normalize(prepared)
-    editor = Editor(prepared)
+    editor = Editor(prepared, rewrites)
     lift_opset(editor)
     compute_in_float32(editor)
     editor.rewrite((*residuals.SPLIT_RULES, *_RULES))

@@ -5,20 +5,21 @@ from dataclasses import replace
 from quantkit.backends.tensorflow.prepare import affine, constants, layout, plumbing, products, state
 from quantkit.backends.tensorflow.prepare.rewriter import rewrite
 from quantkit.backends.tensorflow.program import Program
+from quantkit.model.rewrites import Rewrites
 
 
-def prepare(program: Program) -> Program:
+def prepare(program: Program, rewrites: Rewrites) -> Program:
     program = state.freeze_unwritten(replace(program, flow=program.flow.copy()))
     flow = program.flow
     plumbing.drop_plumbing(flow)
     constants.widen_halves(flow)
-    constants.fold_constants(flow)
-    if plumbing.take_known_branches(flow):
+    rewrites.apply(constants.fold_constants, flow)
+    if rewrites.apply(plumbing.take_known_branches, flow):
         plumbing.drop_plumbing(flow)
-        constants.fold_constants(flow)
-    rewrite(flow, affine.RULES_OF_SPELLING, products.RULES, layout.TO_CHANNELS_LAST)
-    rewrite(flow, layout.RULES)
-    rewrite(flow, affine.RULES)
-    rewrite(flow, affine.LAST_RULES)
+        rewrites.apply(constants.fold_constants, flow)
+    rewrite(flow, rewrites.among([*affine.RULES_OF_SPELLING, *products.RULES, *layout.TO_CHANNELS_LAST]))
+    rewrite(flow, rewrites.among(layout.RULES))
+    rewrite(flow, rewrites.among(affine.RULES))
+    rewrite(flow, rewrites.among(affine.LAST_RULES))
     state.mark_captured_weights(flow)
     return program

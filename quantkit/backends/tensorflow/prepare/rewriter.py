@@ -43,7 +43,7 @@ class Rewriter:
 Rule = Callable[[Rewriter, Node], str | None]
 
 
-def rewrite(flow: Flow, *rule_sets: Sequence[Rule]) -> None:
+def rewrite(flow: Flow, rules: Sequence[Rule]) -> None:
     rewriter = Rewriter(flow)
     moved: dict[str, str] = {}
     for node in list(flow.nodes.values()):
@@ -52,7 +52,7 @@ def rewrite(flow: Flow, *rule_sets: Sequence[Rule]) -> None:
             continue
         shape = rewriter.shapes.get(node.name)
         readers = rewriter.uses[node.name]
-        for rule in (rule for rules in rule_sets for rule in rules):
+        for rule in rules:
             replacement = rule(rewriter, node)
             if replacement:
                 moved[node.name] = replacement

@@ -1,30 +1,37 @@
 """The order of the rewrites."""
 
+from collections.abc import Mapping, Sequence
+
 from quantkit.backends.tflite.names import Namer
 from quantkit.backends.tflite.prepare import constants, fusion, prelu, qat, spelling, xnnpack
 from quantkit.backends.tflite.prepare.duplicate_signatures import merge_duplicate_signatures
-from quantkit.backends.tflite.prepare.editing import Editor, drop_dead_nodes
-from quantkit.backends.tflite.program import Program
+from quantkit.backends.tflite.prepare.editing import Editor, Rule, drop_dead_nodes
+from quantkit.backends.tflite.program import Body, Program
+from quantkit.model.rewrites import Rewrites
 
 # These name tensors or operators by their place in the source, or the runtime that its float operators needed.
 _STALE_METADATA = (b"min_runtime_version", b"OfflineMemoryAllocation", b"model_control_dependencies")
 
 
-def prepare(program: Program, *, for_micro: bool) -> None:
+def prepare(program: Program, *, for_micro: bool, rewrites: Rewrites) -> None:
     qat.refuse_if_quantized(program)
     merge_duplicate_signatures(program)
     program.metadata = [(name, data) for name, data in program.metadata if name not in _STALE_METADATA]
     unique = Namer.beside(program)
-    constants.sink_into_bodies(program, unique)
+
+    def apply(rules: Mapping[str, Sequence[Rule]], body: Body) -> None:
+        Editor(body, unique).apply({op: rewrites.among(own) for op, own in rules.items()})
+
+    rewrites.apply(constants.sink_into_bodies, program, unique)
     for body in (program.bodies[index] for index in program.reached()):
         Editor(body, unique).apply(qat.RULES)
-    constants.fold(program)
+    rewrites.apply(constants.fold, program)
     for body in (program.bodies[index] for index in program.reached()):
         qat.absorb_pairs(body)
-        Editor(body, unique).apply(spelling.RULES)
-        Editor(body, unique).apply(prelu.RULES)
+        apply(spelling.RULES, body)
+        apply(prelu.RULES, body)
         drop_dead_nodes(body)
-        Editor(body, unique).apply(fusion.RULES)
+        apply(fusion.RULES, body)
         if not for_micro:
-            Editor(body, unique).apply(xnnpack.RULES)
+            apply(xnnpack.RULES, body)
         drop_dead_nodes(body)

@@ -1,0 +1,108 @@
+"""What the source model answers on a few calls, and whether another float model answers the same."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+
+from quantkit.errors import RuntimeRefusal
+from quantkit.model.arithmetic import Array
+from quantkit.model.backend import Artifact, Backend, Runner
+from quantkit.model.fidelity import MAX_DB, NoiseMeter
+from quantkit.model.signature import Sample, Signature
+from quantkit.pipeline.other_sizes import at_other_sizes
+from quantkit.quantizer.tuning import Tuning
+from quantkit.report.measure.timing import Shapes, made_up_samples
+
+Outputs = Mapping[str, Array]
+
+_SAMPLES = 2  # of each signature
+_NUDGE = 1e-4  # of an input's size: far above float32's rounding, and far below a step of 8 bits
+_NEGLIGIBLE = 1e-6  # an error of this size is rounding, even in an output that should be zero
+
+
+class Reference:
+    def __init__(self, backend: Backend, samples: Sequence[Sample], shapes: Shapes, tuning: Tuning) -> None:
+        """Without `samples`, calls are made up. Calls that the source refuses are dropped."""
+        self._source, self._tuning = backend.original, tuning
+        self._answers: dict[Sample, Outputs] = {}
+        self.other_calls: list[Sample] = []  # those of other sizes than the samples have
+        try:
+            with self._source.open() as runner:
+                for signature in backend.signatures:
+                    self._ask(runner, signature, samples, shapes)
+        except RuntimeRefusal:
+            pass  # the stage that needs the source to run says so
+
+    def worst_output(self, model: Artifact) -> tuple[float, str]:
+        """The output that rounding explains least: its agreement in dB, and its name. Raises `RuntimeRefusal`."""
+        worst = MAX_DB, ""
+        if not self._answers:
+            return worst
+        with model.open() as runner:
+            answers = {call: runner.run(call) for call in self._answers}
+        for call, outputs in answers.items():
+            for name, expected in self._answers[call].items():
+                found = _agreement(expected, outputs.get(name))
+                if found < self._tuning.same_answer_db and not self._is_rounding(call, name, found):
+                    worst = min(worst, (found, name))
+        return worst
+
+    def _ask(self, runner: Runner, signature: Signature, samples: Sequence[Sample], shapes: Shapes) -> None:
+        own = list(islice((sample for sample in samples if sample.signature == signature.name), _SAMPLES))
+        taken = [call for call in own if self._takes(runner, call)]
+        if not own:
+            made_up = (call for call in made_up_samples(signature, shapes) if self._takes(runner, call))
+            taken = list(islice(made_up, 1))
+        if taken:
+            self.other_calls += [call for call in at_other_sizes(taken[0], signature) if self._takes(runner, call)]
+
+    def _takes(self, runner: Runner, call: Sample) -> bool:
+        try:
+            self._answers[call] = runner.run(call)
+        except RuntimeRefusal:
+            return False
+        return True
+
+    def _is_rounding(self, call: Sample, name: str, found: float) -> bool:
+        """Whether the source differs as much from itself: it may sort near ties, round coarsely or draw noise."""
+        expected = self._answers[call][name]
+        steadiness = min((_agreement(expected, echo[name]) for echo in self._echoes[call]), default=MAX_DB)
+        if steadiness < self._tuning.chaotic_db:
+            return True
+        return found > steadiness - self._tuning.rounding_margin_db
+
+    @cached_property
+    def _echoes(self) -> Mapping[Sample, Sequence[Outputs]]:
+        """The source's answers without the runtime's fusions, to each call as it is and nudged both ways."""
+        echoes: dict[Sample, list[Outputs]] = {call: [] for call in self._answers}
+        try:
+            with self._source.open(plain=True) as runner:
+                for call, answers in echoes.items():
+                    answers += [runner.run(_nudged(call, amount)) for amount in (0, _NUDGE, -_NUDGE)]
+        except RuntimeRefusal:
+            pass  # some operators exist only fused
+        return echoes
+
+
+def _nudged(call: Sample, amount: float) -> Sample:
+    rng, feeds = np.random.default_rng(0), dict(call.feeds)
+    for name, values in feeds.items():
+        if values.dtype.kind == "f":
+            size = np.abs(values[np.isfinite(values)]).max(initial=0) or 1
+            reach = np.sign(amount) * max(abs(amount), np.finfo(values.dtype).eps) * size
+            feeds[name] = np.asarray(values + reach * rng.uniform(-1, 1, values.shape), values.dtype)
+    return replace(call, feeds=feeds)
+
+
+def _agreement(expected: Array, actual: Array | None) -> float:
+    """In dB. Another shape is no agreement at all."""
+    if actual is None or actual.shape != expected.shape:
+        return -MAX_DB
+    if expected.dtype.kind == "f" and np.allclose(actual, expected, rtol=_NEGLIGIBLE, atol=_NEGLIGIBLE):
+        return MAX_DB
+    meter = NoiseMeter()
+    meter.add({"": expected.reshape(-1, 1)}, {"": actual.reshape(-1, 1)})  # rows of one value keep their mean
+    return meter.worst()

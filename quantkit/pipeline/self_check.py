@@ -1,0 +1,88 @@
+"""Runs the prepared float model against its source, and leaves out each rewrite that changes or breaks it."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from quantkit.errors import ModelError, RuntimeRefusal
+from quantkit.model.backend import Backend
+from quantkit.model.signature import Sample
+from quantkit.pipeline.reference import Reference
+from quantkit.quantizer.tuning import Tuning
+from quantkit.recipe.settings import Recipe
+
+# How a rewrite fails on a graph that its author did not foresee.
+_SLIPS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    db: float  # how well the worst output agrees with the source's
+    fault: str = ""  # what a rewrite did, if that is too low
+    cause: Exception | None = None  # where the model does not run at all
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Checked:
+    backend: Backend  # without the faulty rewrites
+    warnings: Sequence[str]
+    other_calls: Sequence[Sample]  # of other sizes than the samples have, which the source takes
+
+
+def check_prepare(backend: Backend, samples: Sequence[Sample], recipe: Recipe, tuning: Tuning) -> Checked:
+    reference = Reference(backend, samples, recipe.timing_shapes, tuning)
+    backend, warnings = _without_faults(backend, reference, tuning)
+    return Checked(backend=backend, warnings=warnings, other_calls=reference.other_calls)
+
+
+def readable(backend: Backend, tuning: Tuning) -> Backend:
+    """For a look at the graph alone. Nothing is run, so only a rewrite that fails outright is left out."""
+    return _without_faults(backend, None, tuning)[0]
+
+
+def _without_faults(backend: Backend, reference: Reference | None, tuning: Tuning) -> tuple[Backend, list[str]]:
+    verdict = _judge(backend, reference)
+    if verdict.db >= tuning.same_answer_db:
+        return backend, []
+    bare = backend.with_rewrites(())
+    best = _judge(bare, reference)
+    if best.cause:
+        raise ModelError(
+            f"Reading this model {best.fault}. The fault is quantkit's. An export with another opset may avoid it."
+        ) from best.cause
+    warnings = []
+    if best.db < tuning.harmless_db:
+        warnings.append(f"Reading the float model {best.fault}, before anything is rounded. The fault is quantkit's.")
+    # A 16-bit source is computed in float32 even with no rewrite, and so differs a little from the start.
+    least_db = min(tuning.same_answer_db, best.db - tuning.rounding_margin_db)
+
+    def judge_with(names: Sequence[str]) -> _Verdict:
+        return _judge(backend.with_rewrites(tuple(names)), reference)
+
+    allowed = list(bare.rewrites.names)
+    while verdict.db < least_db and allowed:
+        position = _first_culprit(allowed, lambda names: judge_with(names).db < least_db)
+        fault = judge_with(allowed[: position + 1]).fault
+        warnings.append(f"The rewrite {allowed.pop(position)} was left out, because on this model it {fault}.")
+        backend = backend.with_rewrites(tuple(allowed))
+        verdict = _judge(backend, reference)
+    return backend, warnings
+
+
+def _first_culprit(names: Sequence[str], fails_with: Callable[[Sequence[str]], bool]) -> int:
+    """By bisection, the place of the first rewrite with which the model fails. It is sound with none."""
+    return bisect.bisect_left(range(1, len(names)), True, key=lambda count: fails_with(names[:count]))
+
+
+def _judge(backend: Backend, reference: Reference | None) -> _Verdict:
+    try:
+        backend.graph  # noqa: B018 - prepares and lifts
+        if reference is None:
+            return _Verdict(math.inf)
+        db, output = reference.worst_output(backend.prepared)
+    except RuntimeRefusal as refusal:
+        return _Verdict(-math.inf, f"gives a graph that does not run ({refusal})", refusal)
+    except _SLIPS as slip:
+        return _Verdict(-math.inf, f"fails ({type(slip).__name__}: {slip})", slip)
+    return _Verdict(db, f"changes the output {output!r}")
