@@ -12,7 +12,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from quantkit.backends.onnx.storage import Layout
-from quantkit.errors import RuntimeRefusal
+from quantkit.errors import DataError, RuntimeRefusal
 from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Sample
 from quantkit.scratch import scratch_folder
@@ -67,7 +67,7 @@ class Session:
             if port is None:
                 continue
             if port.dtype == ir.DataType.STRING:
-                array = array.astype(str).astype(object)
+                array = _as_strings(array, name)
             elif port.dtype and port.dtype.is_floating_point():
                 array = np.asarray(array, port.dtype.numpy())
             content = port.elem_type if isinstance(port, ir.OptionalType) else port
@@ -110,6 +110,15 @@ def _without_bfloat16_ports(model: ir.Model) -> ir.Model:
                 value.name = f"{port.name}/bfloat16"
                 graph.append(ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[port]))
     return model
+
+
+def _as_strings(array: Array, name: str) -> Array:
+    """ONNX strings are UTF-8, and the runtime takes them only as str."""
+    try:
+        texts = [text.decode() if isinstance(text, bytes) else str(text) for text in array.flat]
+    except UnicodeError as error:
+        raise DataError(f"The input {name!r} got bytes that are not UTF-8. Decode them first.") from error
+    return np.array(texts, object).reshape(array.shape)
 
 
 def _as_array(result: Any) -> Array:
