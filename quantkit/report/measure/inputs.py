@@ -32,8 +32,11 @@ def _against(backend: Backend, samples: Sequence[Sample], ranges: Mapping[str, t
         for port in signature.inputs:
             # Two signatures may use one name for different inputs, so an alias counts first.
             tensor = next((name for name in (*port.aliases, port.name) if name in inputs), None)
-            fed = [feeds[port.name] for feeds in calls if port.name in feeds and feeds[port.name].size]
-            if tensor is not None and fed:
+            if tensor is None:
+                continue
+            given = (feeds[port.name] for feeds in calls if port.name in feeds)
+            fed = [finite for finite in (values[np.isfinite(values)] for values in given) if finite.size]
+            if fed:
                 yield from _about(port.name, fed, *ranges[tensor])
 
 
