@@ -1,6 +1,6 @@
 """How a model is called, and the checked samples that it is called with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class Port:
     aliases: tuple[str, ...] = ()  # other names that a sample may use, such as a Keras input's or "x:0"
     optional: bool = False  # the model has a default for it
     sequence: bool = False  # a list of tensors
+    place: int | None = 0  # sorts the inputs as a tuple gives them; None where the model states no order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,3 +35,10 @@ class Sample:
     signature: str
     feeds: Mapping[str, Array]  # by port name, in the port's type; a sequence is stacked on a new first axis
     seed: int  # 64 bits of a hash of the content, so that random choices agree between shards
+
+
+def stated_order(inputs: Sequence[Port]) -> list[Port]:
+    """The inputs as a tuple gives them. Empty where the model states no order."""
+    if any(port.place is None for port in inputs):
+        return []
+    return sorted(inputs, key=lambda port: port.place or 0)

@@ -22,6 +22,7 @@ from quantkit.backends.tensorflow.emit.xla_cpu import XlaCpuKernels
 from quantkit.backends.tensorflow.flow import tf
 from quantkit.backends.tensorflow.lift.units import Lifted, lift
 from quantkit.backends.tensorflow.load.checkpoint import restored
+from quantkit.backends.tensorflow.load.input_order import saved_order, with_order
 from quantkit.backends.tensorflow.load.source import load_custom_ops, load_signatures, model_digest, saved_model_folder
 from quantkit.backends.tensorflow.manifest import files_written, has_manifest
 from quantkit.backends.tensorflow.prepare.passes import prepare
@@ -37,7 +38,7 @@ from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph, Mode
 from quantkit.model.plan import Plan, UnitPlan
 from quantkit.model.rewrites import Rewrites, unprepared
-from quantkit.model.signature import Port, Signature
+from quantkit.model.signature import Port, Signature, stated_order
 from quantkit.model.target import Target
 from quantkit.scratch import Scratch, needing_room
 
@@ -105,7 +106,9 @@ class TensorFlowBackend:
             raise ModelError(f"The model is already quantized ({kernels[0].op}). Pass the float model.")
         drop_plumbing(program.flow)
         entries = dict(program.entries)
+        self._orders = {name: saved_order(self._meta, name) for name in entries}
         for signature in ordered:
+            self._orders[signature.name] = [port.name for port in stated_order(signature.inputs)]
             entry = entries[signature.name]
             inputs = {port.name: entry.inputs[port.name] for port in signature.inputs}
             outputs = {port.name: entry.outputs[port.name] for port in signature.outputs}
@@ -119,7 +122,7 @@ class TensorFlowBackend:
             infos = self._meta.signature_def[name]
             inputs = tuple(_port(port, node, infos.inputs[port]) for port, node in entry.inputs.items())
             outputs = tuple(_port(port, node, infos.outputs[port]) for port, node in entry.outputs.items())
-            signatures.append(Signature(name=name, inputs=inputs, outputs=outputs))
+            signatures.append(with_order(Signature(name=name, inputs=inputs, outputs=outputs), self._orders[name]))
         return signatures
 
     @cached_property

@@ -48,7 +48,7 @@ class TfliteBackend:
         self.signatures = [
             Signature(
                 name=entry.name,
-                inputs=_ports(entry.inputs, program.bodies[entry.body].inputs),
+                inputs=_ports(entry.inputs, program.bodies[entry.body].inputs, entry.name not in self._file.unordered),
                 outputs=_ports(entry.outputs, program.bodies[entry.body].outputs),
             )
             for entry, *_ in duplicate_groups(program)
@@ -94,11 +94,11 @@ class TfliteBackend:
         return TfliteArtifact(ModelFile.of(emit(self._lifted, plan)), [_MICRO_NOTE] if self._for_micro else [])
 
 
-def _ports(positions: Mapping[str, int], values: Sequence[Value]) -> tuple[Port, ...]:
-    return tuple(_port(name, values[positions[name]]) for name in sorted(positions, key=positions.__getitem__))
+def _ports(positions: Mapping[str, int], values: Sequence[Value], ordered: bool = True) -> tuple[Port, ...]:
+    return tuple(_port(name, values[positions[name]], ordered) for name in sorted(positions, key=positions.__getitem__))
 
 
-def _port(name: str, value: Value) -> Port:
+def _port(name: str, value: Value, ordered: bool) -> Port:
     if value.type not in DTYPES and value.type != "STRING":
         raise ModelError(f"The model's port {name!r} has the type {value.type}. Export it with float or integer ports.")
     others = ((value.port_name or b"").decode(errors="replace"), value.name, f"{name}:0", name.removesuffix(":0"))
@@ -107,4 +107,5 @@ def _port(name: str, value: Value) -> Port:
         dtype=np.dtype(np.float32) if value.qparams else DTYPES.get(value.type, np.dtype(object)),
         shape=value.shape,
         aliases=tuple(other for other in dict.fromkeys(others) if other and other != name),
+        place=0 if ordered else None,
     )

@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from quantkit.backends.tensorflow.lfs import refuse_pointers
 from quantkit.backends.tensorflow.library import failing_as, require
 from quantkit.backends.tensorflow.load.frozen_graph import frozen_function
+from quantkit.backends.tensorflow.load.input_order import is_positional, saved_order, with_order
 from quantkit.backends.tensorflow.load.keras_file import check_keras_file
 from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource
@@ -126,13 +127,20 @@ def _from_saved_model(folder: Path) -> LoadedModel:
             root = tf.saved_model.load(str(folder))
         except ValueError:  # several graphs, of which one is for serving
             root = tf.saved_model.load(str(folder), tags=["serve"])
-        return LoadedModel(functions=_signature_functions(root), root=root, folder=folder)
+        return LoadedModel(functions=_signature_functions(root, folder), root=root, folder=folder)
 
 
-def _signature_functions(root: Any) -> dict[str, SignatureFunction]:
+def _signature_functions(root: Any, folder: Path | None = None) -> dict[str, SignatureFunction]:
     if not root.signatures:
         raise ModelError("The SavedModel has no signature. Save it with signatures=, or with Keras's model.export().")
-    return {name: _signature_function(name, root.signatures[name]) for name in sorted(root.signatures)}
+    from quantkit.backends.tensorflow.program import read_meta_graph
+
+    functions = {}
+    for name in sorted(root.signatures):
+        function = _signature_function(name, root.signatures[name])
+        order = saved_order(read_meta_graph(folder), name) if folder and len(function.signature.inputs) > 1 else ()
+        functions[name] = replace(function, signature=with_order(function.signature, order))
+    return functions
 
 
 def _signature_function(name: str, concrete: Any) -> SignatureFunction:
@@ -164,7 +172,9 @@ def _from_frozen_graph(source: ModelSource) -> LoadedModel:
             graph_def = tf.compat.v1.GraphDef.FromString(graph_def.read_bytes())
         pruned, inputs, outputs = frozen_function(graph_def, source.inputs, source.outputs)
         specs = [tf.TensorSpec(x.shape, x.dtype, name) for name, x in zip(inputs, pruned.inputs, strict=False)]
-        return _traced(pruned, specs, lambda result: {name: result[name] for name in outputs}, owner=None)
+        return _traced(
+            pruned, specs, lambda result: {name: result[name] for name in outputs}, None, bool(source.inputs)
+        )
 
 
 def _from_object(model: Any) -> LoadedModel:
@@ -193,7 +203,7 @@ def _from_object(model: Any) -> LoadedModel:
 
         names = [spec.name or tensor.op.name for spec, tensor in zip(specs, model.inputs, strict=False)]
         specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for spec, name in zip(specs, names, strict=True)]
-        return _traced(call, specs, lambda result: _named(result, ()), owner=None)
+        return _traced(call, specs, lambda result: _named(result, ()), None, is_positional(structure))
 
 
 def _from_keras(model: Any) -> LoadedModel:
@@ -215,6 +225,7 @@ def _from_keras(model: Any) -> LoadedModel:
         specs,
         lambda result: _named(result, getattr(model, "output_names", None) or ()),
         owner=model,
+        ordered=is_positional(structure),
     )
 
 
@@ -228,7 +239,11 @@ def _named(result: Any, names: Sequence[str]) -> dict[str, Any]:
 
 
 def _traced(
-    function: Callable[..., Any], specs: Sequence[Any], by_name: Callable[[Any], dict[str, Any]], owner: Any
+    function: Callable[..., Any],
+    specs: Sequence[Any],
+    by_name: Callable[[Any], dict[str, Any]],
+    owner: Any,
+    ordered: bool,
 ) -> LoadedModel:
     tf = require()
     outputs: list[str] = []
@@ -245,6 +260,7 @@ def _traced(
     held = tf.train.TrackableView(owner).descendants() if owner is not None else ()
     root.kept_tables = [item for item in held if isinstance(item, tf.saved_model.experimental.TrackableResource)]
     signature = _signature(DEFAULT_SIGNATURE, concrete, [spec.name for spec in specs], outputs)
+    signature = signature if ordered else with_order(signature, ())
     return LoadedModel(
         functions={DEFAULT_SIGNATURE: SignatureFunction(signature=signature, concrete=concrete, call=traced)}, root=root
     )

@@ -15,6 +15,7 @@ class ModelFile:
         self.path = path.absolute()
         self._called = called
         self._scratch = scratch
+        self.unordered: frozenset[str] = frozenset()  # the signatures whose order of inputs is not the user's
 
     @classmethod
     def temporary(cls, write: Callable[[Path], object], called: str = "the model") -> "ModelFile":

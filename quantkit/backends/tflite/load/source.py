@@ -12,7 +12,7 @@ from quantkit.backends.tflite.program import Entry, Program, Value
 from quantkit.backends.tflite.storage import write_program
 from quantkit.errors import ModelError, did_you_mean
 from quantkit.model.backend import ModelSource
-from quantkit.model.signature import Signature
+from quantkit.model.signature import Signature, stated_order
 from quantkit.model.target import ModelFormat
 
 _CONVERTED = "the converted model"
@@ -28,7 +28,10 @@ def model_file(source: ModelSource) -> ModelFile:
         file = ModelFile.temporary(lambda path: path.write_bytes(model), "the model's bytes")
     else:
         file = ModelFile(Path(str(model)), str(model))
-    return ModelFile.of(_cut(file.load(), source)) if source.inputs or source.outputs else file
+    if source.inputs or source.outputs:
+        file = ModelFile.of(_cut(file.load(), source))
+    file.unordered = frozenset(entry.name for entry in file.program.entries if _is_shuffled(file.program, entry))
+    return file
 
 
 def model_digest(source: ModelSource, file: ModelFile) -> str:
@@ -48,11 +51,18 @@ def _converted(source: ModelSource) -> ModelFile:
     from quantkit.backends.tflite.load.convert import convert
 
     signatures: list[Signature] = []
-    raw = ModelFile.temporary(lambda path: signatures.extend(convert(source, path)), _CONVERTED)
-    program = raw.load()
+    file = ModelFile.temporary(lambda path: signatures.extend(convert(source, path)), _CONVERTED)
+    program = file.load()
     if _restore_order(program, signatures):
-        return ModelFile.temporary(lambda path: write_program(program, path), _CONVERTED)
-    return raw
+        file = ModelFile.temporary(lambda path: write_program(program, path), _CONVERTED)
+    file.unordered = frozenset(signature.name for signature in signatures if not stated_order(signature.inputs))
+    return file
+
+
+def _is_shuffled(program: Program, entry: Entry) -> bool:
+    """TensorFlow's converter names a signature's inputs so, and lists them in an order of its own."""
+    inputs = program.bodies[entry.body].inputs
+    return all(inputs[place].name == f"{entry.name}_{name}:0" for name, place in entry.inputs.items())
 
 
 def _restore_order(program: Program, signatures: Sequence[Signature]) -> bool:
@@ -61,7 +71,8 @@ def _restore_order(program: Program, signatures: Sequence[Signature]) -> bool:
     changed = False
     for index, entry in enumerate(program.entries):
         body, signature = program.bodies[entry.body], by_name[entry.name]
-        inputs = {port.name: body.inputs[entry.inputs[port.name]] for port in signature.inputs}
+        ordered = stated_order(signature.inputs) or signature.inputs
+        inputs = {port.name: body.inputs[entry.inputs[port.name]] for port in ordered}
         outputs = {port.name: body.outputs[entry.outputs[port.name]] for port in signature.outputs}
         changed |= (body.inputs, body.outputs) != (list(inputs.values()), list(outputs.values()))
         body.inputs, body.outputs = list(inputs.values()), list(outputs.values())
