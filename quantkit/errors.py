@@ -1,7 +1,11 @@
 """The errors that a user can cause. Each message names the cause and the remedy."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+# Each is a flag, a keyword in Python and a key of a calibration set.
+READING_OPTIONS = ("normalize", "size", "tokenizer", "column", "drop_column", "length", "sample_rate", "count")
 
 
 class QuantkitError(Exception):
@@ -40,3 +44,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     by_folded = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
     return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+
+
+def with_flags(message: str) -> str:
+    """Messages name an option as Python takes it, `sample_rate=16000`. This spells it for the command line."""
+
+    def flag(found: re.Match[str]) -> str:
+        return f"--{found[1].replace('_', '-')} {found[2]}".strip()
+
+    return re.sub(rf"`({'|'.join(READING_OPTIONS)})='?(\w*)'?`", flag, message)

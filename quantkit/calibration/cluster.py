@@ -18,9 +18,9 @@ from quantkit.calibration.request import StatsRequest
 from quantkit.calibration.runner import gather
 from quantkit.calibration.scheduler import connect, run_in_order
 from quantkit.calibration.stats import Stats
+from quantkit.data.datasets import paths_by_signature
 from quantkit.data.files.paths import Selection, read_selection, select
 from quantkit.data.files.sets import DataPath
-from quantkit.data.objects import paths_by_signature
 from quantkit.data.review import Notes, Record, review
 from quantkit.data.shards import cut, shard_length
 from quantkit.data.spool import Spool, copy_items
@@ -38,6 +38,7 @@ class Gathered(NamedTuple):
     stats: Stats
     records: Sequence[Record] = ()
     warnings: Sequence[str] = ()
+    notes: Notes | None = None  # of reading files
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,8 @@ class Workers:
         note_read(notes.files)
         tasks = (partial(_gather_files, self._open, *shard, request, held) for shard in shards)
         found = self._merge(tasks, len(shards))
-        notes.warn(*found.warnings)
-        return found._replace(warnings=review(found.records, signatures, notes))
+        notes.absorb(found.notes or Notes())
+        return found._replace(warnings=review(found.records, signatures, notes), notes=notes)
 
     @property
     def _open(self) -> Callable[[], Backend]:
@@ -85,8 +86,8 @@ class Workers:
         for part in tqdm(parts, "Calibrating", count, unit="shard", leave=False, disable=hidden):
             stats = stats.merge(part.stats)
             records += part.records
-            notes.warn(*part.warnings)
-        return Gathered(stats, records, notes)
+            notes.absorb(part.notes or Notes())
+        return Gathered(stats, records, notes=notes)
 
 
 @contextmanager
@@ -121,6 +122,7 @@ def _cut_files(
             if signature.name in paths:
                 chosen = select(paths[signature.name], signature.inputs, notes.warn)
                 notes.files |= chosen.files
+                notes.applied |= chosen.applied
                 shards += ((signature, shard) for shard in cut(chosen, signature.inputs, notes.warn))
     return shards, notes
 
@@ -135,9 +137,11 @@ def _gather_files(
 ) -> Gathered:
     notes = Notes()
     items = ((signature, item) for item in read_selection(shard, signature.inputs, notes.warn))
-    with _reading(file for file, _ in shard.places), copy_items(items, [signature], notes, progress=False) as samples:
+    backend = open_model()
+    copying = copy_items(items, [signature], notes, progress=False, model=backend.original)
+    with _reading(file for file, _ in shard.places), copying as samples:
         fit = samples.subset(index for index, seed in enumerate(samples.seeds) if seed not in held)
-        return Gathered(gather(open_model(), fit, request, False), samples.records, notes)
+        return Gathered(gather(backend, fit, request, False), samples.records, notes=notes)
 
 
 @as_a_run()

@@ -1,7 +1,8 @@
 """Streams samples through a backend's aggregators."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 from tqdm import tqdm
@@ -9,6 +10,8 @@ from tqdm import tqdm
 from quantkit.calibration.collectors import MomentsCollector, TensorCollector
 from quantkit.calibration.request import StatsRequest
 from quantkit.calibration.stats import Stats
+from quantkit.data.masks import Marks, is_mask, mask_marks
+from quantkit.data.trials import float_runs
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Backend
 from quantkit.model.signature import Sample
@@ -23,10 +26,11 @@ def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, p
         for name, detail in request.tensors.items()
     }
     moments = {patching: MomentsCollector(patching, block) for patching, block in request.moments.items()}
+    marks = _padding_marks(backend, samples) if whole else {}
     with backend.observe(request.whole, request.extremes) as observe:
         for sample in tqdm(samples, "Calibrating", unit="sample", leave=False, disable=None if progress else True):
             seen = {name: values for name, values in observe(sample).items() if values.size}
-            mask = _real_tokens(sample)
+            mask = _real_tokens(sample, marks)
             real = {name: _without_padding(values, mask) if name in whole else values for name, values in seen.items()}
             for name in seen.keys() & tensors.keys():
                 tensors[name].add(seen[name], real[name], sample.seed)
@@ -43,13 +47,35 @@ def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, p
     )
 
 
-def _real_tokens(sample: Sample) -> Array | None:
-    """The attention mask of a padded batch, [batch, length] of bool."""
+def _padding_marks(backend: Backend, samples: Sequence[Sample]) -> dict[tuple[str, str], Marks | None]:
+    """By signature and input, how each mask that pads a sample marks the real tokens."""
+    masks = {(each.name, port.name) for each in backend.signatures for port in each.inputs if is_mask(port.name)}
+    marks: dict[tuple[str, str], Marks | None] = {}
+    with float_runs(backend.original) as run:
+        for sample in samples:
+            if len(marks) == len(masks):
+                break
+            for name, values in sample.feeds.items():
+                if (sample.signature, name) in masks - marks.keys() and _pads(values):
+                    marks[sample.signature, name] = mask_marks(partial(run, sample.signature), sample.feeds, name)
+    return marks
+
+
+def _pads(values: Array) -> bool:
+    """Whether it is [batch, length] of ones and zeros, which change at most once in a row."""
+    if values.ndim != 2 or values.dtype.kind not in "biuf":
+        return False
+    ones = values == 1
+    changes = np.count_nonzero(np.diff(ones), axis=1)
+    return bool(changes.max(initial=0) == 1 and not values[~ones].any())
+
+
+def _real_tokens(sample: Sample, marks: Mapping[tuple[str, str], Marks | None]) -> Array | None:
+    """[batch, length] of bool for a padded batch. Where a mask's meaning is not known, all tokens count."""
     for name, values in sample.feeds.items():
-        if "mask" in name.casefold() and values.ndim == 2 and values.dtype.kind in "biuf":
-            mask = values == 1
-            if mask.any() and not mask.all() and not values[~mask].any():
-                return np.asarray(mask)
+        known = marks.get((sample.signature, name))
+        if known and {known.real, known.padded} == {0, 1} and _pads(values):
+            return np.asarray(values == known.real)
     return None
 
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from quantkit.cli.console import hushed, interruptible, say, show
 from quantkit.cli.parser import build_parser
-from quantkit.errors import QuantkitError
+from quantkit.errors import QuantkitError, with_flags
 
 FELL_SHORT = 1
 USER_ERROR = 2
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if outcome.text:
             show(outcome.text)
     except QuantkitError as error:
-        say(str(error))
+        say(with_flags(str(error)))
         return USER_ERROR
     except KeyboardInterrupt:
         say("Interrupted.")

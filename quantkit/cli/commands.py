@@ -4,22 +4,24 @@ import os
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
 from quantkit import pipeline
 from quantkit.backends.formats import earlier_files
 from quantkit.calibration.stats import Stats, check_stats_path
-from quantkit.data.files.sets import DataPath
-from quantkit.errors import OutputError, QuantkitError
+from quantkit.data.options import given_options
+from quantkit.data.preview import collected
+from quantkit.errors import READING_OPTIONS, OutputError, QuantkitError
 from quantkit.files import check_writable
 from quantkit.model.backend import ModelSource
+from quantkit.report.render.terminal import printable
 from quantkit.report.report import Report, check_report_path
 from quantkit.sources import reserving
 from quantkit.targets.catalog import target_for_output
 
-DATA_FLAGS = ("normalize", "size", "tokenizer", "column", "sample_rate", "count")
 READ_PATHS = ("model", "quantized", "data", "eval_data", "recipe", "tokenizer", "stats", "custom_ops")
 
 
@@ -33,26 +35,30 @@ class Outcome:
 def run(options: Namespace) -> Outcome:
     outputs = _checked_outputs(options)
     commands = {"quantize": _quantize, "calibrate": _calibrate, "compare": _compare, "inspect": _inspect}
-    with reserving(outputs), warnings.catch_warnings():
+    with reserving(outputs), warnings.catch_warnings(), collected() as read:
         warnings.filterwarnings("ignore", category=UserWarning, module=r"quantkit\.")  # the outcome tells them
-        return commands[options.command](options)
+        outcome = commands[options.command](options)
+    if not (outcome.text and read):
+        return outcome
+    return replace(outcome, text="\n".join([*map(printable, read), "", outcome.text]))
 
 
 def _quantize(options: Namespace) -> Outcome:
     target = target_for_output(options.output, options.target)
     if options.data is None and options.eval_data is None:
-        for flag in ("min_sqnr", *DATA_FLAGS):
+        for flag in ("min_sqnr", *READING_OPTIONS):
             if getattr(options, flag) is not None:
                 raise QuantkitError(f"--{flag.replace('_', '-')} needs samples. Give --data or --eval-data.")
     result = pipeline.quantize(
         _model(options),
-        _data(options.data, options),
+        options.data,
         recipe=options.recipe,
         target=target.name,
         stats=reduce(Stats.merge, map(Stats.load, options.stats)) if options.stats else None,
-        eval_data=_data(options.eval_data, options),
+        eval_data=options.eval_data,
         cluster=options.cluster,
         progress=not options.quiet,
+        **_reading(options),
     )
     result.save(options.output)
     return _judge(result.report, options)
@@ -63,11 +69,12 @@ def _calibrate(options: Namespace) -> Outcome:
         warnings.filterwarnings("always", category=UserWarning, module=r"quantkit\.")
         stats = pipeline.calibrate(
             _model(options),
-            _data(options.data, options),
+            options.data,
             recipe=options.recipe,
             target=options.target,
             cluster=options.cluster,
             progress=not options.quiet,
+            **_reading(options),
         )
     stats.save(options.output)
     text = "" if options.quiet else f"Saved the statistics of {stats.samples} samples to {options.output}."
@@ -76,7 +83,7 @@ def _calibrate(options: Namespace) -> Outcome:
 
 def _compare(options: Namespace) -> Outcome:
     quantized = pipeline.load(options.quantized, custom_ops=options.custom_ops)
-    report = pipeline.compare(_model(options), quantized, _data(options.data, options), progress=not options.quiet)
+    report = pipeline.compare(_model(options), quantized, options.data, progress=not options.quiet, **_reading(options))
     return _judge(report, options)
 
 
@@ -88,16 +95,13 @@ def _model(options: Namespace) -> ModelSource:
     return pipeline.load(options.model, inputs=options.inputs, outputs=options.outputs, custom_ops=options.custom_ops)
 
 
-def _data(path: Path | None, options: Namespace) -> DataPath | None:
-    if path is None:
-        return None
-    flags = {flag: getattr(options, flag) for flag in DATA_FLAGS if getattr(options, flag) is not None}
-    return DataPath(path=path, flags=flags)
+def _reading(options: Namespace) -> dict[str, Any]:
+    return given_options(vars(options))
 
 
 def _judge(report: Report, options: Namespace) -> Outcome:
-    if options.report:
-        report.save(options.report)
+    for path in options.report or ():
+        report.save(path)
     bars = (
         ("The SQNR", report.sqnr_db, " dB", "--min-sqnr", options.min_sqnr),
         ("The speed-up", report.speedup, "x", "--min-speedup", options.min_speedup),
@@ -118,8 +122,8 @@ def _checked_outputs(options: Namespace) -> list[Path]:
     taken, outputs = _paths_to_read(options), list[Path]()
     models = [getattr(options, name) for name in ("model", "quantized") if hasattr(options, name)]
     check_output = check_stats_path if options.command == "calibrate" else partial(_check_result_path, options)
-    for name, check in (("output", check_output), ("report", check_report_path)):
-        path = getattr(options, name, None)
+    reports = [(path, check_report_path) for path in getattr(options, "report", None) or ()]
+    for path, check in ((getattr(options, "output", None), check_output), *reports):
         if path is None:
             continue
         for other in (*taken, *outputs):

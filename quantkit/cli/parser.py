@@ -30,6 +30,17 @@ COMMANDS = {
 EXIT_CODES = "exit codes: 0 done, 1 short of --min-sqnr or --min-speedup, 2 wrong input, 130 interrupted"
 
 
+class _Once(argparse.Action):
+    """Refuses a second value for a flag that takes one, where argparse would drop the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: object, value: object, flag: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{flag} is given twice, and takes one value")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"quantkit: {message}. See `{self.prog} --help`.\n")
@@ -55,6 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
             formatter_class=layout,
             allow_abbrev=False,
         )
+        command.register("action", None, _Once)
         _add_main_flags(command, name)
         if name != "inspect":
             _add_data_flags(command)
@@ -72,15 +84,17 @@ def _add_main_flags(command: argparse.ArgumentParser, name: str) -> None:
     if name == "compare":
         add("quantized", type=Path, metavar="QUANTIZED", help="the quantized model")
     if name != "inspect":
-        samples = "a folder or file of arrays, images, text or sound, or a calibration set (.toml)"
-        add("--data", type=_path, required=name != "quantize", help=samples)
+        samples = (
+            "a folder or file of arrays, tables, images, text or sound, or a calibration set (.toml); may be repeated"
+        )
+        add("--data", type=_path, action="append", required=name != "quantize", help=samples)
     if name == "quantize":
         result = "the result: .onnx, .tflite, .savedmodel or .mlir"
         add("-o", "--output", type=_path, required=True, metavar="OUT", help=result)
         add(
             "--stats", type=_path, nargs="+", action="extend", metavar="FILE", help="from calibrate; several are merged"
         )
-        add("--eval-data", type=_path, metavar="DATA", help="other samples to judge the result on")
+        add("--eval-data", type=_path, action="append", metavar="DATA", help="other samples to judge the result on")
     if name == "calibrate":
         add("-o", "--output", type=_path, required=True, metavar="STATS", help="the file of statistics")
     if name != "compare":
@@ -89,7 +103,13 @@ def _add_main_flags(command: argparse.ArgumentParser, name: str) -> None:
         targets = "onnxruntime, onnx, litert, tflite-micro, xla, onednn, stablehlo or stablehlo-quant"
         add("--target", metavar="NAME", help=f"where it will run: {targets}")
     if name in ("quantize", "compare"):
-        add("--report", type=_path, metavar="FILE", help="also save the report, as .html or .json")
+        add(
+            "--report",
+            type=_path,
+            action="append",
+            metavar="FILE",
+            help="also save the report, as .html or .json; may be repeated",
+        )
         add("--min-sqnr", type=_number, metavar="DB", help="exit with 1 if the worst output is less faithful")
         add("--min-speedup", type=_number, metavar="TIMES", help="exit with 1 if it gains less over float")
     if name in ("quantize", "calibrate"):
@@ -105,9 +125,17 @@ def _add_data_flags(command: argparse.ArgumentParser) -> None:
     add("--normalize", type=str.casefold, metavar="NAME", help=names)
     add("--size", type=_size, metavar="N|HxW", help="of images, where the model leaves it open")
     add("--tokenizer", metavar="FILE", help="the model's tokenizer.json, for text")
-    add("--column", type=_column, action="append", metavar="NAME|N", help="of a table's text; twice for pairs")
+    columns = "of a table: its text, twice for pairs; or each of its features, in order"
+    add("--column", type=_column, action="append", metavar="NAME|N", help=columns)
+    add("--drop-column", type=_column, action="append", metavar="NAME|N", help="a table's label or id; may be repeated")
+    add("--length", type=int, metavar="N", help="tokens, frames or rows in a sample, where the model leaves it open")
     add("--sample-rate", type=int, metavar="HZ", help="that the model expects of sound")
-    add("--count", type=int, metavar="N", help="how many samples to take (default: all arrays, or 128 of other data)")
+    add(
+        "--count",
+        type=int,
+        metavar="N",
+        help="how many samples to take of each --data (default: all arrays, 128 photos or texts)",
+    )
 
 
 def _add_model_flags(command: argparse.ArgumentParser) -> None:

@@ -1,18 +1,20 @@
 """Checks the shapes of samples, and splits or joins batches to fit the model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from quantkit.data.casting import as_array, cast
-from quantkit.data.item import MAX_SAMPLES, Item, Warn, pick, show_shape
+from quantkit.data.casting import as_array
+from quantkit.data.feeding import Feeder, where_is
+from quantkit.data.item import MAX_SAMPLES, Feeds, Item, Warn, pick
 from quantkit.data.naming import values_by_port
+from quantkit.data.shapes import fits, row_of, shape_error, shape_of, with_ones
+from quantkit.data.trials import Rows, Run, order_matters, try_rows
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Shape
 from quantkit.model.signature import Port
 
-Feeds = dict[str, Array]
 IMAGE_RANK = 4
 MAX_BATCH = 2**16  # that is built from rows
 
@@ -20,11 +22,17 @@ MAX_BATCH = 2**16  # that is built from rows
 class Batcher:
     """Turns the items of one signature into feeds that the model takes, in their order."""
 
-    def __init__(self, ports: Sequence[Port], warn: Warn) -> None:
+    def __init__(self, ports: Sequence[Port], warn: Warn, run: Run | None = None) -> None:
+        """Without `run`, nothing is tried on the float model."""
         self._ports = {port.name: port for port in ports}
+        self._shapes = {port.name: shape_of(port) for port in ports}
         self._warn = warn
+        self._run = run
+        self.feeder = Feeder(ports, run)
+        self._rows: Rows | None = None  # what an open first axis is to the model
         self._waiting: list[Feeds] = []  # single rows, until they fill a fixed batch
         self._size = 0
+        self._has_joined = False
 
     @property
     def is_midway(self) -> bool:
@@ -32,23 +40,49 @@ class Batcher:
 
     def add(self, item: Item) -> Iterator[Feeds]:
         for arrays, origin in self.split(item):
-            yield from self.fit(arrays, origin)
+            yield from self.fit(arrays, origin, item)
 
     def split(self, item: Item) -> Iterator[tuple[Feeds, str]]:
         """The rows of a stack, or else the item whole, each with its origin."""
         values = values_by_port(item, list(self._ports.values()), self._warn)
-        if item.stacked:
+        if item.stacked or item.batch:
             _refuse_collated_lists(values, self._ports, item.origin)
-        arrays = {name: as_array(values[name], _where(item.origin, name)) for name in self._ports if name in values}
-        height = self._stack_height(arrays) if item.stacked or self._is_image_batch(arrays) else None
-        if height is None:
-            yield arrays, item.origin
+        arrays = {
+            name: with_ones(as_array(values[name], where_is(item.origin, name)), shape)
+            for name, shape in self._shapes.items()
+            if name in values
+        }
+        height = self._stack_height(arrays) if item.stacked or item.batch or self._is_image_batch(arrays) else None
+        if height is not None and min(height, item.count or height) > MAX_SAMPLES:
+            raise DataError(f"There are {height:,} samples in {item.origin}. Give a few hundred, or `count=`.")
+        if height is None or self._stays_whole(arrays, height, item):
+            if not (item.part and item.part.start):
+                yield arrays, item.origin
             return
-        if min(height, item.count or height) > MAX_SAMPLES:
-            raise DataError(f"There are {height:,} samples in {item.origin}. Give a few hundred, or --count.")
-        for index in pick(height, item.count if item.stacked else None)[item.part or slice(None)]:
-            row = {name: _row(array, _shape(self._ports[name]), index) for name, array in arrays.items()}
-            yield row, f"sample {index} in {item.origin}" if height > 1 else item.origin
+        for index in pick(height, item.count)[item.part or slice(None)]:
+            row = {name: row_of(array, self._shapes[name], index) for name, array in arrays.items()}
+            numbered = f"sample {index} in {item.origin}" if height > 1 else item.origin
+            yield row, item.row_origins[index] if item.row_origins else numbered
+
+    def fit(self, arrays: Feeds, origin: str, item: Item) -> Iterator[Feeds]:
+        feeds = self.feeder.convert(arrays, origin, item)
+        misfits = [name for name, array in feeds.items() if not fits(array.shape, self._shapes[name])]
+        if not misfits:
+            yield self.feeder.complete(feeds)
+            return
+        shapes = [self._shapes[name] or () for name in feeds]
+        sizes = {shape[0] if len(shape) > 1 else None for shape in shapes}
+        heights = {array.shape[:1] for array in feeds.values()}
+        size = sizes.pop() if len(sizes) == 1 else None
+        if not size or len(heights) > 1:
+            raise shape_error(where_is(origin, misfits[0]), arrays[misfits[0]], self._shapes[misfits[0]] or ())
+        if size > MAX_BATCH:
+            raise DataError(f"The model takes batches of {size:,}, and {origin} is not one. Give whole batches.")
+        self._size = size
+        for index in range(heights.pop()[0]):
+            self._waiting.append({name: array[index].copy() for name, array in feeds.items()})
+            if len(self._waiting) == size:
+                yield self._join(origin)
 
     def finish(self) -> Iterator[Feeds]:
         """Fills the last fixed batch by repeating its rows, so that no sample is lost."""
@@ -58,10 +92,15 @@ class Batcher:
             yield self._join("The last batch")
 
     def _is_image_batch(self, arrays: Feeds) -> bool:
-        """A first axis of open size may be time or a graph's nodes, and is left whole. Before images it is a batch."""
-        shapes = {name: self._ports[name].shape or () for name in arrays}
-        return any(len(shape) >= IMAGE_RANK for shape in shapes.values()) and all(
-            shape[:1] == (None,) and arrays[name].ndim == len(shape) and not self._ports[name].sequence
+        """Other samples are left as the user gives them, since a batch of small ones is cheap."""
+        has_images = any(len(self._shapes[name] or ()) >= IMAGE_RANK for name in arrays)
+        return has_images and self._is_one_call(arrays) and not any(self._ports[name].sequence for name in arrays)
+
+    def _is_one_call(self, arrays: Feeds) -> bool:
+        """Whether the model would take the arrays as they are, with any number of rows."""
+        shapes = {name: self._shapes[name] for name in arrays}
+        return all(
+            shape is None or (shape[:1] == (None,) and arrays[name].ndim == len(shape))
             for name, shape in shapes.items()
         )
 
@@ -69,10 +108,10 @@ class Batcher:
         """How many samples the arrays hold along their first axis, or None if they can only be one sample."""
         heights = {len(array) if array.ndim else None for array in arrays.values()}
         for name, array in arrays.items():
-            shape = _shape(self._ports[name])
+            shape = self._shapes[name]
             if shape is None:
                 continue
-            is_whole = shape[:1] != (None,) and _fits(array, shape)
+            is_whole = shape[:1] != (None,) and fits(array.shape, shape)
             if is_whole or array.ndim < len(shape) or self._is_one_signal(array, shape):
                 return None
         return heights.pop() if len(heights) == 1 else None
@@ -80,33 +119,26 @@ class Batcher:
     def _is_one_signal(self, array: Array, shape: Shape) -> bool:
         return array.ndim == 1 and shape == (None,) and len(self._ports) == 1
 
-    def fit(self, arrays: Feeds, origin: str) -> Iterator[Feeds]:
-        feeds = {}
-        for name, array in arrays.items():
-            port = self._ports[name]
-            where = _where(origin, name)
-            shape = _shape(port)
-            given = cast(array, port, where, self._warn)
-            feeds[name] = given[None] if shape and given.ndim == len(shape) - 1 else given
-            if shape is not None and not _fits(feeds[name], (None, *shape[1:]) if shape else ()):
-                raise _shape_error(where, array, shape)
-        misfits = [name for name, array in feeds.items() if not _fits(array, _shape(self._ports[name]))]
-        if not misfits:
-            yield feeds
-            return
-        shapes = [_shape(self._ports[name]) or () for name in feeds]
-        sizes = {shape[0] if len(shape) > 1 else None for shape in shapes}
-        heights = {array.shape[:1] for array in feeds.values()}
-        size = sizes.pop() if len(sizes) == 1 else None
-        if not size or len(heights) > 1:
-            raise _shape_error(_where(origin, misfits[0]), arrays[misfits[0]], _shape(self._ports[misfits[0]]) or ())
-        if size > MAX_BATCH:
-            raise DataError(f"The model takes batches of {size:,}, and {origin} is not one. Give whole batches.")
-        self._size = size
-        for index in range(heights.pop()[0]):
-            self._waiting.append({name: array[index].copy() for name, array in feeds.items()})
-            if len(self._waiting) == size:
-                yield self._join(origin)
+    def _stays_whole(self, arrays: Feeds, height: int, item: Item) -> bool:
+        """An open first axis may be time or a graph's nodes. Only rows that do not act on each other are split."""
+        if self._run is None or height < 2 or not self._is_one_call(arrays):
+            return False
+        if self._rows is None:
+
+            def cut(rows: Sequence[int]) -> Feeds:
+                origin = item.row_origins[rows[0]] if item.row_origins else f"sample {rows[0]} in {item.origin}"
+                return self.feeder.cast({name: array[list(rows)] for name, array in arrays.items()}, origin, item)
+
+            self._rows = try_rows(self._run, cut, height, sum(array.size for array in arrays.values()) // height)
+        if self._rows is Rows.TOGETHER and item.stacked:
+            remedy = "Add an axis in front of a sequence (x[None]), or one to each sample (x[:, None])."
+            if item.row_origins:
+                remedy = "Give the rows in one sequence as `length=`, which is 1 for separate samples."
+            raise DataError(
+                f"The {height:,} rows of {item.origin} may be one sequence, as steps in time, or separate samples. "
+                f"The model answers differently, since its first axis is no batch. {remedy}"
+            )
+        return self._rows is not Rows.APART
 
     def _join(self, origin: str) -> Feeds:
         rows = self._waiting
@@ -116,7 +148,15 @@ class Batcher:
                 f"{origin}: the model takes batches of {self._size}, and samples of different shapes cannot be "
                 "joined. Pad them to one shape, or give whole batches."
             )
-        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+        feeds = self.feeder.complete({name: np.stack([row[name] for row in rows]) for name in rows[0]})
+        if self._run and self._size > 1 and not self._has_joined and order_matters(self._run, feeds):
+            raise DataError(
+                f"{origin}: the model's first axis of {self._size} is no batch, since the order along it matters. The "
+                f"data's rows may be steps of one sequence, or separate samples. Give whole sequences of {self._size} "
+                "steps, or cut a table into them with `length=`."
+            )
+        self._has_joined = True
+        return feeds
 
 
 def _refuse_collated_lists(values: Mapping[str, object], ports: Mapping[str, Port], origin: str) -> None:
@@ -124,43 +164,10 @@ def _refuse_collated_lists(values: Mapping[str, object], ports: Mapping[str, Por
     for name, value in values.items():
         if isinstance(value, list) and value and hasattr(value[0], "detach") and not ports[name].sequence:
             raise DataError(
-                f"{_where(origin, name)} is a list of tensors, as a DataLoader makes of plain lists. "
+                f"{where_is(origin, name)} is a list of tensors, as a DataLoader makes of plain lists. "
                 'Give one tensor; for a Hugging Face dataset, use dataset.with_format("torch").'
             )
 
 
 def _layout(row: Mapping[str, Array]) -> tuple[tuple[str, Shape], ...]:
     return tuple((name, array.shape) for name, array in row.items())
-
-
-def _where(origin: str, name: str) -> str:
-    return f"Input {name!r} of {origin}"
-
-
-def _shape(port: Port) -> Shape | None:
-    return (None, *port.shape) if port.sequence and port.shape is not None else port.shape
-
-
-def _row(array: Array, shape: Shape | None, index: int) -> Array:
-    return array[index, ...] if shape is not None and array.ndim > len(shape) else array[index : index + 1]
-
-
-def _fits(array: Array, shape: Shape | None) -> bool:
-    return shape is None or _sizes_fit(array.shape, shape)
-
-
-def _sizes_fit(sizes: Iterable[int], shape: Shape) -> bool:
-    sizes = tuple(sizes)
-    return len(sizes) == len(shape) and all(want in (None, size) for size, want in zip(sizes, shape, strict=True))
-
-
-def _shape_error(where: str, array: Array, shape: Shape) -> DataError:
-    sizes = array.shape[max(array.ndim - len(shape) + 1, 0) :]
-    remedy = "Resize or reshape it."
-    if len(sizes) > 1 and _sizes_fit((sizes[-1], *sizes[:-1]), shape[1:]):
-        remedy = f"The model wants the channels first: use np.moveaxis(x, -1, {-len(sizes)})."
-    elif len(sizes) > 1 and _sizes_fit((*sizes[1:], sizes[0]), shape[1:]):
-        remedy = f"The model wants the channels last: use np.moveaxis(x, {-len(sizes)}, -1)."
-    return DataError(
-        f"{where} has the shape {show_shape(array.shape)}, and the model takes {show_shape(shape)}. {remedy}"
-    )

@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.item import MAX_SAMPLE_BYTES, Warn
+from quantkit.data.item import MAX_SAMPLE_BYTES, TEXT_KINDS
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Port
 
-TEXT_KINDS = "OSUT"
-
 
 def as_array(value: Any, where: str) -> Array:
     """Takes NumPy, PyTorch and TensorFlow values and nested lists, without a copy where it can."""
+    if isinstance(value, DataError):  # a part of a file that cannot be read matters only if the model takes it
+        raise value
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if str(value.dtype) == "torch.bfloat16" else value
@@ -23,18 +23,23 @@ def as_array(value: Any, where: str) -> Array:
         raise DataError(f"{where} is not an array of one shape and type: {error}") from error
 
 
-def cast(array: Array, port: Port, where: str, warn: Warn) -> Array:
+def check_size(array: Array, port: Port, where: str) -> None:
     if array.size * max(port.dtype.itemsize, 1) > MAX_SAMPLE_BYTES:
         raise DataError(f"{where} is larger than {MAX_SAMPLE_BYTES // 2**30} GiB. Give smaller batches.")
+
+
+def cast(array: Array, port: Port, where: str) -> Array:
     if port.dtype.kind in TEXT_KINDS:
         return _as_text(array, where)
-    if array.dtype == object and array.size:  # as pandas gives for columns of mixed types
-        array = as_array(array.tolist(), where)
+    if array.dtype == object and array.ndim and array.size:  # as pandas gives for columns of mixed types
+        shape = array.shape
+        values = [np.nan if value is None else value for value in array.flat]
+        array = as_array(values, where)
+        array = array.reshape((*shape, *array.shape[1:]))
     if array.dtype.kind in TEXT_KINDS or not np.can_cast(array.dtype, np.result_type(port.dtype, np.longdouble)):
         found = _name_of_content(array)
-        raise DataError(f"{where} holds {found}, and the model takes {port.dtype} numbers. Preprocess it first.")
-    if not np.isfinite(array).all():
-        raise DataError(f"{where} holds {'NaN' if np.isnan(array).any() else 'inf'}. Mend or drop that sample.")
+        remedy = "Give `tokenizer=`." if found == "text" and port.dtype.kind == "i" else "Preprocess it first."
+        raise DataError(f"{where} holds {found}, and the model takes {port.dtype} numbers. {remedy}")
     with np.errstate(over="ignore", invalid="ignore"):
         result = array.astype(port.dtype, copy=False)
     if port.dtype.kind in "iub":
@@ -43,13 +48,8 @@ def cast(array: Array, port: Port, where: str, warn: Warn) -> Array:
                 f"{where} holds {array.dtype} values from {array.min():g} to {array.max():g}, which the input's type "
                 f"{port.dtype} cannot hold exactly. Check the preprocessing and the order of the inputs."
             )
-    elif result is not array and not np.isfinite(result).all():
+    elif result is not array and (np.isfinite(array) & ~np.isfinite(result)).any():
         raise DataError(f"{where} holds values too large for {port.dtype}. Check the preprocessing.")
-    elif array.dtype in (np.uint8, np.int16):
-        warn(
-            f"The data for input {port.name!r} is {array.dtype}, and was cast to {port.dtype} with no scaling applied. "
-            "If the model expects normalized values, normalize them first."
-        )
     return result
 
 

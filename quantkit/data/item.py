@@ -1,29 +1,46 @@
 """A sample as a reader hands it over, before it is checked against the model."""
 
 import random
+import re
+import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from quantkit.data.files.sets import CalibrationSet
+from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Shape
 from quantkit.model.signature import Port
 
-Warn = Callable[[str], None]
+Warn = Callable[[str], None]  # its texts go into saved reports, so they name no file and hold no sample
+Feeds = dict[str, Array]
 MAX_SAMPLES = 1_000_000
 MAX_SAMPLE_BYTES = 4 * 2**30
+TEXT_KINDS = "OSUT"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Item:
     value: object  # a dict by input name, a tuple in input order, or one array
     origin: str  # where the user finds it, such as "sample 3" or a file's name
-    stacked: bool = False  # its first axis is known to count samples
-    count: int | None = None  # how many of a stack to take
+    settings: CalibrationSet = field(default_factory=CalibrationSet)
+    must_scale: bool = False  # its own calibration set states a scale
+    stacked: bool = False  # it holds all of a dataset's samples along its first axis
+    batch: bool = False  # it comes from a loader, and its first axis may count samples
+    count: int | None = None  # how many of its rows to take
     part: slice | None = None  # which of those, where a stack is read in shards
+    row_origins: Sequence[str] = ()  # of a stack's rows, where they have better names than their numbers
+    masks: tuple[str, ...] = ()  # inputs that a reader filled with 1 for real and 0 for padded positions
+    text: tuple[str, ...] = ()  # that it was made from
 
 
 def pick(total: int, count: int | None) -> Sequence[int]:
     """The same `count` places every time, in order, from all over: files are often sorted by class."""
     return range(total) if count is None or count >= total else sorted(random.Random(0).sample(range(total), count))
+
+
+def fold(name: str) -> str:
+    """A name without what people and exporters vary: letter case, spaces and punctuation."""
+    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold()))
 
 
 def show_shape(shape: Shape | None) -> str:
@@ -32,6 +49,11 @@ def show_shape(shape: Shape | None) -> str:
 
 def show_ports(ports: Sequence[Port]) -> str:
     return ", ".join(f"{port.name!r} {port.dtype} {show_shape(port.shape)}" for port in ports)
+
+
+def show_names(names: Sequence[object], most: int = 12) -> str:
+    shown = ", ".join(repr(str(name)[:40]) for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def required(ports: Sequence[Port]) -> list[Port]:

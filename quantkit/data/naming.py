@@ -5,24 +5,44 @@ from typing import Any
 
 import numpy as np
 
-from quantkit.data.item import Item, Warn, required, show_ports
+from quantkit.data.casting import as_array
+from quantkit.data.item import TEXT_KINDS, Item, Warn, fold, required, show_names, show_ports
+from quantkit.data.labels import MAX_EXTRAS, is_label_key
+from quantkit.data.shapes import could_feed
 from quantkit.errors import DataError, did_you_mean
-from quantkit.model.signature import Port
-
-LABEL_KEYS = frozenset({"y", "label", "labels", "target", "targets", "class", "id", "idx", "index", "sample_weight"})
-MAX_EXTRAS = 2  # Keras's (inputs, labels, weights)
+from quantkit.model.signature import Port, stated_order
 
 
 def values_by_port(item: Item, ports: Sequence[Port], warn: Warn) -> dict[str, Any]:
     value = item.value
     if isinstance(value, tuple | list) and 0 < len(value) <= 1 + MAX_EXTRAS and _holds_all_inputs(value[0], ports):
         value = value[0]
+    if hasattr(value, "_asdict") and not missing_inputs(value._asdict(), ports):  # a named tuple
+        value = value._asdict()
     if isinstance(value, Mapping):
         return _by_name(value, ports, item.origin, warn)
     needed = required(ports)
     if isinstance(value, tuple | list) and not (len(needed) == 1 and _is_one_input(value, needed[0])):
         return _by_position(value, ports, item.origin, warn)
     return _by_position([value], ports, item.origin, warn)
+
+
+def ports_by_key(keys: Sequence[Any], ports: Sequence[Port]) -> dict[Any, str]:
+    """The input that each key names. Letter case and punctuation count only where they tell two names apart."""
+    names = {alias: port.name for port in ports for alias in port.aliases}
+    names |= {port.name: port.name for port in ports}  # an input's own name wins over another's alias
+    found = {key: names[key] for key in keys if key in names}
+    left = [port.name for port in ports if port.name not in found.values()]
+    if left:
+        folded = [fold(name) for name in left]
+        loose = {name: port for name, port in zip(folded, left, strict=True) if name and folded.count(name) == 1}
+        found |= {key: loose[fold(str(key))] for key in keys if key not in found and fold(str(key)) in loose}
+    return found
+
+
+def missing_inputs(keys: Any, ports: Sequence[Port]) -> list[Port]:
+    named = set(ports_by_key(list(keys), ports).values())
+    return [port for port in required(ports) if port.name not in named]
 
 
 def _holds_all_inputs(first: object, ports: Sequence[Port]) -> bool:
@@ -43,6 +63,7 @@ def _is_one_input(value: Sequence[object], port: Port) -> bool:
 
 
 def _by_position(values: Sequence[Any], ports: Sequence[Port], origin: str, warn: Warn) -> dict[str, Any]:
+    ports = stated_order(ports) or ports
     needed = required(ports)
     if len(values) == len(ports) and len(values) > len(needed) + MAX_EXTRAS:
         needed = list(ports)
@@ -53,23 +74,50 @@ def _by_position(values: Sequence[Any], ports: Sequence[Port], origin: str, warn
             f"{show_ports(needed)}. Give a dict by input name, or a tuple in this order."
         )
     extras = values[len(needed) :]
-    if extras and len(needed) < len(ports):
-        warn("Values after the required inputs were left out as labels. To feed an optional input, use a dict.")
-    elif any(getattr(extra, "shape", None) == getattr(values[0], "shape", ()) for extra in extras):
-        warn("Each sample holds more arrays than the model has inputs. The last were left out as labels.")
+    optional = [port for port in ports if port not in needed]
+    if extras and optional and _may_be(extras[0], optional[0], origin):
+        raise DataError(
+            f"The value after the required inputs in {origin} may be a label, or the optional input "
+            f"{optional[0].name!r}. Give a dict by input name."
+        )
+    if any(getattr(extra, "shape", None) == getattr(values[0], "shape", ()) for extra in extras):
+        warn("The data holds more arrays than the model has inputs. The last were left out as labels.")
+    if len(needed) > 1 and any(port.place is None for port in needed):
+        return _by_shape(values[: len(needed)], needed, origin)
     return {port.name: value for port, value in zip(needed, values, strict=False)}
 
 
+def _by_shape(values: Sequence[Any], ports: Sequence[Port], origin: str) -> dict[str, Any]:
+    """Where the model states no order, the values must leave only one way to give each input its own."""
+    choices = {port.name: {at for at, value in enumerate(values) if _may_be(value, port, origin)} for port in ports}
+    found = {}
+    while choices:
+        name = min(choices, key=lambda name: len(choices[name]))
+        places = choices.pop(name)
+        if len(places) != 1:
+            raise DataError(
+                f"{origin} gives its values by position, and the model states no order of its inputs: {name!r} may be "
+                f"the first or a later one. Give a dict, or an .npz file, by input name: {show_ports(ports)}."
+            )
+        found[name] = values[min(places)]
+        choices = {other: left - places for other, left in choices.items()}
+    return found
+
+
+def _may_be(value: object, port: Port, origin: str) -> bool:
+    array = as_array(value, origin)
+    if (array.dtype.kind in TEXT_KINDS) != (port.dtype.kind in TEXT_KINDS):
+        return False
+    return could_feed(array.shape, port) and not (array.dtype.kind == "f" and port.dtype.kind in "iub")
+
+
 def _by_name(values: Mapping[Any, Any], ports: Sequence[Port], origin: str, warn: Warn) -> dict[str, Any]:
-    names: dict[str, str] = {}
-    for port in ports:
-        names |= dict.fromkeys(port.aliases, port.name)
-    names |= {port.name: port.name for port in ports}  # an input's own name wins over another's alias
-    found = {names[key]: value for key, value in values.items() if key in names}
-    unknown = [key for key in values if key not in names]
-    if len(found) + len(unknown) < len(values):
+    names = ports_by_key(list(values), ports)
+    found = {name: values[key] for key, name in names.items()}
+    if len(found) < len(names):
         raise DataError(f"{origin} gives one input twice, under two of its names: {list(values)}. Keep one.")
-    strangers = [key for key in unknown if str(key).casefold() not in LABEL_KEYS]
+    unknown = [key for key in values if key not in names]
+    strangers = [key for key in unknown if not is_label_key(key)]
     needed = required(ports)
     missing = [port for port in needed if port.name not in found]
     if missing and len(needed) == 1 and len(strangers or unknown) == 1:
@@ -77,9 +125,9 @@ def _by_name(values: Mapping[Any, Any], ports: Sequence[Port], origin: str, warn
     if missing:
         near = did_you_mean(str(strangers[0]), [port.name for port in missing]) if strangers else ""
         raise DataError(
-            f"{origin} lacks the input {missing[0].name!r}. It has the keys {list(values)}, "
+            f"{origin} lacks the input {missing[0].name!r}. It has the keys {show_names(list(values))}, "
             f"and the model takes {show_ports(needed)}.{near}"
         )
     if strangers:
-        warn(f"The model has no input named {', '.join(map(repr, strangers))}, so that data was left out.")
+        warn(f"The model has no input named {show_names(strangers)}, so that data was left out.")
     return found

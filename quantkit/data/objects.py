@@ -1,125 +1,135 @@
 """Reads the Python objects that hold samples. They are known by their methods, so no library is imported."""
 
-import os
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from quantkit.data.files.paths import read_selection, select
-from quantkit.data.files.sets import DataPath
-from quantkit.data.item import Item, required
+import numpy as np
+
+from quantkit.data.files.listing import Medium
+from quantkit.data.files.paths import DEFAULT_COUNT, DEFAULT_ROWS
+from quantkit.data.files.sets import CalibrationSet
+from quantkit.data.files.texts import Text, record_texts, table_texts
+from quantkit.data.files.tokenizer import tokenizer_files
+from quantkit.data.files.tokens import text_encoder
+from quantkit.data.item import MAX_SAMPLES, Item, pick, required
+from quantkit.data.labels import is_label_key
+from quantkit.data.naming import missing_inputs
+from quantkit.data.options import applicable_keys, choose, is_text, refuse_too_many
+from quantkit.data.pairs import is_array, is_frame, without_targets
 from quantkit.data.review import Notes
 from quantkit.errors import DataError
-from quantkit.model.signature import Port, Signature
+from quantkit.model.signature import Port
 
 TF_INFINITE = -1
 
 
-def read_dataset(dataset: object, signatures: Sequence[Signature], notes: Notes) -> Iterator[tuple[Signature, Item]]:
-    by_name = {signature.name: signature for signature in signatures}
-    fed = [signature for signature in signatures if signature.inputs]
-    parts = _parts_by_signature(dataset, signatures)
-    if parts:
-        for name, part in parts.items():
-            yield from ((by_name[name], item) for item in _items(part, by_name[name].inputs, notes, f" for {name!r}"))
+def object_items(
+    dataset: Any, ports: Sequence[Port], settings: CalibrationSet, notes: Notes, suffix: str
+) -> Iterator[Item]:
+    origin = f"the data{suffix}"
+    notes.applied |= {"count"}
+    if isinstance(dataset, Mapping) and any(hasattr(part, "column_names") for part in dataset.values()):
+        raise DataError(f"The data has the splits {list(dataset)}. Give one of them, such as dataset['train'].")
+    dataset = without_targets(dataset, ports, notes.warn)
+    if isinstance(dataset, np.ndarray) and dataset.dtype.names:
+        dataset = {name: dataset[name] for name in dataset.dtype.names}
+    if is_frame(dataset) or (isinstance(dataset, Mapping) and _is_table(dataset, 1, ports, settings)):
+        yield from _table_items(dataset, origin, ports, settings, notes)
         return
-    only = (fed or signatures)[0]
-    for item in _items(dataset, only.inputs, notes, ""):
-        match item.value:
-            case (str(name), Mapping() as feeds) if name in by_name:  # as TFLite's converter takes them
-                yield by_name[name], Item(value=feeds, origin=item.origin)
-            case _ if len(fed) > 1:
-                raise _signature_error(fed, ())
-            case _:
-                yield only, item
-
-
-def paths_by_signature(dataset: object, signatures: Sequence[Signature]) -> dict[str, DataPath]:
-    """Where the data lies, or nothing if any of it is in memory."""
-    only = next((signature for signature in signatures if signature.inputs), signatures[0])
-    parts = _parts_by_signature(dataset, signatures) or {only.name: dataset}
-    paths = {}
-    for name, part in parts.items():
-        path = _as_path(part)
-        if path is None:
-            return {}
-        paths[name] = path.absolute()
-    return paths
-
-
-def _parts_by_signature(dataset: object, signatures: Sequence[Signature]) -> Mapping[str, object]:
-    fed = [signature for signature in signatures if signature.inputs]
-    folder = _as_path(dataset)
-    if folder and len(fed) > 1:
-        dataset = _parts_of_folder(folder, fed)
-    if not (isinstance(dataset, Mapping) and (len(fed) > 1 or _is_by_signature(dataset, signatures))):
-        return {}
-    if set(dataset) - {each.name for each in signatures} or any(each.name not in dataset for each in fed):
-        raise _signature_error(fed, dataset)
-    return dataset
-
-
-def _is_by_signature(dataset: Mapping[Any, object], signatures: Sequence[Signature]) -> bool:
-    inputs = {port.name for signature in signatures for port in signature.inputs}
-    return any(signature.name in dataset and signature.name not in inputs for signature in signatures)
-
-
-def _as_path(dataset: object) -> DataPath | None:
-    if isinstance(dataset, str | os.PathLike):
-        return DataPath(path=Path(dataset))
-    return dataset if isinstance(dataset, DataPath) else None
-
-
-def _parts_of_folder(folder: DataPath, signatures: Sequence[Signature]) -> dict[str, DataPath]:
-    """A subfolder or a file for each signature, under the signature's name."""
-    parts = {}
-    for entry in sorted(folder.path.glob("*")):  # a calibration set comes after the folder that it describes
-        for signature in signatures:
-            if signature.name in (entry.name, entry.stem):
-                parts[signature.name] = DataPath(path=entry, flags=folder.flags)
-    return parts
-
-
-def _signature_error(signatures: Sequence[Signature], given: Iterable[object]) -> DataError:
-    names = [signature.name for signature in signatures]
-    given = list(given)
-    missing = [name for name in names if name not in given]
-    cause = f"No data is given for {', '.join(map(repr, missing))}" if missing else f"The data has the keys {given}"
-    return DataError(
-        f"{cause}, and the model has the signatures {names}. "
-        "Give a dict of datasets by signature name, or a folder with a subfolder for each."
-    )
-
-
-def _items(dataset: Any, ports: Sequence[Port], notes: Notes, suffix: str) -> Iterator[Item]:
-    path = _as_path(dataset)
-    if path:
-        chosen = select(path, ports, notes.warn)
-        notes.files |= chosen.files
-        yield from read_selection(chosen, ports, notes.warn)
-    elif _is_stacked(dataset, ports):
-        yield Item(value=dataset, origin=f"the data{suffix}", stacked=True)
+    if not settings.tokenizer and _is_stacked(dataset, ports):
+        yield Item(value=dataset, origin=origin, settings=settings, stacked=True, count=settings.count)
+        return
+    batched = _yields_batches(dataset)
+    length = _stated_length(dataset)
+    values = _iterate(dataset, length, settings.count, batched)
+    first = list(itertools.islice(values, 1))
+    values = itertools.chain(first, values)
+    if first and settings.tokenizer and _holds_text(first[0][1]):
+        records = ((f"sample {index}{suffix}", value) for index, value in values)
+        yield from _text_items(record_texts(records, settings), origin, ports, settings, notes)
+    elif first and isinstance(first[0][1], Mapping) and _is_table(first[0][1], 0, ports, settings):
+        rows = [value for _, value in itertools.islice(values, MAX_SAMPLES + 1)]
+        yield from _table_items(rows, origin, ports, settings, notes)
+    elif batched:
+        yield from _batch_items(values, settings, suffix)
     else:
-        batched = _yields_batches(dataset)
-        for index, value in enumerate(_iterate(dataset)):
-            yield Item(value=value, origin=f"{'batch' if batched else 'sample'} {index}{suffix}", stacked=batched)
+        yield from (Item(value=value, origin=f"sample {index}{suffix}", settings=settings) for index, value in values)
+
+
+def _is_table(parts: Mapping[Any, Any], rank: int, ports: Sequence[Port], settings: CalibrationSet) -> bool:
+    """Whether columns (`rank` 1) or a record (0) need more than giving each input the value under its name."""
+    if not parts or any(_rank(value) != rank for value in parts.values()):
+        return False
+    if settings.column or settings.drop_column or settings.length or settings.tokenizer:
+        return True
+    needed = required(ports)
+    if len(needed) != 1 or sum(not is_label_key(key) for key in parts) < 2 or not needed[0].shape:
+        return False
+    is_wide = len(needed[0].shape) > 1 and needed[0].shape[-1] not in (1, None)
+    return is_wide or bool(missing_inputs(parts, ports))
+
+
+def _rank(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + (_rank(value[0]) if value else 0)
+    return len(getattr(value, "shape", ()))
+
+
+def _holds_text(value: object) -> bool:
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else [value]
+    return any(isinstance(part, str | bytes) for part in parts)
+
+
+def _table_items(
+    value: object, origin: str, ports: Sequence[Port], settings: CalibrationSet, notes: Notes
+) -> Iterator[Item]:
+    from quantkit.data.tabular.samples import TableSamples
+    from quantkit.data.tabular.sources import open_object
+
+    table = open_object(value, origin)
+    if is_text(ports, settings):
+        texts = list(table_texts(table, settings))
+        chosen = choose(len(texts), settings.count, DEFAULT_COUNT, notes.warn)
+        return _text_items((texts[index] for index in chosen), origin, ports, settings, notes)
+    notes.applied |= applicable_keys(Medium.TABLES, ports)
+    samples = TableSamples(table, ports, settings)
+    return samples.items(choose(samples.count, settings.count, DEFAULT_ROWS, notes.warn))
+
+
+def _text_items(
+    texts: Iterable[tuple[str, Text]], origin: str, ports: Sequence[Port], settings: CalibrationSet, notes: Notes
+) -> Iterator[Item]:
+    notes.applied |= applicable_keys(Medium.TEXT, ports)
+    if settings.tokenizer:
+        notes.files |= {file.absolute() for file in tokenizer_files(settings.tokenizer)}
+    return itertools.starmap(text_encoder(origin, ports, settings, notes.warn), texts)
+
+
+def _batch_items(batches: Iterable[tuple[int, object]], settings: CalibrationSet, suffix: str) -> Iterator[Item]:
+    left = settings.count
+    for index, batch in batches:
+        yield Item(value=batch, origin=f"batch {index}{suffix}", settings=settings, batch=True, count=left)
+        if left is not None:
+            left -= _height(batch)
+            if left <= 0:
+                return
+
+
+def _height(batch: Any) -> int:
+    while isinstance(batch, Mapping | tuple | list) and batch:
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    shape: Sequence[int] = getattr(batch, "shape", ())
+    return max(int(shape[0]), 1) if len(shape) > 1 else 1
 
 
 def _is_stacked(dataset: Any, ports: Sequence[Port]) -> bool:
     """Whether it is an array for each input, with the samples along the first axis."""
     if isinstance(dataset, Mapping):
-        if any(hasattr(part, "column_names") for part in dataset.values()):
-            raise DataError(f"The data has the splits {list(dataset)}. Give one of them, such as dataset['train'].")
         return bool(dataset)
-    if isinstance(dataset, tuple | list) and len(dataset) > 1 and all(map(_is_array, dataset[:8])):
-        ranks = [len(part.shape) for part in dataset[:2]]
-        labelled = len(dataset) == 2 and ranks[0] > ranks[1] and dataset[0].shape[:1] == dataset[1].shape[:1] != (1,)
-        return labelled or len(required(ports)) > 1
-    return _is_array(dataset)
-
-
-def _is_array(value: object) -> bool:
-    return hasattr(value, "__array__") and hasattr(value, "shape") and str(getattr(value, "dtype", "")) != "object"
+    if isinstance(dataset, tuple | list) and len(dataset) > 1 and all(map(is_array, dataset[:8])):
+        return len(required(ports)) > 1
+    return is_array(dataset) and str(getattr(dataset, "dtype", "")) != "object"
 
 
 def _yields_batches(dataset: Any) -> bool:
@@ -127,21 +137,44 @@ def _yields_batches(dataset: Any) -> bool:
     return hasattr(dataset, "element_spec") or getattr(dataset, "batch_sampler", None) is not None
 
 
-def _iterate(dataset: Any) -> Iterator[object]:
+def _stated_length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):  # loaders and readers have the method even where they cannot tell
+        return None
+
+
+def _iterate(dataset: Any, length: int | None, count: int | None, batched: bool) -> Iterator[tuple[int, Any]]:
+    """Each sample or batch with its number. Keras's iterators start over for ever, so a stated length is the end."""
+    if count is None:
+        size = getattr(dataset, "batch_size", None)
+        refuse_too_many((length or 0) * (size if isinstance(size, int) else 1))
+        if hasattr(dataset, "cardinality") and dataset.cardinality() == TF_INFINITE:
+            raise DataError("The tf.data.Dataset repeats for ever. Give `count=`, or a part such as dataset.take(200).")
+    is_indexed = isinstance(dataset, Sequence) or (hasattr(dataset, "__getitem__") and not hasattr(dataset, "__iter__"))
+    if length is not None and is_indexed:  # a map-style dataset need not raise IndexError at its end
+        return ((index, dataset[index]) for index in pick(length, count))
+    if length is None or count is None or batched or length > MAX_SAMPLES:
+        stop = min(filter(None, (length, count)), default=None)
+        return enumerate(itertools.islice(_values(dataset), stop))
+    wanted = set(pick(length, count))
+    return (found for found in enumerate(itertools.islice(_values(dataset), length)) if found[0] in wanted)
+
+
+def _values(dataset: Any) -> Iterator[object]:
     if hasattr(dataset, "get_next") and not hasattr(dataset, "element_spec"):  # ONNX Runtime's CalibrationDataReader
+        if hasattr(dataset, "rewind"):
+            dataset.rewind()
         while (sample := dataset.get_next()) is not None:
             yield sample
         return
     if callable(dataset) and not isinstance(dataset, Iterable):
         dataset = dataset()
+        if hasattr(dataset, "__len__"):
+            dataset = itertools.islice(dataset, _stated_length(dataset))
     if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
         raise DataError(
             f"The data is a {type(dataset).__name__}, which holds no samples. "
             "Give an iterable of samples, a stacked array or a path."
         )
-    if hasattr(dataset, "cardinality") and dataset.cardinality() == TF_INFINITE:
-        raise DataError("The tf.data.Dataset repeats for ever. Give a part of it, such as dataset.take(200).")
-    if isinstance(dataset, Iterable) or not hasattr(dataset, "__len__"):
-        yield from dataset
-    else:  # a map-style dataset need not raise IndexError at its end
-        yield from (dataset[index] for index in range(len(dataset)))
+    yield from dataset

@@ -1,10 +1,12 @@
 """Judges a dataset as a whole: refuses an empty or endless one, and warns of a poor one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 from quantkit.data.item import MAX_SAMPLES
+from quantkit.data.preview import tell
 from quantkit.errors import DataError
 from quantkit.model.signature import Signature
 
@@ -24,12 +26,25 @@ class Record:
 
 
 class Notes(list[str]):
-    """The readers' warnings, each once."""
+    """The readers' warnings, each once, and what else they found."""
 
     files: frozenset[Path] = frozenset()  # that the readers opened or chose from
+    applied: frozenset[str] = frozenset()  # the options that bore on the data
+    first_samples: Mapping[str, str] = MappingProxyType({})  # described, by signature
 
     def warn(self, *texts: str) -> None:
         self[:] = list(dict.fromkeys((*self, *texts)))[:MAX_WARNINGS]
+
+    def absorb(self, later: "Notes") -> None:
+        self.warn(*later)
+        self.files |= later.files
+        self.applied |= later.applied
+        self.first_samples = {**later.first_samples, **self.first_samples}
+
+    def show_first_samples(self, *, progress: bool, judged: bool = False) -> None:
+        for signature, text in self.first_samples.items():
+            which = f" for {signature!r}" if len(self.first_samples) > 1 else ""
+            tell(f"First {'evaluation ' if judged else ''}sample{which}: {text}", progress=progress)
 
 
 def review(

@@ -37,7 +37,11 @@ def _may_end(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[b
         return
     batcher = Batcher(ports, warn)
     items = read_selection(chosen, ports, warn)
-    steps = (batcher.fit(*row) for row in batcher.split(next(items))) if chosen.stacked else map(batcher.add, items)
+    if chosen.stacked:
+        stack = next(items)
+        steps = (batcher.fit(*row, stack) for row in batcher.split(stack))
+    else:
+        steps = (batcher.add(item) for item in items)
     for step in steps:
         if size > 1:
             list(step)  # an array may hold any number of rows, which only reading it shows

@@ -4,8 +4,9 @@ import hashlib
 import itertools
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, overload
 
@@ -14,13 +15,19 @@ import numpy as np
 from tqdm import tqdm
 
 from quantkit.data.batching import Batcher
-from quantkit.data.item import MAX_SAMPLES, Item, Warn
-from quantkit.data.objects import read_dataset
+from quantkit.data.datasets import read_dataset
+from quantkit.data.item import MAX_SAMPLES, Feeds, Item
+from quantkit.data.options import Described
+from quantkit.data.preview import describe
 from quantkit.data.review import Notes, Record, review
-from quantkit.errors import OutputError
+from quantkit.data.trials import Outputs, float_runs
+from quantkit.errors import DataError, OutputError
 from quantkit.model.arithmetic import Array
+from quantkit.model.backend import Artifact
 from quantkit.model.signature import Sample, Signature
 from quantkit.sources import note_read
+
+MAX_BYTES = 64 * 2**30  # an endless generator of images would fill the disk long before its millionth
 
 
 class _Store:
@@ -46,6 +53,8 @@ class _Store:
                 f"Cannot copy the samples to {tempfile.gettempdir()}: {error.strerror}. "
                 "Give fewer samples, or set TMPDIR to a folder with room."
             ) from error
+        if offset > MAX_BYTES:
+            raise DataError(f"The samples take over {MAX_BYTES // 2**30} GiB. Do they repeat for ever? Give `count=`.")
         rows = min((len(array) if array.ndim > 1 else 1 for array in feeds.values()), default=1)
         return Record(signature, int.from_bytes(digest.digest()[:8]), offset, len(packed), max(rows, 1))
 
@@ -81,6 +90,7 @@ class Spool(Sequence[Sample]):
         self.seeds: Sequence[int] = tuple(record.seed for record in records)
         self.warnings = warnings
         self.files = files  # absolute paths of all the samples on offer, and of the files that say how to read them
+        self.applied: frozenset[str] = frozenset()  # the options that bore on them
 
     def __len__(self) -> int:
         return len(self.records)
@@ -105,33 +115,62 @@ class Spool(Sequence[Sample]):
 
 @contextmanager
 def open_spool(
-    dataset: object, signatures: Sequence[Signature], *, progress: bool, judged: bool = False
+    dataset: object,
+    signatures: Sequence[Signature],
+    *,
+    progress: bool,
+    judged: bool = False,
+    model: Artifact | None = None,
 ) -> Iterator[Spool]:
-    """`judged` marks data that only evaluates a result."""
+    """`judged` marks data that only evaluates a result. Readings are tried on the float `model`."""
     notes = Notes()
-    with copy_items(read_dataset(dataset, signatures, notes), signatures, notes, progress=progress) as spool:
+    items = read_dataset(dataset, signatures, notes)
+    with copy_items(items, signatures, notes, progress=progress, model=model) as spool:
         note_read(spool.files)
+        spool.applied = notes.applied
+        flags = dataset.flags if isinstance(dataset, Described) else ()
+        notes.warn(*(f"The option {name} does not apply to this data." for name in flags if name not in notes.applied))
+        notes.show_first_samples(progress=progress, judged=judged)
         spool.warnings = review(spool.records, signatures, notes, judged=judged)
         yield spool
 
 
 @contextmanager
 def copy_items(
-    items: Iterable[tuple[Signature, Item]], signatures: Sequence[Signature], notes: Notes, *, progress: bool
+    items: Iterable[tuple[Signature, Item]],
+    signatures: Sequence[Signature],
+    notes: Notes,
+    *,
+    progress: bool,
+    model: Artifact | None = None,
 ) -> Iterator[Spool]:
     with tempfile.TemporaryFile(prefix="quantkit-") as file:
         store = _Store(file, signatures)
-        feeds = _checked_feeds(items, signatures, notes.warn)
-        with tqdm(feeds, desc="Reading", unit=" samples", leave=False, disable=None if progress else True) as bar:
-            records = [store.append(signature, arrays) for signature, arrays in itertools.islice(bar, MAX_SAMPLES + 1)]
+        with float_runs(model) if model else nullcontext() as run:
+            feeds = itertools.islice(_checked_feeds(items, signatures, notes, run), MAX_SAMPLES + 1)
+            with tqdm(feeds, desc="Reading", unit=" samples", leave=False, disable=None if progress else True) as bar:
+                records = [store.append(signature, arrays) for signature, arrays in bar]
         yield Spool(store, records, (), notes.files)
 
 
 def _checked_feeds(
-    items: Iterable[tuple[Signature, Item]], signatures: Sequence[Signature], warn: Warn
-) -> Iterator[tuple[str, Mapping[str, Array]]]:
-    batchers = {signature.name: Batcher(signature.inputs, warn) for signature in signatures}
+    items: Iterable[tuple[Signature, Item]],
+    signatures: Sequence[Signature],
+    notes: Notes,
+    run: Callable[[str, Feeds], Outputs | None] | None,
+) -> Iterator[tuple[str, Feeds]]:
+    batchers = {each.name: Batcher(each.inputs, notes.warn, run and partial(run, each.name)) for each in signatures}
+    first: dict[str, Item] = {}
+
+    def noted(name: str, feeds: Feeds) -> tuple[str, Feeds]:
+        if name not in notes.first_samples:
+            notes.first_samples = {**notes.first_samples, name: describe(feeds, first[name].text)}
+        return name, feeds
+
     for signature, item in items:
-        yield from ((signature.name, feeds) for feeds in batchers[signature.name].add(item))
+        first.setdefault(signature.name, item)
+        yield from (noted(signature.name, feeds) for feeds in batchers[signature.name].add(item))
     for name, batcher in batchers.items():
-        yield from ((name, feeds) for feeds in batcher.finish())
+        yield from (noted(name, feeds) for feeds in batcher.finish())
+        if batcher.feeder.has_normalized:
+            notes.applied |= {"normalize"}

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,9 @@ from quantkit.calibration.cluster import open_cluster
 from quantkit.calibration.holdout import in_seed_order, split
 from quantkit.calibration.runner import gather
 from quantkit.calibration.stats import Stats
-from quantkit.data.objects import paths_by_signature
+from quantkit.data.datasets import paths_by_signature
+from quantkit.data.files.sets import settings_of
+from quantkit.data.options import Described, given_options, refuse_idle
 from quantkit.data.spool import Spool, open_spool
 from quantkit.errors import DataError, RecipeError
 from quantkit.model.backend import Backend, ModelSource
@@ -42,6 +44,7 @@ from quantkit.targets.catalog import target_for_model, target_for_result
 __all__ = ["Result", "calibrate", "compare", "inspect", "load", "quantize"]
 
 AnyPath = str | os.PathLike[str]
+Columns = str | int | Sequence[str | int]
 
 
 @as_a_run()
@@ -56,8 +59,18 @@ def quantize(
     metric: Metric | None = None,
     cluster: object = None,
     progress: bool = True,
+    normalize: str | None = None,
+    size: int | tuple[int, int] | None = None,
+    tokenizer: AnyPath | None = None,
+    column: Columns | None = None,
+    drop_column: Columns | None = None,
+    length: int | None = None,
+    sample_rate: int | None = None,
+    count: int | None = None,
 ) -> Result:
     """Quantizes a float model, verifies the result in its stock runtime, and returns both."""
+    flags = given_options(locals())
+    dataset, eval_data = (None if data is None else Described(data, flags) for data in (dataset, eval_data))
     if metric is not None and not isinstance(metric, Metric):
         raise RecipeError("Give the metric as quantkit.Metric(score, max_drop).")
     source, backend, chosen, settings = _open(model, recipe, target)
@@ -66,10 +79,11 @@ def quantize(
         workers = stack.enter_context(open_cluster(cluster, reopen, backend, progress=progress))
         stats = None if stats is None else of_model(stats, backend)
         note_read(stats.sources if stats else ())
-        read = partial(open_spool, signatures=backend.signatures, progress=progress)
+        read = partial(open_spool, signatures=backend.signatures, progress=progress, model=backend.original)
         samples = None if dataset is None else stack.enter_context(read(dataset))
         evaluation = None if eval_data is None else stack.enter_context(read(eval_data, judged=True))
-        evidence = _evidence(samples, evaluation, calibrated=stats is not None)
+        refuse_idle(flags, [name for spool in (samples, evaluation) if spool for name in spool.applied])
+        evidence = replace(_evidence(samples, evaluation, calibrated=stats is not None), reading=settings_of(flags))
         checked = check_prepare(backend, evidence.fit or evidence.judged, settings, TUNING)
         backend, workers = checked.backend, workers and replace(workers, backend=checked.backend)
         evidence = replace(evidence, other_calls=checked.other_calls, warnings=[*evidence.warnings, *checked.warnings])
@@ -98,18 +112,32 @@ def calibrate(
     target: str | None = None,
     cluster: object = None,
     progress: bool = True,
+    normalize: str | None = None,
+    size: int | tuple[int, int] | None = None,
+    tokenizer: AnyPath | None = None,
+    column: Columns | None = None,
+    drop_column: Columns | None = None,
+    length: int | None = None,
+    sample_rate: int | None = None,
+    count: int | None = None,
 ) -> Stats:
     """Gathers the statistics that `quantize` needs under the same recipe and target."""
+    flags = given_options(locals())
+    dataset = Described(dataset, flags)
     source, backend, chosen, settings = _open(model, recipe, target)
     with open_cluster(cluster, partial(open_backend, source, chosen), backend, progress=progress) as workers:
         paths = paths_by_signature(dataset, backend.signatures) if workers else None
         if workers and paths:
             checked = check_prepare(backend, (), settings, TUNING)  # the samples may lie on the workers alone
             job = _job(checked.backend, chosen, settings)
-            stats, _, noted = replace(workers, backend=checked.backend).gather_files(paths, stats_request(job))
+            stats, _, noted, notes = replace(workers, backend=checked.backend).gather_files(paths, stats_request(job))
+            assert notes is not None
+            refuse_idle(flags, notes.applied)
+            notes.show_first_samples(progress=progress)
             _warn([*noted, *checked.warnings])
             return replace(labelled(stats, backend, job), sources=files_read())
-        with open_spool(dataset, backend.signatures, progress=progress) as samples:
+        with open_spool(dataset, backend.signatures, progress=progress, model=backend.original) as samples:
+            refuse_idle(flags, samples.applied)
             fit = in_seed_order(samples)
             checked = check_prepare(backend, fit, settings, TUNING)
             _warn([*samples.warnings, *checked.warnings])
@@ -123,13 +151,30 @@ def calibrate(
 
 
 @as_a_run()
-def compare(float_model: object, quantized_model: object, dataset: object, *, progress: bool = True) -> Report:
+def compare(
+    float_model: object,
+    quantized_model: object,
+    dataset: object,
+    *,
+    progress: bool = True,
+    normalize: str | None = None,
+    size: int | tuple[int, int] | None = None,
+    tokenizer: AnyPath | None = None,
+    column: Columns | None = None,
+    drop_column: Columns | None = None,
+    length: int | None = None,
+    sample_rate: int | None = None,
+    count: int | None = None,
+) -> Report:
     """Judges any tool's quantized file against its float model."""
+    flags = given_options(locals())
+    dataset = Described(dataset, flags)
     quantized = identify(quantized_model)
     target = target_for_result(quantized.format)
     _, backend, target, recipe = _open(float_model, None, target.name)
     artifact = open_artifact(quantized)
-    with open_spool(dataset, backend.signatures, progress=progress, judged=True) as samples:
+    with open_spool(dataset, backend.signatures, progress=progress, judged=True, model=backend.original) as samples:
+        refuse_idle(flags, samples.applied)
         report = verify(
             readable(backend, TUNING),
             artifact,

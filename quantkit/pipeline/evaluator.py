@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from quantkit.data.batching import Batcher
+from quantkit.data.files.sets import CalibrationSet
 from quantkit.data.item import Item
 from quantkit.errors import DataError, RecipeError
 from quantkit.model.arithmetic import Array
@@ -32,9 +33,11 @@ class RuntimeEvaluator:
         judged: Sequence[Sample],
         metric: Metric | None,
         work: float,
+        reading: CalibrationSet | None = None,
     ) -> None:
         """`work` is that of one call in float, counted in multiplications."""
         self._backend, self._recipe, self._judged, self._metric = backend, recipe, judged, metric
+        self._reading = reading or CalibrationSet()
         graph = backend.graph
         sizes = tensor_sizes(graph, samples[0])
         values = sum(sizes[name] for name in graph.outputs)
@@ -84,7 +87,8 @@ class RuntimeEvaluator:
 
             def predict(sample: Any, signature: str = next(iter(signatures))) -> Mapping[str, Array]:
                 batcher = Batcher(signatures[signature].inputs, warn=lambda _: None)
-                calls = [*batcher.add(Item(value=sample, origin="the metric's sample")), *batcher.finish()]
+                item = Item(value=sample, origin="the metric's sample", settings=self._reading)
+                calls = [*batcher.add(item), *batcher.finish()]
                 if len(calls) != 1:
                     raise DataError("The metric must run the model on one sample at a time, not on a batch of them.")
                 return runner.run(Sample(signature=signature, feeds=calls[0], seed=0))

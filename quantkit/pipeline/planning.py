@@ -1,9 +1,10 @@
 """Plans, emits and verifies, and goes round once more if the runtime gets the result wrong."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from quantkit.calibration.stats import Stats
+from quantkit.data.files.sets import CalibrationSet
 from quantkit.errors import DataError, RuntimeRefusal
 from quantkit.model.backend import Artifact, Backend, Splitting
 from quantkit.model.signature import Sample
@@ -31,6 +32,7 @@ class Evidence:
     judged_on: str = "no samples"
     other_calls: Sequence[Sample] = ()  # of other sizes, which the source takes
     warnings: Sequence[str] = ()
+    reading: CalibrationSet = field(default_factory=CalibrationSet)  # for the samples that a metric brings
 
 
 def plan_and_verify(
@@ -45,7 +47,9 @@ def plan_and_verify(
     costs = Costs(job, stats, tensor_sizes(job.graph, samples[0] if samples else None))
     evaluator = None
     if samples:
-        evaluator = RuntimeEvaluator(backend, job.recipe, samples, evidence.judged, metric, costs.in_float())
+        evaluator = RuntimeEvaluator(
+            backend, job.recipe, samples, evidence.judged, metric, costs.in_float(), evidence.reading
+        )
 
     def finish(decided: Choices) -> tuple[Artifact, Report]:
         decision = decide(planner, costs, evaluator, budget, decided)

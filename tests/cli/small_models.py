@@ -43,5 +43,15 @@ def save_language_model(path):
     return save_model(path, nodes, [("input_ids", TensorProto.INT64, ["batch", "tokens"])], constants)
 
 
+def save_regressor(path):
+    """Takes rows of three numbers."""
+    nodes = [
+        helper.make_node("MatMul", ["x", "w1"], ["a"], "hidden"),
+        helper.make_node("Relu", ["a"], ["b"]),
+        helper.make_node("MatMul", ["b", "w2"], ["y"], "head"),
+    ]
+    return save_model(path, nodes, [("x", TensorProto.FLOAT, ["batch", 3])], {"w1": (3, 256), "w2": (256, 16)})
+
+
 def images(count=24):
     return np.random.default_rng(1).random((count, 3, 8, 8), np.float32)

@@ -21,6 +21,7 @@ from quantkit.backends.formats import open_backend
 from quantkit.calibration import cluster, scheduler
 from quantkit.calibration.request import Detail, StatsRequest
 from quantkit.cli import main
+from quantkit.data.files.pictures import Picture
 from quantkit.data.spool import open_spool
 from quantkit.targets.catalog import target_for_output
 from tests.cli.small_models import images, save_classifier
@@ -113,7 +114,7 @@ def test_quantize_keeps_the_same_samples_out(client, model, photos, monkeypatch)
 
 
 def test_workers_that_read_other_samples_than_the_client(client, model, photos, monkeypatch):
-    monkeypatch.setattr("quantkit.data.files.images._decode", lambda path: Image.new("RGB", (8, 8)))
+    monkeypatch.setattr("quantkit.data.files.pictures._as_shown", lambda _: Picture(Image.new("RGB", (8, 8))))
     with pytest.raises(quantkit.QuantkitError, match="workers read other samples"):
         quantkit.quantize(model, photos, cluster=client)
 

@@ -63,7 +63,7 @@ def test_a_folder_of_photos_in_one_command(run):
     )
     assert (code, err) == (0, "")
     assert "Thumbs.db" in out
-    assert "Thumbs.db" in Path("r.html").read_text()
+    assert "Thumbs.db" not in Path("r.html").read_text()
     assert "DequantizeLinear" in {node.op_type for node in onnx.load("out.onnx").graph.node}
 
 
@@ -120,7 +120,8 @@ def test_judging_on_data_of_another_scale_warns_that_the_input_clips(run):
         ("quantize model.onnx --data x.npy -o out.bin", "no output format"),
         ("quantize model.onnx --data x.npy -o out.tflite", "does not take ONNX"),
         ("quantize model.onnx --recipe dynamic -o out.onnx --min-sqnr 20", "--min-sqnr needs samples"),
-        (f"{QUANTIZE} --recipe minmx", "Did you mean 'minmax'"),
+        (QUANTIZE.replace("minmax", "minmx"), "Did you mean 'minmax'"),
+        (f"{QUANTIZE} --recipe dynamic", "--recipe is given twice"),
         (f"{QUANTIZE} --min-sqnr nan", "not a plain number"),
         (f"{QUANTIZE} --size 2x", "not a size"),
         (f"{QUANTIZE} --count 0", "count cannot be 0"),

@@ -11,17 +11,18 @@ from quantkit.cli.parser import build_parser
 from quantkit.recipe.load import PRESETS
 from quantkit.targets.catalog import TARGETS
 
+READING = "normalize size tokenizer column drop_column length sample_rate count"
 CALLS = {
-    "quantize": "model dataset * recipe target stats eval_data metric cluster progress",
-    "calibrate": "model dataset * recipe target cluster progress",
-    "compare": "float_model quantized_model dataset * progress",
+    "quantize": f"model dataset * recipe target stats eval_data metric cluster progress {READING}",
+    "calibrate": f"model dataset * recipe target cluster progress {READING}",
+    "compare": f"float_model quantized_model dataset * progress {READING}",
     "load": "path * inputs outputs custom_ops",
     "Metric": "score max_drop",
     "Rule": "* name pattern kind settings",
 }
 MEMBERS = {"Result": "save model", "Stats": "save load merge", "Report": "save", "Recipe": "", "QuantkitError": ""}
 MODEL = "-h --help --verbose --inputs --outputs --custom-ops"
-DATA = "--data --normalize --size --tokenizer --column --sample-rate --count -q --quiet"
+DATA = "--data --normalize --size --tokenizer --column --drop-column --length --sample-rate --count -q --quiet"
 JUDGE = "--report --min-sqnr --min-speedup"
 FLAGS = {
     "quantize": f"{MODEL} {DATA} {JUDGE} -o --output --recipe --target --stats --eval-data --cluster",

@@ -52,7 +52,7 @@ def test_normalization(photo, flags, expected):
 
 def test_only_a_uint8_input_needs_no_normalization(photo):
     np.testing.assert_array_equal(column(photo, port(shape=(1, 6, 8, 3), dtype="uint8"))[0][0], PIXELS, strict=True)
-    with pytest.raises(DataError, match="--normalize"):
+    with pytest.raises(DataError, match="`normalize=`"):
         spooled(photo, LAST)
 
 
@@ -65,7 +65,7 @@ def test_crop_resize_stretch_and_pad(photo):
     np.testing.assert_array_equal(stretched, PIXELS.repeat(2, axis=0))
 
 
-def test_grey_palette_alpha_depth_and_rotation_read_as_a_viewer_shows_them(tmp_path):
+def test_grey_palette_alpha_and_rotation_read_as_a_viewer_shows_them(tmp_path):
     grey = np.dstack([GREY] * 3)
     palette = Image.fromarray(PIXELS).quantize(64)
     clear = np.dstack([PIXELS, np.where(GREY > 128, 255, 0).astype(np.uint8)])
@@ -73,7 +73,6 @@ def test_grey_palette_alpha_depth_and_rotation_read_as_a_viewer_shows_them(tmp_p
     exif[0x0112] = 6  # turn a quarter clockwise to view
     for name, image, options, expected in (
         ("grey.BMP", Image.fromarray(GREY), {}, grey),
-        ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257), {}, grey),
         ("palette.gif", palette, {}, np.asarray(palette.convert("RGB"))),
         ("alpha.PNG", Image.fromarray(clear), {}, np.where(grey > 128, PIXELS, 255)),
         ("turned.png", Image.fromarray(np.rot90(PIXELS)), {"exif": exif}, PIXELS),
@@ -102,16 +101,19 @@ def test_a_damaged_or_huge_image_is_named(photo):
     whole = photo.read_bytes()
     header = b"IHDR" + struct.pack(">II", 60000, 60000) + whole[24:29]
     huge = whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:]
-    for content in (jpeg.read_bytes()[:-900], b"", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 6\n", huge):
+    for content in (jpeg.read_bytes()[:-900], b"", b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 8 6\n"):
         jpeg.write_bytes(content)
         with pytest.raises(DataError, match=r"b\.jpg is damaged"):
             spooled(photo.parent, LAST, normalize="none")
+    jpeg.write_bytes(huge)
+    with pytest.raises(DataError, match=r"b\.jpg has too many pixels"):
+        spooled(photo.parent, LAST, normalize="none")
 
 
 @pytest.mark.parametrize(
     ("shape", "flags", "message"),
     [
-        ((1, 3, None, None), {}, "--size 224"),
+        ((1, 3, None, None), {}, "`size=224`"),
         ((1, 3, 6, 8), {"size": 224}, "size asks for 224x224"),
         ((1, 3, 6, 8), {"normalize": "imagnet"}, "Did you mean 'imagenet'"),
         ((1, 3, 6, 8), {"mean": 0.5}, "already sets mean"),

@@ -242,10 +242,9 @@ def test_signatures_take_a_dict_of_datasets_or_named_samples(tmp_path):
             pass
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, 1e300])
-def test_a_value_that_is_not_finite_names_its_input_and_sample(bad):
+def test_a_value_too_large_for_the_type_names_its_input_and_sample():
     data = X.astype(np.float64)
-    data[3, 1] = bad
+    data[3, 1] = 1e300
     for dataset in (data, list(data)):
         with pytest.raises(DataError, match="'x' of sample 3"):
             spooled(dataset)
@@ -285,7 +284,6 @@ def test_data_that_does_not_fit(dataset, ports, message):
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
-        (np.arange(80, dtype=np.uint8).reshape(20, 4), "no scaling applied"),
         (X, "only 6 samples"),
         (np.ones((20, 4)), "All 20 samples are alike"),
         (np.tile(X[:2], (10, 1)), "Only 2 of the 20"),

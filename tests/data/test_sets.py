@@ -42,7 +42,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize("name", SETS)
 def test_worked_sets_and_those_of_version_1(folder, name):
     input_port, shape, start = SETS[name]
-    (found,) = column(shutil.copy(ROOT / name, folder), input_port)
+    found, *_ = column(shutil.copy(ROOT / name, folder), input_port)
     assert found.shape == shape
     np.testing.assert_allclose(found.flat[: len(start)], start, atol=5e-3)
 
@@ -64,11 +64,6 @@ def test_a_spool_knows_the_files_behind_it(folder):
     ):
         with open_spool(folder / name, [signature(input_port)], progress=False) as spool:
             assert spool[:1].files == {folder / each for each in (name, *others)}
-
-
-def test_an_idle_flag_is_reported(folder):
-    _, (warning,) = spooled(folder / "photos", IMAGE, size=8, normalize="none", sample_rate=16000)
-    assert "--sample-rate was not applied" in warning
 
 
 @pytest.mark.parametrize(

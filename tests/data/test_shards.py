@@ -5,13 +5,12 @@ import pytest
 import soundfile
 from PIL import Image
 
+from quantkit.data.datasets import paths_by_signature
 from quantkit.data.files.paths import read_selection, select
 from quantkit.data.files.sets import DataPath
-from quantkit.data.objects import paths_by_signature
 from quantkit.data.review import Notes
 from quantkit.data.shards import cut
 from quantkit.data.spool import copy_items, open_spool
-from quantkit.errors import DataError
 from tests.data.spooling import port, signature, write_tokenizer
 
 ROWS = np.random.default_rng(0).random((100, 4), np.float32)
@@ -46,6 +45,18 @@ def texts(folder):
     return folder, (6,), "int64", {"tokenizer": write_tokenizer(folder / "tokenizer.json", words)}
 
 
+def recordings(folder):
+    for index, frames in enumerate((3, 150, 247)):
+        soundfile.write(folder / f"{index}.wav", ROWS.ravel()[:frames], 8000)
+    return folder, (4,), "float32", {"normalize": "signed", "sample_rate": 8000}
+
+
+def tables(folder):
+    for name, rows in {"a": ROWS[:37], "b": ROWS[37:]}.items():
+        np.savetxt(folder / f"{name}.csv", rows, delimiter=",")
+    return folder, (4,), "float32", {}
+
+
 def seeds_by_shard(data, model):
     notes = Notes()
     for shard in cut(select(data, model.inputs, notes.warn), model.inputs, notes.warn):
@@ -56,7 +67,7 @@ def seeds_by_shard(data, model):
 
 @pytest.mark.parametrize("count", [{}, {"count": 71}])
 @pytest.mark.parametrize("batch", [None, 1, 3])
-@pytest.mark.parametrize("write", [stack, stack_of_batches, uneven_files, photos, texts])
+@pytest.mark.parametrize("write", [stack, stack_of_batches, uneven_files, photos, texts, recordings, tables])
 def test_shards_read_apart_give_the_samples_of_one_reader(tmp_path, write, batch, count):
     path, shape, dtype, flags = write(tmp_path)
     data, model = DataPath(path=path, flags=flags | count), signature(port("x", (batch, *shape), dtype))
@@ -64,13 +75,6 @@ def test_shards_read_apart_give_the_samples_of_one_reader(tmp_path, write, batch
     assert len(shards) > 2
     with open_spool(data, [model], progress=False) as whole:
         assert sum(shards, ()) == whole.seeds
-
-
-def test_a_rate_that_changes_between_shards_is_noticed(tmp_path):
-    for index in range(32):
-        soundfile.write(tmp_path / f"{index:02}.wav", ROWS[:, 0], 8000 if index < 16 else 16000)
-    with pytest.raises(DataError, match=r"16\.wav has 16000 Hz"):
-        list(seeds_by_shard(DataPath(path=tmp_path, flags={"normalize": "signed"}), signature(port(shape=(1, None)))))
 
 
 def test_paths_are_found_for_each_signature_and_hold_in_any_folder(tmp_path, monkeypatch):

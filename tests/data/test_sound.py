@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from quantkit.data.windows import count_windows, window
 from quantkit.errors import DataError
 from tests.data.spooling import column, port, spooled
 
@@ -24,46 +27,70 @@ def test_any_rate_depth_and_channel_count_gives_the_same_wave(tmp_path, rate, su
 
 def test_normalizations(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.array([0, 100, -32768], np.int16), 16000)
-    assert column(tmp_path, OPEN, normalize="none")[0].tolist() == [[0, 100, -32768]]
-    (standard,) = column(tmp_path, OPEN, normalize="standard")
+    assert column(tmp_path, OPEN, sample_rate=16000, normalize="none")[0].tolist() == [[0, 100, -32768]]
+    (standard,) = column(tmp_path, OPEN, sample_rate=16000, normalize="standard")
     np.testing.assert_allclose([standard.mean(), standard.std()], [0, 1], atol=1e-4)
-    with pytest.raises(DataError, match="--normalize"):
+    with pytest.raises(DataError, match="`normalize=`"):
         spooled(tmp_path, OPEN)
 
 
-def test_a_stated_length_pads_and_cuts(tmp_path):
+def test_a_short_recording_is_padded_and_masked(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.full(2, 0.5), 16000)
-    soundfile.write(tmp_path / "b.wav", np.full(9, 0.25), 16000)
-    ports = port(shape=(1, 1, 3)), port("attention_mask", (1, 3), "int64")
-    feeds, (warning,) = spooled(tmp_path, *ports, normalize="signed", sample_rate=16000)
-    assert [sample["x"].tolist() for sample in feeds] == [[[[0.5, 0.5, 0]]], [[[0.25] * 3]]]
-    assert feeds[0]["attention_mask"].tolist() == [[1, 1, 0]]
-    assert "Only the first" in warning
+    ports = port(shape=(1, 1, 3)), port("attention_mask", (1, 3), "int64"), port("key_padding_mask", (1, 3), bool)
+    (feeds,), _ = spooled(tmp_path, *ports, normalize="signed", sample_rate=16000)
+    assert feeds["x"].tolist() == [[[0.5, 0.5, 0]]]
+    assert feeds["attention_mask"].tolist() == [[1, 1, 0]]
+    assert feeds["key_padding_mask"].tolist() == [[False, False, True]]
 
 
-def test_the_rate_is_never_guessed_silently(tmp_path):
+@pytest.mark.parametrize(("shape", "flags"), [((1, 4), {}), ((4,), {}), ((1, None), {"length": 4})])
+def test_a_long_recording_is_read_in_windows_to_its_end(tmp_path, shape, flags):
+    soundfile.write(tmp_path / "a.wav", np.arange(10, dtype=np.int16), 16000)
+    windows = column(tmp_path, port(shape=shape), normalize="none", sample_rate=16000, **flags)
+    assert [each.ravel().tolist() for each in windows] == [[0, 1, 2, 3], [4, 5, 6, 7], [6, 7, 8, 9]]
+
+
+def test_a_few_windows_come_from_all_over_the_recording(tmp_path):
+    soundfile.write(tmp_path / "a.flac", np.arange(4000, dtype=np.int16), 16000)
+    windows = column(tmp_path, port(shape=(1, 4)), normalize="none", sample_rate=16000, count=32)
+    assert {each[0, 0] // 1000 for each in windows} == {0, 1, 2, 3}
+
+
+def test_resampled_windows_join_up(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(44100), 44100)
-    assert "its own 44100 Hz" in spooled(tmp_path, OPEN, normalize="signed")[1][0]
-    soundfile.write(tmp_path / "b.wav", tone(8000), 8000)
-    with pytest.raises(DataError, match=r"b\.wav has 8000 Hz.*--sample-rate"):
+    windows = column(tmp_path, port(shape=(1, 400)), normalize="signed", sample_rate=16000)
+    np.testing.assert_allclose(np.ravel(windows)[50:-50], tone(16000)[50:-50], atol=0.02)
+
+
+@settings(max_examples=50, derandomize=True)
+@given(st.integers(1, 200), st.integers(1, 50))
+def test_windows_cover_every_frame_and_are_full(total, length):
+    spans = [window(total, length, index) for index in range(count_windows(total, length))]
+    assert set().union(*spans) == set(range(total))
+    assert {len(span) for span in spans} == {min(total, length)}
+
+
+def test_the_rate_is_never_guessed(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(44100), 44100)
+    with pytest.raises(DataError, match=r"own rate or at another.*`sample_rate=16000`"):
         spooled(tmp_path, OPEN, normalize="signed")
 
 
 def test_a_damaged_recording_is_named(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", tone(16000), 16000)
     whole = path.read_bytes()
-    for content in (whole[:44], whole[:20], b""):
+    for content in (whole[:20], b""):
         path.write_bytes(content)
         with pytest.raises(DataError, match=r"a\.wav is damaged"):
-            spooled(tmp_path, OPEN, normalize="signed")
+            spooled(tmp_path, OPEN, sample_rate=16000, normalize="signed")
 
 
 def test_a_wav_file_that_ends_early_gives_the_sound_that_it_holds(tmp_path):
     path = tmp_path / "a.wav"
     soundfile.write(path, tone(16000), 16000, "PCM_16")
-    (whole,) = column(tmp_path, OPEN, normalize="signed")
+    (whole,) = column(tmp_path, OPEN, sample_rate=16000, normalize="signed")
     path.write_bytes(path.read_bytes()[: 44 + 2 * 500 + 1])  # the header, 500 frames and half of the next
-    (start,) = column(tmp_path, OPEN, normalize="signed")
+    (start,) = column(tmp_path, OPEN, sample_rate=16000, normalize="signed")
     np.testing.assert_array_equal(start, whole[:, :500])
 
 
@@ -72,7 +99,7 @@ def test_a_header_that_claims_an_absurd_rate(tmp_path, rate):
     soundfile.write(path := tmp_path / "a.wav", tone(16000), 16000)
     path.write_bytes(path.read_bytes()[:24] + rate.to_bytes(4, "little") + path.read_bytes()[28:])
     with pytest.raises(DataError, match=rf"a\.wav is damaged.*{rate} Hz"):
-        spooled(tmp_path, OPEN, normalize="signed", sample_rate=16000)
+        spooled(tmp_path, OPEN, sample_rate=16000, normalize="signed")
 
 
 def test_a_model_that_takes_a_spectrogram(tmp_path):

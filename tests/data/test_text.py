@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from quantkit.data.files.texts import MAX_LINE, read_texts
+from quantkit.data.files.lines import MAX_LINE
+from quantkit.data.files.sets import CalibrationSet
+from quantkit.data.files.texts import read_texts
 from quantkit.errors import DataError
 from tests.data.spooling import column, port, spooled, write_tokenizer
 
@@ -31,7 +33,7 @@ def write(folder, name, content):
 
 
 def texts(path, wanted=None):
-    return [text for _, text in read_texts(path, wanted)]
+    return [text for _, text in read_texts(path, CalibrationSet(column=wanted))]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -55,15 +57,15 @@ def test_columns_by_name_by_number_and_in_pairs(tmp_path):
     ("name", "content", "message"),
     [
         pytest.param("a.txt", b"a" * (MAX_LINE + 1), "a line of over", id="endless line"),
-        ("a.csv", "id,body\n1,good\n", r"no column.*'body'.*--column"),
+        ("a.csv", "id,body\n1,good\n", r"no column.*'body'.*`column=`"),
         ("a.csv", "body,sort\ngood,review\nbad,blog\n", r"no column.*'body'"),
         ("a.csv", "text,question\na,b\n", "several columns"),
-        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.csv", "text,Text\na,b\n", "several columns"),
         ("a.csv", "text,label\ngood, very good,1\n", "line 2.*quotes"),
         ("a.csv", "text,label\ngood,1\nTotal\n", "line 3"),
         ("a.csv", 'text,label\n"good,1\nbad,0\n', "Check the quotes"),
-        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"content": "b"}', "line 2 has no column 'text'"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "is not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"content": "b"}', "has no column 'text'"),
         ("a.jsonl", '{"text": 5}', "not a string"),
         ("a.jsonl", '[{"text": "a"}]', "no array"),
         pytest.param("a.jsonl", "[" * 100_000, "not valid JSON", id="deep nesting"),
@@ -134,7 +136,7 @@ def test_a_model_that_takes_strings_needs_no_tokenizer(tmp_path):
 def test_text_that_cannot_be_tokenized_for_the_model(tmp_path, tokenizer):
     path = write(tmp_path, "a.txt", "good")
     for ports, flags, message in (
-        ([IDS], {}, "--tokenizer"),
+        ([IDS], {}, "`tokenizer=`"),
         ([IDS], {"tokenizer": str(path)}, "not a tokenizer.json"),
         ([IDS], {"tokenizer": str(tmp_path / "none.json")}, "does not exist"),
         ([IDS, port("pixel_values")], {"tokenizer": tokenizer}, r"\.npz"),

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from tests.cli.small_models import images, save_classifier, save_language_model
+from tests.cli.small_models import images, save_classifier, save_language_model, save_regressor
 from tests.data.spooling import write_tokenizer
 
 WORDS = ["good", "bad", "long", "short", "film", "book"]
@@ -16,6 +16,9 @@ def write_stand_ins(folder):
     save_classifier(folder / "resnet50.onnx")
     save_language_model(folder / "distilbert.onnx")
     np.save(folder / "samples.npy", images())
+    save_regressor(folder / "mlp.onnx")
+    rows = np.random.default_rng(0).random((24, 4))
+    np.savetxt(folder / "rows.csv", rows, delimiter=",", header="rooms,area,age,price", comments="")
     write_photos(folder / "photos")
     write_sentences(folder / "sentences.txt")
     write_tokenizer(folder / "tokenizer.json", WORDS)

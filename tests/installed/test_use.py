@@ -12,7 +12,7 @@ import pytest
 from tests.installed.packaging import ROOT, tracked_files
 from tests.installed.stand_ins import PYTHON_PRELUDE
 
-EXTRA_OF_FLAG = {"--tokenizer": "text", "--sample-rate": "audio"}
+EXTRA_OF_FLAG = {"--tokenizer": "text", "--sample-rate": "audio", "--drop-column": "tables"}
 PRESETS = [Path(name).stem for name in tracked_files("quantkit/recipe/presets")]
 QUANTIZE = ["quantkit", "quantize", "model.onnx", "--data", "samples.npy", "-o", "int8.onnx"]
 

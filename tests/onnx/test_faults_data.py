@@ -97,7 +97,8 @@ def test_other_number_types_are_cast():
     data = samples(low=0, high=255, x=(1, 3, 8, 8))
     doubles, pixels = ([feeds["x"].astype(dtype) for feeds in data] for dtype in (np.float64, np.uint8))
     assert quantized(image_model(), doubles, close=None).model == quantized(image_model(), data).model
-    assert "scal" in quantized(image_model(), pixels, close=None).warnings
+    with pytest.raises(quantkit.QuantkitError, match=r"uint8.*`normalize=`"):
+        quantized(image_model(), pixels, close=None)
 
 
 def test_a_wrong_layout_or_key_is_named():

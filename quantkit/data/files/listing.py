@@ -7,6 +7,8 @@ from enum import StrEnum
 from pathlib import Path
 
 from quantkit.data.item import Warn
+from quantkit.data.labels import annotated_pair, is_label_file
+from quantkit.data.preview import tell
 from quantkit.errors import DataError
 
 
@@ -15,16 +17,20 @@ class Medium(StrEnum):
     IMAGES = "images"
     SOUND = "sound"
     TEXT = "text"
+    TABLES = "tables"  # the same files as text, for a model that takes none
 
 
 SUFFIXES = {
     Medium.ARRAYS: (".npy", ".npz"),
-    Medium.IMAGES: (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+    Medium.IMAGES: (
+        *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
+        *(".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
+    ),
     Medium.SOUND: (".wav", ".flac"),
-    Medium.TEXT: (".txt", ".csv", ".tsv", ".jsonl", ".ndjson"),
+    Medium.TEXT: (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq"),
 }
 MEDIA = {suffix: medium for medium, suffixes in SUFFIXES.items() for suffix in suffixes}
-SIDE_FILES = frozenset({"labels", "classes", "targets", "readme", "license", "licence", "vocab", "merges"})
+SIDE_FILES = frozenset({"readme", "license", "licence", "vocab", "merges"})
 MAX_FILES = 5_000_000
 MAX_STRAYS_OF_A_MEDIUM = 2  # more files than this of a second medium are not strays, unless they are under a tenth
 
@@ -55,10 +61,17 @@ def list_samples(path: Path, pattern: str, likely: Collection[Medium], warn: War
             f"The data {path} holds both {first} and {others[0]}. Move one of them away, "
             f'or choose in a calibration set, as in: files = "{path.name}/*{samples[0].suffix}"'
         )
+    pair = annotated_pair([file.relative_to(path) for file in samples])
+    if pair:
+        raise DataError(
+            f"The data {path} holds {pair[0]} and {pair[1]}: both may be samples, or the second the first one's label. "
+            "Name just the samples' folders, or give files a pattern in a calibration set."
+        )
     strays = sorted(set(files) - set(samples))
     if strays:
         noun = "file" if len(strays) == 1 else "files"
-        warn(f"Skipped {len(strays)} stray {noun} in {path}: {_name_some(strays)}.")
+        warn(f"Skipped {len(strays)} stray {noun} beside the samples.")
+        tell(f"Skipped in {path}: {_name_some(strays)}.")
     return first, samples
 
 
@@ -87,7 +100,9 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _is_stray(relative: Path, medium: Medium) -> bool:
-    is_side_file = medium in (Medium.ARRAYS, Medium.TEXT) and relative.stem.casefold() in SIDE_FILES
+    is_side_file = medium in (Medium.ARRAYS, Medium.TEXT) and (
+        relative.stem.casefold() in SIDE_FILES or is_label_file(relative)
+    )
     return is_side_file or any(part.startswith(".") and part != ".." for part in relative.parts)
 
 

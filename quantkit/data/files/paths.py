@@ -2,30 +2,32 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quantkit.data.files.arrays import read_arrays
 from quantkit.data.files.listing import Medium, list_samples
 from quantkit.data.files.sets import CalibrationSet, DataPath, resolve_set
+from quantkit.data.files.sound import SoundReader
 from quantkit.data.files.texts import read_texts
-from quantkit.data.files.tokens import takes_text, text_encoder, tokenizer_file
+from quantkit.data.files.tokenizer import tokenizer_files
+from quantkit.data.files.tokens import takes_text, text_encoder
 from quantkit.data.item import Item, Warn, pick, required, show_ports
+from quantkit.data.masks import is_mask
+from quantkit.data.options import applicable_keys, choose, is_text
 from quantkit.errors import DataError
 from quantkit.model.signature import Port
 
-DEFAULT_COUNT = 128  # of images, texts and recordings; arrays were made for the purpose, so all are taken
-KEYS = {
-    Medium.ARRAYS: (),
-    Medium.IMAGES: (
-        *("normalize", "scale", "mean", "deviation"),
-        *("size", "resize", "fit", "interpolation", "channels", "layout"),
-    ),
-    Medium.SOUND: ("normalize", "sample_rate", "length"),
-    Medium.TEXT: ("tokenizer", "column", "length"),
-}
+if TYPE_CHECKING:
+    from quantkit.data.tabular.samples import TableSamples
+
+DEFAULT_COUNT = 128  # of images, texts and long windows of sound; arrays were made for the purpose, so all are taken
+DEFAULT_ROWS = 10_000  # of a table: they are cheap, and its rare values set the ranges
+_DEFAULT_FRAMES = 2**21  # of sound in short windows: two minutes at 16 kHz
+_MOST_WINDOWS = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +37,12 @@ class Selection:
     path: Path
     medium: Medium
     settings: CalibrationSet
-    places: Sequence[tuple[Path, int]]  # a file, and which of its texts
-    lead: Path  # the first file chosen, which gives all recordings their rate
+    places: Sequence[tuple[Path, int]]  # a file, and which of its texts, rows or windows
+    lead: Path  # the first file chosen, which gives all images their depth
     rows: slice | None = None  # of a stack
     files: frozenset[Path] = frozenset()  # all that it was chosen from, and those that say how to read it
+    applied: frozenset[str] = frozenset()  # the options that bear on these files
+    is_scaled: bool = False  # by its own calibration set, and not by a flag that may be for other data
 
     @property
     def stacked(self) -> bool:
@@ -54,38 +58,59 @@ def select(data: DataPath, ports: Sequence[Port], warn: Warn) -> Selection:
         path, pattern, settings = resolve_set(data)
         likely = (Medium.TEXT,) if takes_text(ports) else (Medium.IMAGES, Medium.SOUND)
         medium, files = list_samples(path, pattern, (Medium.ARRAYS, *likely), warn)
-        _check_keys(data, medium, settings, warn)
         for file in files:
             if not file.is_file():
                 raise DataError(f"{file} is a broken link, or not a plain file. Remove it.")
-        counts = (_count_samples(file, medium, settings) for file in files)
-        starts = [0, *itertools.accumulate(counts)]
-    count = settings.count or (None if medium == Medium.ARRAYS else DEFAULT_COUNT)
-    chosen = pick(starts[-1], count)
-    if settings.count is None and len(chosen) < starts[-1]:
-        warn(f"Took {DEFAULT_COUNT} of the {starts[-1]:,} samples in {path}. Give --count for another number.")
-    places = []
-    for index in chosen:
-        file_number = bisect.bisect(starts, index) - 1
-        places.append((files[file_number], index - starts[file_number]))
-    side_files = [data.path.expanduser(), *([tokenizer_file(settings.tokenizer)] if settings.tokenizer else [])]
-    read = frozenset(file.absolute() for file in (*files, *filter(Path.is_file, side_files)))
+        is_plain_text = takes_text(ports) and files[0].suffix.lower() == ".txt"
+        if medium == Medium.TEXT and not (is_plain_text or is_text(ports, settings)):
+            medium = Medium.TABLES
+        applied = applicable_keys(medium, ports)
+        _check_keys(data, medium, settings, applied)
+        places = _choose_places(files, medium, ports, settings, warn)
+        side_files = [data.path.expanduser(), *(tokenizer_files(settings.tokenizer) if settings.tokenizer else [])]
+        read = frozenset(file.absolute() for file in (*files, *filter(Path.is_file, side_files)))
     lead = places[0][0] if places else path
-    return Selection(path=path, medium=medium, settings=settings, places=places, lead=lead, files=read)
-
-
-def _count_samples(file: Path, medium: Medium, settings: CalibrationSet) -> int:
-    return sum(1 for _ in read_texts(file, settings.column)) if medium == Medium.TEXT else 1
+    if medium == Medium.ARRAYS:  # only reading them shows whether they need it
+        applied -= {"normalize"}
+    is_named = settings.normalize not in (None, "none") and "normalize" not in data.flags
+    is_scaled = is_named or any(key is not None for key in (settings.scale, settings.mean, settings.deviation))
+    return Selection(
+        path=path,
+        medium=medium,
+        settings=settings,
+        places=places,
+        lead=lead,
+        files=read,
+        applied=applied,
+        is_scaled=is_scaled,
+    )
 
 
 def read_selection(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
     with _reading(chosen.path):
-        if chosen.medium == Medium.ARRAYS:
-            yield from _array_items(chosen)
-        elif chosen.medium == Medium.TEXT:
-            yield from _text_items(chosen, ports, warn)
-        else:
-            yield from _signal_items(chosen, ports, warn)
+        yield from _READERS[chosen.medium](chosen, ports, warn)
+
+
+def _choose_places(
+    files: Sequence[Path], medium: Medium, ports: Sequence[Port], settings: CalibrationSet, warn: Warn
+) -> list[tuple[Path, int]]:
+    default = {Medium.ARRAYS: None, Medium.TABLES: DEFAULT_ROWS}.get(medium, DEFAULT_COUNT)
+    counts = [1] * len(files)
+    if medium == Medium.TEXT:
+        counts = [sum(1 for _ in read_texts(file, settings)) for file in files]
+    elif medium == Medium.TABLES:
+        counts = [_table_samples(file, ports, settings).count for file in files]
+    elif medium == Medium.SOUND:
+        reader = _sound_reader(files[0], ports, settings)
+        default = max(DEFAULT_COUNT, min(_DEFAULT_FRAMES // reader.length, _MOST_WINDOWS))
+        files = [files[index] for index in pick(len(files), max(settings.count or 0, _MOST_WINDOWS))]
+        counts = [reader.count(file) for file in files]
+    starts = [0, *itertools.accumulate(counts)]
+    places = []
+    for index in choose(starts[-1], settings.count, default, warn):
+        file_number = bisect.bisect(starts, index) - 1
+        places.append((files[file_number], index - starts[file_number]))
+    return places
 
 
 @contextmanager
@@ -96,52 +121,89 @@ def _reading(path: Path) -> Iterator[None]:
         raise DataError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
-def _check_keys(data: DataPath, medium: Medium, settings: CalibrationSet, warn: Warn) -> None:
-    """A flag serves both the data to fit and the data to judge on, so one that is idle is only a warning."""
-    all_keys = set(itertools.chain.from_iterable(KEYS.values()))
-    for key in sorted(all_keys - set(KEYS[medium])):
-        if key in data.flags:
-            warn(f"--{key.replace('_', '-')} was not applied to {data.path}, which holds {medium}.")
-        elif getattr(settings, key) is not None:
-            raise DataError(f"The calibration set {data.path} has {key!r}, which does not apply to {medium}. Drop it.")
+def _check_keys(data: DataPath, medium: Medium, settings: CalibrationSet, applied: frozenset[str]) -> None:
+    """A flag may be meant for other data of the same call, so those are checked when all is read."""
+    for key, value in vars(settings).items():
+        if value is not None and key not in {"files", *applied, *data.flags}:
+            kind = "a model that takes strings" if medium == Medium.TEXT and key == "tokenizer" else medium
+            raise DataError(f"The calibration set {data.path} has {key!r}, which does not apply to {kind}. Drop it.")
 
 
-def _array_items(chosen: Selection) -> Iterator[Item]:
+def _by_file(chosen: Selection) -> Iterator[tuple[Path, list[int]]]:
+    for file, places in itertools.groupby(chosen.places, key=lambda place: place[0]):
+        yield file, [index for _, index in places]
+
+
+def _array_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
+    settings = chosen.settings
+    count = settings.count if chosen.stacked else None
     for file, _ in chosen.places:
-        arrays = read_arrays(file)
+        value = read_arrays(file)
         yield Item(
-            value=arrays, origin=str(file), stacked=chosen.stacked, count=chosen.settings.count, part=chosen.rows
+            value=value,
+            origin=str(file),
+            settings=settings,
+            stacked=chosen.stacked,
+            count=count,
+            part=chosen.rows,
+            must_scale=chosen.is_scaled,
         )
 
 
 def _text_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
-    encode = text_encoder(chosen.path, ports, chosen.settings, warn)
-    for file, places in itertools.groupby(chosen.places, key=lambda place: place[0]):
-        wanted = {index for _, index in places}
-        texts = itertools.islice(read_texts(file, chosen.settings.column), max(wanted) + 1)
-        for index, (line, text) in enumerate(texts):
-            if index in wanted:
-                yield Item(value=encode(text), origin=f"{file}, line {line}")
+    encode = text_encoder(str(chosen.path), ports, chosen.settings, warn)
+    for file, indices in _by_file(chosen):
+        wanted = set(indices)
+        texts = itertools.islice(read_texts(file, chosen.settings), max(wanted) + 1)
+        yield from (encode(*found) for index, found in enumerate(texts) if index in wanted)
 
 
-def _signal_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
+def _table_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
+    for file, indices in _by_file(chosen):
+        yield from _table_samples(file, ports, chosen.settings).items(indices)
+
+
+def _image_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
     from quantkit.data.files.images import ImageReader
-    from quantkit.data.files.sound import SoundReader
 
-    medium = chosen.medium
-    settings = chosen.settings
-    needed = required(ports)
-    masks = [port for port in needed if medium == Medium.SOUND and "mask" in port.name.casefold()]
-    signals = [port for port in needed if port not in masks]
-    if len(signals) != 1:
-        raise DataError(
-            f"{chosen.path} holds {medium}, which fill one input, and the model takes {show_ports(needed)}. "
-            "Give .npz files, keyed by input name."
-        )
-    reader = (
-        ImageReader(signals[0], settings) if medium == Medium.IMAGES else SoundReader(signals[0], masks, settings, warn)
-    )
-    if medium == Medium.SOUND and settings.sample_rate is None:
-        reader.read(chosen.lead)
+    reader = ImageReader(_only_input(chosen.path, Medium.IMAGES, required(ports)), chosen.settings, chosen.lead)
     for file, _ in chosen.places:
         yield Item(value=reader.read(file), origin=str(file))
+
+
+def _sound_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
+    reader = _sound_reader(chosen.path, ports, chosen.settings)
+    masks = tuple(port.name for port in required(ports) if is_mask(port.name))
+    for file, index in chosen.places:
+        yield Item(value=reader.read(file, index), origin=str(file), masks=masks)
+
+
+def _table_samples(file: Path, ports: Sequence[Port], settings: CalibrationSet) -> "TableSamples":
+    from quantkit.data.tabular.samples import TableSamples, expected_of
+    from quantkit.data.tabular.sources import open_file
+
+    return TableSamples(open_file(file, expected_of(ports, settings)), ports, settings)
+
+
+def _sound_reader(path: Path, ports: Sequence[Port], settings: CalibrationSet) -> SoundReader:
+    masks = [port for port in required(ports) if is_mask(port.name)]
+    signals = [port for port in required(ports) if port not in masks]
+    return SoundReader(_only_input(path, Medium.SOUND, signals), masks, settings)
+
+
+def _only_input(path: Path, medium: Medium, ports: Sequence[Port]) -> Port:
+    if len(ports) != 1:
+        raise DataError(
+            f"{path} holds {medium}, which fill one input, and the model takes {show_ports(ports)}. "
+            "Give .npz files, keyed by input name."
+        )
+    return ports[0]
+
+
+_READERS: dict[Medium, Callable[[Selection, Sequence[Port], Warn], Iterator[Item]]] = {
+    Medium.ARRAYS: _array_items,
+    Medium.IMAGES: _image_items,
+    Medium.SOUND: _sound_items,
+    Medium.TABLES: _table_items,
+    Medium.TEXT: _text_items,
+}

@@ -19,6 +19,7 @@ Side = Annotated[int, Meta(ge=1, le=16384)]
 Sides = Annotated[tuple[Side, ...], Meta(min_length=2, max_length=2)]
 Numbers = float | Annotated[tuple[float, ...], Meta(min_length=1, max_length=3)]
 Column = Count | str
+Columns = Column | Annotated[tuple[Column, ...], Meta(min_length=1)]
 Normalization = Literal["imagenet", "unit", "signed", "none", "caffe", "clip", "standard"]
 
 
@@ -41,14 +42,17 @@ class CalibrationSet:
     deviation: Numbers | None = None
 
     tokenizer: str | None = None
-    column: Column | Annotated[tuple[Column, ...], Meta(min_length=1, max_length=2)] | None = None
-    length: Annotated[int, Meta(ge=1, le=2**24)] | None = None  # in tokens, or in frames of sound
+    column: Columns | None = None
+    drop_column: Columns | None = None
+    header: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    length: Annotated[int, Meta(ge=1, le=2**24)] | None = None  # in tokens, frames of sound or rows
     sample_rate: Annotated[int, Meta(ge=MIN_RATE, le=MAX_RATE)] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataPath:
-    """A file, a folder or a calibration set, with the settings that the command line lays over it."""
+    """A file, a folder or a calibration set, with the options that the caller lays over it."""
 
     path: Path
     flags: Mapping[str, object] = dataclasses.field(default_factory=dict)
@@ -60,11 +64,21 @@ class DataPath:
         return DataPath(path=self.path.expanduser().absolute(), flags={**self.flags, **moved})
 
 
+def settings_of(flags: Mapping[str, object]) -> CalibrationSet:
+    return convert_table(flags, CalibrationSet, "The options for reading data", DataError)
+
+
+def listed(columns: int | str | tuple[int | str, ...] | None) -> tuple[int | str, ...]:
+    if columns is None:
+        return ()
+    return columns if isinstance(columns, tuple) else (columns,)
+
+
 def resolve_set(data: DataPath) -> tuple[Path, str, CalibrationSet]:
     """The file or folder to read, a pattern inside it or "", and the settings."""
     path = data.path.expanduser()
     if path.suffix.lower() != ".toml" or path.is_dir():
-        return path, "", convert_table(data.flags, CalibrationSet, "The data's flags", DataError)
+        return path, "", settings_of(data.flags)
     where = f"The calibration set {path}"
     table = read_table(path, VERSION, where, DataError)
     if "files" not in table:

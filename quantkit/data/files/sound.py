@@ -1,87 +1,93 @@
 """Turns recordings into the input of a model that takes a waveform."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from quantkit.data.files.sets import MAX_RATE, MIN_RATE, CalibrationSet
-from quantkit.data.item import Warn, show_ports
+from quantkit.data.item import show_ports
+from quantkit.data.normalizing import SOUND, SOUND_CHOICES, normalize_wave
+from quantkit.data.windows import count_windows, window
 from quantkit.errors import DataError, missing_extra
 from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Port
 
 DEFAULT_SECONDS = 30
-MAX_VALUES = 2**28  # read from one file, over all its channels
-FULL_SCALE = 2**15
+MAX_VALUES = 2**28  # read for one window, over all its channels
+_MARGIN = 256  # frames on each side of a window, so that resampling does not ring at its ends
 
 
 class SoundReader:
-    def __init__(self, port: Port, masks: Sequence[Port], settings: CalibrationSet, warn: Warn) -> None:
+    def __init__(self, port: Port, masks: Sequence[Port], settings: CalibrationSet) -> None:
         self._port = port
         self._masks = masks
-        self._warn = warn
-        self._rate = settings.sample_rate
-        self._resamples = settings.sample_rate is not None
-        self._axes, stated = _axes(port)
-        if stated and settings.length not in (None, stated):
+        self._axes, self._padded_length = _axes(port)
+        if self._padded_length and settings.length not in (None, self._padded_length):
             raise DataError(f"length is {settings.length}, and the model takes {show_ports([port])}. Drop length.")
-        self._padded_length = stated
-        self._length = stated or settings.length
-        self._normalize = settings.normalize or ("none" if port.dtype == np.int16 else None)
-        if self._normalize not in ("signed", "standard", "none"):
+        self._normalize = settings.normalize or ("none" if port.dtype == np.int16 else "")
+        if self._normalize not in SOUND:
+            raise DataError(f"Say how the model's sound is normalized, with `normalize=`: {SOUND_CHOICES}.")
+        if settings.sample_rate is None:
             raise DataError(
-                "Say how the model's sound is normalized, with --normalize or in a calibration set: signed (-1..1), "
-                "standard (mean 0 and deviation 1, as for wav2vec 2.0) or none (the values of 16-bit PCM)."
+                "The model may expect sound at the files' own rate or at another. "
+                "Give the rate that it was trained at, as `sample_rate=16000`."
             )
+        self._rate = settings.sample_rate
+        self.length = self._padded_length or settings.length or DEFAULT_SECONDS * self._rate
 
-    def read(self, path: Path) -> dict[str, Array]:
-        wave = self._decode(path)
-        if self._normalize == "standard":
-            wave = (wave - wave.mean()) / np.sqrt(wave.var() + 1e-7)
-        elif self._normalize == "none":
-            wave = np.clip(np.rint(wave * FULL_SCALE), -FULL_SCALE, FULL_SCALE - 1)
+    def count(self, path: Path) -> int:
+        with _opened(path) as file:
+            return count_windows(self._frames(file), self.length)
+
+    def read(self, path: Path, index: int) -> dict[str, Array]:
+        wave = normalize_wave(self._decode(path, index), self._normalize)
         padding = (0, (self._padded_length or len(wave)) - len(wave))
         masks = {mask.name: np.pad(np.ones(len(wave), bool), padding) for mask in self._masks}
         return {self._port.name: np.pad(wave, padding).reshape(self._axes), **masks}
 
-    def _decode(self, path: Path) -> Array:
-        """The start of the recording in mono, at the model's rate."""
-        try:
-            import soundfile
-            import soxr
-        except ImportError as error:
-            raise missing_extra("audio", "Reading sound") from error
-        try:
-            with soundfile.SoundFile(path) as file:
-                if not MIN_RATE <= file.samplerate <= MAX_RATE:
-                    raise ValueError(f"it claims {file.samplerate} Hz")
-                rate = self._rate_for(path, file.samplerate)
-                length = self._length or DEFAULT_SECONDS * rate
-                frames = min(file.frames, -(-length * file.samplerate // rate))
-                if not 0 < frames * file.channels <= MAX_VALUES:
-                    raise ValueError("it is empty or too large")
-                if frames < file.frames:
-                    self._warn(f"Only the first {length / rate:g} s of longer recordings were taken.")
-                wave = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
-                if rate != file.samplerate:
-                    wave = soxr.resample(wave, file.samplerate, rate)
-                return np.asarray(wave)[:length]
-        except (RuntimeError, ValueError) as error:
-            raise DataError(
-                f"{path} is damaged, or is not a recording that can be read ({error}). Remove it."
-            ) from error
+    def _frames(self, file: Any) -> int:
+        """At the model's rate."""
+        return max(int(file.frames * self._rate // file.samplerate), 1)
 
-    def _rate_for(self, path: Path, own: int) -> int:
-        if self._rate is None:
-            self._rate = own
-            self._warn(f"The sound was fed at its own {own} Hz. If the model expects another rate, give --sample-rate.")
-        if own != self._rate and not self._resamples:
-            raise DataError(
-                f"{path} has {own} Hz, and earlier files have {self._rate} Hz. "
-                "Give the model's rate, as --sample-rate 16000, or as sample_rate in a calibration set."
-            )
-        return self._rate
+    def _decode(self, path: Path, index: int) -> Array:
+        """One window in mono, at the model's rate."""
+        with _opened(path) as file:
+            import soxr
+
+            span = window(self._frames(file), self.length, index)
+            ratio = file.samplerate / self._rate
+            margin = 0 if ratio == 1 else _MARGIN
+            lead = min(margin, span.start)
+            frames = int(np.ceil((lead + len(span) + margin) * ratio))
+            if frames * file.channels > MAX_VALUES:
+                raise DataError(f"A window of {path} has over {MAX_VALUES:,} values. Give a smaller `length=`.")
+            file.seek(round((span.start - lead) * ratio))
+            wave = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
+            if ratio != 1:
+                wave = soxr.resample(wave, file.samplerate, self._rate)
+            if len(wave) <= lead:
+                raise ValueError("it ends before its header says")
+            return np.asarray(wave)[lead : lead + len(span)]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import soundfile
+
+        with soundfile.SoundFile(path) as file:
+            if not MIN_RATE <= file.samplerate <= MAX_RATE:
+                raise ValueError(f"it claims {file.samplerate} Hz")
+            if not file.frames:
+                raise DataError(f"{path} holds no sound. Remove it.")
+            yield file
+    except ImportError as error:
+        raise missing_extra("audio", "Reading sound") from error
+    except (RuntimeError, ValueError) as error:
+        raise DataError(f"{path} is damaged, or is not a recording that can be read ({error}). Remove it.") from error
 
 
 def _axes(port: Port) -> tuple[tuple[int, ...], int | None]:
