@@ -6,6 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from quantkit.backends.onnx.load import file
+from quantkit.backends.onnx.load.digests import digest
 from quantkit.backends.onnx.prepare.passes import prepare
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.errors import ModelError
@@ -45,8 +46,8 @@ def test_every_form_of_a_model_loads_alike(tmp_path):
     models = [load(form) for form in [*forms, save_split(tmp_path / "split")]]
     for model in models:
         assert_is_dense(model.original)
-    assert len({model.digest for model in models}) == 1
-    assert load(dense(WEIGHTS + np.eye(64, dtype=np.float32))).digest != models[0].digest
+    assert len({digest(model.model) for model in models}) == 1
+    assert digest(load(dense(WEIGHTS + np.eye(64, dtype=np.float32))).model) != digest(models[0].model)
 
 
 def test_the_model_is_independent_of_the_callers_object_and_file(tmp_path):

@@ -189,6 +189,13 @@ OLD_FORMS = [
     (10, "y = Pad<pads=[0,0,1,0,0,0,0,2], value=3.0>(x)"),
     (10, "y, mask = Dropout<ratio=0.3>(x)"),
     (8, "y = BatchNormalization<spatial=1>(x, g, b, m, v)"),
+    (7, "y = BatchNormalization<spatial=0>(x, each, each, each, each)"),
+    (13, "y, mean, variance, saved_mean, saved_variance = BatchNormalization(x, g, b, m, v)"),
+    (9, "y = ScaledTanh<alpha=1.5, beta=0.5>(x)"),
+    (9, "y = ParametricSoftplus<alpha=1.5, beta=0.5>(x)"),
+    (9, "y = Scale<scale=1.5>(x)"),
+    (8, "y = MeanVarianceNormalization(x)"),
+    (8, "y = MeanVarianceNormalization<across_channels=1, normalize_variance=0>(x)"),
     (11, "y = Softmax(x)"),
     (11, "y = LogSoftmax<axis=3>(x)"),
     (11, "a, y = Split<axis=1>(x)"),
@@ -203,14 +210,15 @@ OLD_FORMS = [
 
 @pytest.mark.parametrize(("opset", "body"), OLD_FORMS)
 def test_old_operators_keep_their_meaning(opset, body):
-    constants = {"up": [1, 1, 1.5, 2], "down": [1, 1, 0.7, 0.4], "mixed": [1, 1, 0.7, 1.5], "size": [1, 4, 9, 4]}
+    constants = {"up": [1, 1, 1.5, 2], "down": [1, 1, 0.7, 0.4], "mixed": [1, 1, 0.7, 1.5], "size": [2, 4, 9, 4]}
     constants |= {
         "nothing": np.zeros(0, np.float32),
         "boxes": [[0.5, 1, 4, 5]],
         "first": [0],
-        "grid": normal(1, 2, 2, 2),
+        "grid": normal(2, 2, 2, 2),
+        "each": 1 + np.abs(normal(4, 6, 6)),
     }
-    model = spell(f"(float[1,4,6,6] x) => (float[?,?,?,?] y) {{ {body} }}", opset, **STATISTICS, **constants)
+    model = spell(f"(float[2,4,6,6] x) => (float[?,?,?,?] y) {{ {body} }}", opset, **STATISTICS, **constants)
     result = prepared(model)
     assert result.opset_imports[""] == 21
     assert all("dilations" not in node.attributes for node in result.graph)

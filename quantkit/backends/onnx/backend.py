@@ -7,6 +7,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from quantkit.backends.onnx.defaults import has_default, with_defaults
 from quantkit.backends.onnx.emit.units import emit
 from quantkit.backends.onnx.lift.qat import holds_integers
 from quantkit.backends.onnx.lift.units import lift
@@ -72,13 +73,13 @@ class _OnnxBackend:
 
     @property
     def prepared(self) -> Artifact:
-        return OnnxArtifact(self._prepared[0], custom_ops=self._loaded.custom_ops)
+        return OnnxArtifact(with_defaults(self._prepared[0]), custom_ops=self._loaded.custom_ops)
 
     def with_rewrites(self, allowed: Collection[str]) -> Backend:
         return unprepared(self, allowed, "_prepared", "graph")
 
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
-        return observe(self._prepared[0], whole, extremes, self._loaded.custom_ops)
+        return observe(with_defaults(self._prepared[0]), whole, extremes, self._loaded.custom_ops)
 
     def emit(self, plan: Plan) -> Artifact:
         prepared = self._prepared[0]
@@ -91,8 +92,14 @@ class _OnnxBackend:
             notes.append("ONNX Runtime's CPU runs units with 16-bit activations in float.")
         if not self._for_onnxruntime:
             notes.append("ONNX Runtime judged this file. It runs some i8 patterns in float that other runtimes fuse.")
+        optional = [repr(value.name) for value in prepared.graph.inputs if has_default(value)]
+        if optional:
+            notes.append(
+                f"The inputs {', '.join(optional)} stay optional. A sample without them was run with their defaults,"
+                " so put the other values that you use into the samples."
+            )
         model = emit(prepared, self.graph, plan, for_onnxruntime=self._for_onnxruntime)
-        return OnnxArtifact(model, custom_ops=self._loaded.custom_ops, notes=notes)
+        return OnnxArtifact(with_defaults(model), custom_ops=self._loaded.custom_ops, notes=notes)
 
     def split(self, splits: Sequence[Split]) -> Backend:
         model, trained_weights = self._prepared

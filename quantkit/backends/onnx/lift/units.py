@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from quantkit.backends.onnx.defaults import has_default
 from quantkit.backends.onnx.lift.qat import QUANTIZERS, is_dequantized_constant, qparams_of, qparams_of_readers
 from quantkit.backends.onnx.lift.weights import Weighted, weights_of
 from quantkit.backends.onnx.ops import SHAPE_READERS, constant, op_of, rank
@@ -21,7 +22,7 @@ def lift(model: ir.Model, *, integer_only: bool) -> Graph:
     weighted = {}
     for node in nodes:
         found = weights_of(node, integer_only=integer_only)
-        if found:
+        if found and not any(map(has_default, found.data)):
             weighted[node] = found
     first = _channels_first(nodes, weighted)
     units = []
@@ -64,7 +65,7 @@ def _name(value: ir.Value) -> str:
 
 def _is_shown(value: ir.Value) -> bool:
     is_float = isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.FLOAT
-    return bool(value.name) and is_float and not is_dequantized_constant(value)
+    return bool(value.name) and is_float and not is_dequantized_constant(value) and not has_default(value)
 
 
 def _only_lays_out_weights(node: ir.Node, weighted: dict[ir.Node, Weighted]) -> bool:
@@ -196,6 +197,8 @@ def _obstacle(node: ir.Node, inputs: list[ir.Value], outputs: list[ir.Value]) ->
     op = op_of(node)
     if node.op_type in QUANTIZERS or any(map(is_dequantized_constant, node.inputs)):
         return "the model came with it quantized, and it stays as it was"
+    if any(value and has_default(value) and value.dtype == ir.DataType.FLOAT for value in node.inputs):
+        return "it reads an optional input, whose range the samples need not show"
     if node.op_type in _PRODUCTS and op.kind is Kind.OTHER:
         return "its weights or its bias are computed at run time"
     if op.kind is Kind.OTHER:

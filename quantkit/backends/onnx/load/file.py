@@ -172,23 +172,30 @@ def _take_map_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
 def _densify(model: onnx.ModelProto, label: str) -> None:
     """onnx_ir has no sparse tensors, and the runtime makes them dense anyway."""
     room = MOST_FILE_BYTES // 8
+
+    def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+        nonlocal room
+        room -= math.prod(sparse.dims)
+        try:
+            if room < 0 or sparse.values.external_data or sparse.indices.external_data:
+                raise ValueError("it is too large, or lies in another file")
+            values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
+            whole = np.zeros(tuple(sparse.dims), values.dtype)
+            whole[np.unravel_index(indices, whole.shape) if indices.ndim == 1 else tuple(indices.T)] = values
+        except (ValueError, IndexError, TypeError, KeyError) as error:
+            raise ModelError(
+                f"{label}: the sparse tensor {sparse.values.name!r} cannot be read: {error}. Store it dense."
+            ) from error
+        return onnx.numpy_helper.from_array(whole, sparse.values.name)
+
     for graph in _graph_protos(model):
-        if not isinstance(graph, onnx.GraphProto):
-            continue
-        for sparse in graph.sparse_initializer:
-            room -= math.prod(sparse.dims)
-            try:
-                if room < 0 or sparse.values.external_data or sparse.indices.external_data:
-                    raise ValueError("it is too large, or lies in another file")
-                values, indices = (onnx.numpy_helper.to_array(part) for part in (sparse.values, sparse.indices))
-                dense = np.zeros(tuple(sparse.dims), values.dtype)
-                dense[np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)] = values
-            except (ValueError, IndexError, TypeError, KeyError) as error:
-                raise ModelError(
-                    f"{label}: the sparse tensor {sparse.values.name!r} cannot be read: {error}. Store it dense."
-                ) from error
-            graph.initializer.append(onnx.numpy_helper.from_array(dense, sparse.values.name))
-        graph.ClearField("sparse_initializer")
+        constants = [node for node in graph.node if node.op_type == "Constant"]
+        for attribute in (attribute for node in constants for attribute in node.attribute):
+            if attribute.HasField("sparse_tensor"):
+                attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
+        if isinstance(graph, onnx.GraphProto):
+            graph.initializer.extend(map(dense, graph.sparse_initializer))
+            graph.ClearField("sparse_initializer")
 
 
 def _attach_external_data(model: ir.Model, path: Path | None, label: str) -> int:

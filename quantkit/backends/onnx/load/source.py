@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.defaults import optional_inputs, with_defaults
 from quantkit.backends.onnx.load.checks import check_graph
 from quantkit.backends.onnx.load.file import read_model
+from quantkit.backends.onnx.load.newer_opsets import lower_opset
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.backends.onnx.prepare.inference import annotated
 from quantkit.backends.onnx.prepare.precision import widened
@@ -19,7 +21,6 @@ from quantkit.errors import ModelError, did_you_mean
 from quantkit.model.backend import Artifact, ModelSource
 from quantkit.model.signature import Port, Signature
 
-NEWEST_OPSET = 27  # ONNX Runtime has no QuantizeLinear kernel at 28, and loads nothing later
 NEWEST_IR_VERSION = 13
 
 
@@ -32,7 +33,8 @@ class LoadedModel:
     @cached_property
     def signatures(self) -> Sequence[Signature]:
         graph = self.model.graph
-        inputs = tuple(_port(value) for value in graph.inputs if not value.is_initializer())
+        required = [value for value in graph.inputs if not value.is_initializer()]
+        inputs = tuple(map(_port, (*required, *optional_inputs(self.model))))
         return (Signature(name="", inputs=inputs, outputs=tuple(map(_port, graph.outputs))),)
 
     @cached_property
@@ -40,7 +42,7 @@ class LoadedModel:
         graph = self.model.graph
         # The runtime has next to no bfloat16 kernels for CPUs, so such a model is judged in float32.
         brain_float = any(v.dtype == ir.DataType.BFLOAT16 for v in (*graph.inputs, *graph.initializers.values()))
-        model = widened(self.model) if brain_float else self.model
+        model = with_defaults(widened(self.model)) if brain_float else self.model
         return OnnxArtifact(model, custom_ops=self.custom_ops, size=self.size)
 
 
@@ -51,15 +53,13 @@ def load_model(source: ModelSource) -> LoadedModel:
     model, size = read_model(source.model)
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
-    for scope in (model.graph, *(function.graph for function in model.functions.values())):
-        if scope.opset_imports.get("", 0) > NEWEST_OPSET:
-            scope.opset_imports[""] = NEWEST_OPSET
     model.ir_version = min(model.ir_version, NEWEST_IR_VERSION)
     is_cut = bool(source.inputs or source.outputs)
     if is_cut:
         check_graph(model, has_custom_ops=True)  # the operators that are cut off need no library
         _cut(model, source.inputs, source.outputs)
     check_graph(model, has_custom_ops=bool(source.custom_ops))
+    lower_opset(model)
     return LoadedModel(model=model, custom_ops=source.custom_ops, size=None if is_cut else size)
 
 
@@ -76,7 +76,7 @@ def _port(value: ir.Value) -> Port:
         name=value.name or "",
         dtype=np.dtype(np.float32) if value.dtype in (None, ir.DataType.UNDEFINED) else value.dtype.numpy(),
         shape=None if shape is None else tuple(size if isinstance(size, int) and size >= 0 else None for size in shape),
-        optional=optional,
+        optional=optional or (value.is_graph_input() and value.is_initializer()),
         sequence=isinstance(content, ir.SequenceType),
     )
 

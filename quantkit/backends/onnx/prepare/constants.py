@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, is_read, made_by
+from quantkit.backends.onnx.prepare.evaluation import constant_operands, evaluate
 from quantkit.backends.onnx.prepare.inference import bodies
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import integers, scalar, sizes, static
-from quantkit.backends.onnx.runtimes.session import session_options
 from quantkit.backends.onnx.storage import derived
 from quantkit.model.arithmetic import Array
 
@@ -139,22 +138,10 @@ def _rearranged(node: ir.Node, source: ir.TensorProtocol) -> list[ir.TensorProto
 
 def _evaluated(editor: Editor, node: ir.Node) -> list[ir.TensorProtocol] | None:
     """The runtime computes it, so that the constant is the one that it would have used."""
-    operands = {value: ir.Value(name=value.name, type=value.type, shape=value.shape) for value in node.inputs if value}
-    outputs = [ir.Value(name=f"{node.name}/result{position}") for position in range(len(node.outputs))]
-    inputs = [None if value is None else operands[value] for value in node.inputs]
-    duplicate = ir.node(node.op_type, inputs, node.attributes, outputs=outputs)
-    graph = ir.Graph(
-        list(operands.values()), outputs, nodes=[duplicate], name="fold", opset_imports=editor.model.opset_imports
-    )
-    proto = ir.serde.serialize_model(ir.Model(graph, ir_version=editor.model.ir_version))
-    feeds = {value.name: np.asarray(value.const_value) for value in operands}
-    try:
-        session = onnxruntime.InferenceSession(
-            proto.SerializeToString(), session_options(1, plain=True), ["CPUExecutionProvider"], enable_fallback=False
-        )
-        results = [ir.tensor(np.array(result)) for result in session.run(None, feeds)]
-    except Exception:  # the runtime's exception classes have no base of their own
+    arrays = evaluate(editor.model, node, constant_operands(node))
+    if arrays is None:
         return None
+    results: list[ir.TensorProtocol] = [ir.tensor(values) for values in arrays]
     fits = all(result.dtype == value.dtype for result, value in zip(results, node.outputs, strict=True))
     return results if fits else None
 

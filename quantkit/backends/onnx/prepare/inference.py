@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
+from quantkit.backends.onnx.prepare.evaluation import sizes_as_run
 from quantkit.backends.onnx.prepare.shape_arithmetic import ELEMENTWISE, operand, output_entries, output_sizes
 from quantkit.backends.onnx.prepare.sizes import MOST_ENTRIES, Entry, Size, Symbolic, entries, product, sizes
 from quantkit.backends.onnx.storage import is_large
@@ -54,6 +55,7 @@ def annotated(model: ir.Model) -> ir.Model:
 
 class Inference:
     def __init__(self, model: ir.Model) -> None:
+        self._model = model
         self._opsets = model.opset_imports
         self._counter = itertools.count()
         self._inputs = list(model.graph.inputs)
@@ -126,6 +128,8 @@ class Inference:
                 shape = sizes(node.inputs[0])
             elif position == 0 and node.domain == "":
                 shape = _refined(shape, output_sizes(node))
+            if node.domain == "":
+                shape = sizes_as_run(self._model, node, shape)
             self._annotate(output, shape if isinstance(output.type, ir.TensorType) else None)
         if node.domain == "" and len(node.outputs) == 1:
             node.outputs[0].meta["entries"] = _entries_of(node)

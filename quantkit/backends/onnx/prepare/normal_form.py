@@ -5,6 +5,7 @@ from typing import cast
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from quantkit.backends.onnx.defaults import set_defaults_aside
 from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
 from quantkit.backends.onnx.storage import graphs_of, is_large, root_cause, values_of
 from quantkit.errors import ModelError
@@ -15,7 +16,7 @@ _CONSTANT_TYPES = {"value_float": ir.DataType.FLOAT, "value_int": ir.DataType.IN
 def normalize(model: ir.Model) -> None:
     _inline_functions(model)
     graph = model.graph
-    graph.inputs[:] = [value for value in graph.inputs if not value.is_initializer()]
+    set_defaults_aside(model)
     remove_dead_code(model)
     _make_names_unique(model)
     for scope in graphs_of(model):

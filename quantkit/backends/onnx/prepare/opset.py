@@ -114,10 +114,52 @@ def _split(editor: Editor, node: ir.Node) -> None:
 
 
 def _batch_norm(editor: Editor, node: ir.Node) -> None:
+    """More outputs used to mean training, in which the batch is normalized by its own statistics."""
     spatial = node.attributes.pop("spatial", None)
-    if (spatial is not None and not spatial.value) or any(map(is_read, node.outputs[1:])):
+    is_training = len(node.outputs) > 1
+    is_by_feature = spatial is not None and not spatial.value
+    if any(map(is_read, node.outputs[3:])) or (is_training and is_by_feature):
         raise ModelError(f"The BatchNormalization {node.name!r} is in a training form. Export the model for inference.")
-    node.resize_outputs(1)
+    if is_training:
+        node.resize_outputs(3)
+        node.attributes.add(ir.AttrInt64("training_mode", 1))
+        for output in node.outputs:
+            output.name = output.name or editor.names.for_value(f"{node.name}/statistic")
+    elif is_by_feature:  # each statistic has the shape of a sample
+        source, gain, bias, mean, variance = node.inputs
+        deviation = editor.add("Sqrt", editor.add("Add", variance, _number(editor, node, "epsilon", 1e-5)))
+        scaled = editor.add("Mul", editor.add("Sub", source, mean), editor.add("Div", gain, deviation))
+        editor.replace(node.outputs[0], editor.add("Add", scaled, bias))
+
+
+def _number(editor: Editor, node: ir.Node, attribute: str, default: float) -> ir.Value:
+    """In the type of the node's first input."""
+    number = editor.constant(np.array(node.attributes.get_float(attribute, default), np.float32))
+    return editor.add("CastLike", number, node.inputs[0])
+
+
+def _scaled_function(function: str) -> Upgrade:
+    """alpha * function(beta * x)"""
+
+    def upgrade(editor: Editor, node: ir.Node) -> None:
+        inner = editor.add(function, editor.add("Mul", node.inputs[0], _number(editor, node, "beta", 1)))
+        editor.replace(node.outputs[0], editor.add("Mul", inner, _number(editor, node, "alpha", 1)))
+
+    return upgrade
+
+
+def _scale(editor: Editor, node: ir.Node) -> None:
+    editor.replace(node.outputs[0], editor.add("Mul", node.inputs[0], _number(editor, node, "scale", 1)))
+
+
+def _mean_variance_norm(editor: Editor, node: ir.Node) -> None:
+    """As the runtime computes it: over the batch too, and with no epsilon."""
+    axes = editor.ints([0, 1, 2, 3] if node.attributes.get_int("across_channels") else [0, 2, 3])
+    result = editor.add("Sub", node.inputs[0], editor.add("ReduceMean", node.inputs[0], axes))
+    if node.attributes.get_int("normalize_variance", 1):
+        variance = editor.add("ReduceMean", editor.add("Mul", result, result), axes)
+        result = editor.add("Div", result, editor.add("Sqrt", variance))
+    editor.replace(node.outputs[0], result)
 
 
 def _group_norm(editor: Editor, node: ir.Node) -> None:
@@ -192,6 +234,10 @@ _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     "Crop": [(10, _crop)],
     "DynamicSlice": [(10, _renamed("Slice"))],
     "ImageScaler": [(10, _image_scaler)],
+    "ParametricSoftplus": [(10, _scaled_function("Softplus"))],
+    "Scale": [(10, _scale)],
+    "ScaledTanh": [(10, _scaled_function("Tanh"))],
+    "MeanVarianceNormalization": [(9, _mean_variance_norm)],
     "BatchNormalization": [(14, _batch_norm)],
     "Clip": [(11, _to_typed_inputs("min", "max"))],
     "DFT": [(20, _dft)],
