@@ -6,7 +6,10 @@ from quantkit.backends.onnx.prepare import (
     activations,
     affine,
     attention,
+    blocked,
     constants,
+    fused,
+    fused_attention,
     layout,
     norms,
     products,
@@ -37,7 +40,7 @@ def prepare(model: ir.Model, *, contrib_ops: bool, rewrites: Rewrites | None = N
     editor = Editor(prepared, rewrites)
     lift_opset(editor)
     compute_in_float32(editor)
-    editor.rewrite((*residuals.SPLIT_RULES, *_RULES))
+    editor.rewrite((*blocked.RULES, *fused.RULES, *fused_attention.RULES, *_RULES))
     if contrib_ops:
         editor.rewrite((*attention.RULES, *_RULES))
     editor.rewrite((*tokens.RULES, *_RULES))
