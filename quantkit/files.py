@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import filecmp
+import gc
 import mmap
 import os
 import re
@@ -44,6 +45,8 @@ def replacing(path: Path, sources: Collection[Path] = (), earlier: Collection[Pa
         for file in filter(Path.is_file, folder.rglob("*")):
             with file.open("rb+") as written:
                 os.fsync(written.fileno())
+        if path.exists():
+            gc.collect()  # a graph that an earlier call dropped may hold it open, and then Windows refuses
         if staged.is_dir():
             _replace_folder(staged, path, earlier or ())
         else:

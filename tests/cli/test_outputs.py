@@ -1,5 +1,6 @@
 """No output replaces a file that its run has read."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import quantkit
 from quantkit import pipeline
 from quantkit.backends.onnx import storage
 from quantkit.cli import main
-from tests.cli.small_models import images, save_classifier
+from tests.cli.small_models import images, save_classifier, save_model
 
 READ = ("model.onnx", "weights.bin", "set.toml", "samples/3.npy", "judged.npy", "recipe.toml", "old.stats", "ops.so")
 
@@ -114,3 +115,37 @@ def test_a_result_in_two_files_leaves_the_float_weights_and_no_old_ones(folder, 
         np.testing.assert_array_equal(*answers)
         assert len(list(tmp_path.glob("out.onnx.*.data"))) == 1
     assert (tmp_path / "out.onnx.data").read_bytes() == weights
+
+
+def test_a_result_that_was_compared_is_not_open_when_it_is_replaced(tmp_path, monkeypatch):
+    """Windows would refuse. Only weights of some size are read on demand."""
+    nodes = [onnx.helper.make_node("MatMul", ["x", "w"], ["y"])]
+    model = save_model(tmp_path / "wide.onnx", nodes, [("x", onnx.TensorProto.FLOAT, [1, 128])], {"w": (128, 128)})
+    result = quantkit.quantize(model, recipe="weight_only")
+    result.save(path := tmp_path / "int8.onnx")
+    replace, open_then = Path.replace, []
+
+    def watched(staged, place):
+        open_then.append(
+            {os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()} & {str(staged), str(place)}
+        )
+        return replace(staged, place)
+
+    monkeypatch.setattr(Path, "replace", watched)
+    gc.disable()
+    try:
+        quantkit.compare(model, path, [np.ones((1, 128), np.float32)])
+        result.save(path)
+    finally:
+        gc.enable()
+    assert open_then == [set()]
+
+
+def test_an_exporters_stack_traces_stay_out_of_the_result(folder):
+    model = onnx.load(folder / "model.onnx")
+    for node in model.graph.node:
+        node.doc_string = "/home/ada/net.py(12): forward\n"
+        node.metadata_props.add(key="pkg.torch.onnx.stack_trace", value='File "/home/ada/net.py", line 12, in forward')
+        node.metadata_props.add(key="namespace", value="net.block")
+    content = quantkit.quantize(model, recipe="weight_only").model.SerializeToString()
+    assert (b"/home/ada" in content, b"net.block" in content) == (False, True)

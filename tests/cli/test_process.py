@@ -63,11 +63,12 @@ print(many == quantkit.quantize("wide.onnx", samples()).model)
 
 
 def test_the_reports_warnings_are_warnings_of_the_callers_line(model, tmp_path):
-    with pytest.warns(UserWarning, match="samples") as caught:
+    with pytest.warns(UserWarning) as caught:
         warnings.simplefilter("always")
         result = quantkit.quantize(model, images(4), recipe="minmax")
         result.save(tmp_path / "int8.onnx")
         report = quantkit.compare(model, tmp_path / "int8.onnx", images(4))
+    assert any("samples" in str(warning.message) for warning in caught)
     assert len(caught) == len(result.report.warnings) + len(report.warnings)
     assert {warning.filename for warning in caught} == {__file__}
 

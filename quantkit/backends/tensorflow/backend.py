@@ -66,7 +66,9 @@ def earlier_files(folder: Path) -> frozenset[Path]:
         meta = read_meta_graph(folder)
     except ModelError:
         return frozenset()
-    return files_written(meta, folder) if has_manifest(meta) or is_ours(meta) else frozenset()
+    # An object graph means that TensorFlow wrote it, from a model that may hold one of ours.
+    ours = (has_manifest(meta) or is_ours(meta)) and not meta.HasField("object_graph_def")
+    return files_written(meta, folder) if ours else frozenset()
 
 
 def _is_module(source: ModelSource) -> bool:

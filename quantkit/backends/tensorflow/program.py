@@ -11,6 +11,7 @@ from quantkit.backends.tensorflow.functions import inline_calls, node_name, read
 from quantkit.backends.tensorflow.lfs import refuse_pointers
 from quantkit.backends.tensorflow.library import failing_as, quiet, require
 from quantkit.backends.tensorflow.manifest import add_manifest
+from quantkit.backends.tensorflow.paths import drop_paths
 from quantkit.backends.tensorflow.shapes import Shapes, unoptimized
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array
@@ -165,6 +166,8 @@ def write_program(program: Program, shapes: Shapes, folder: Path) -> None:
         meta.CopyFrom(_save_variables(program, folder / "variables" / "variables"))
     flow = program.flow
     meta.graph_def.MergeFrom(flow.graph_def(node for node in flow.nodes.values() if node.name not in program.variables))
+    called = flow.ancestry(node for entry in program.entries.values() for node in entry.outputs.values())
+    drop_paths(meta.graph_def, {node: file for node, file in program.assets.items() if flow.nodes[node] not in called})
     meta.meta_info_def.tags.append("serve")
     meta.meta_info_def.tensorflow_version = tf.__version__
     for name, entry in program.entries.items():

@@ -12,6 +12,7 @@ from quantkit.backends.onnx.emit.fences import fence_float_units
 from quantkit.backends.onnx.emit.gates import write_hard_function
 from quantkit.backends.onnx.emit.matmul import write_matmul
 from quantkit.backends.onnx.emit.stored import write_lookup, write_operand, write_recurrent
+from quantkit.backends.onnx.emit.traces import drop_stack_traces
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.model.arithmetic import Array, QParams
 from quantkit.model.graph import Graph, Kind, Mode, Unit
@@ -58,6 +59,7 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
             _give_integers(builder, name, plan.ports[name])
     _share_equal_operands(builder, graph)
     remove_dead_code(model)
+    drop_stack_traces(model)
     if for_onnxruntime:
         fence_float_units(builder, graph, plan)
     return model
