@@ -2,7 +2,11 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from quantkit.backends.onnx.prepare.attention_pattern import unfused_notes
+from tests.onnx.outcome import quantized
 from tests.onnx.spelled import counts, normal, operators, prepared, spell
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -67,7 +71,9 @@ def test_other_runtimes_keep_the_plain_form():
 
 def test_an_operator_without_a_kernel_in_the_later_opset_keeps_the_plain_form():
     model = layer("added mask", "noise = RandomNormalLike<scale=1e-9>(o) y = Add(o, noise)")
-    assert "Attention" not in operators(prepared(model, *BATCHES, contrib_ops=True))
+    result = prepared(model, *BATCHES, contrib_ops=True)
+    assert "Attention" not in operators(result)
+    assert "does not run at the opset" in unfused_notes(result.clone())[0]
 
 
 def test_attention_weights_that_are_an_output_stay():
@@ -106,6 +112,90 @@ def test_heads_inside_the_batch():
         kt = Transpose<perm=[0,2,1]>(k) s = MatMul(q, kt) t = Add(s, mask) p = Softmax(t) y = MatMul(p, k) }"""
     feeds = {"q": normal(6, 3, 4), "k": normal(6, 5, 4), "mask": normal(3, 5)}
     assert "Attention" in operators(prepared(spell(text), feeds, contrib_ops=True))
+
+
+def test_the_report_names_attention_that_stayed_unfused():
+    capped = f"{SCORES} t = Tanh(s) [weigh] p = Softmax(t)"
+    notes = " ".join(quantized(layer(capped), BATCHES, "weight_only", close=None).report.notes)
+    assert "attention at 'weigh' stayed unfused: its scores are read elsewhere, or pass through more" in notes
+    assert not unfused_notes(prepared(layer("no mask", "y = Softmax(o)"), *BATCHES, contrib_ops=True))
+
+
+def test_a_row_that_is_filled_throughout_gets_equal_weights():
+    for fill in (-1e4, -1e9, LOWEST):
+        form = f"s = MatMul(q, k) big = Constant<value=float {{100}}>() b = Mul(s, big) {CAUSAL} "
+        form += f"fill = Constant<value=float {{{fill}}}>() t = Where(seen, b, fill) p = Softmax(t)"
+        assert "Attention" in operators(prepared(layer(form), *BATCHES, contrib_ops=True))
+
+
+LEVELS = st.sampled_from([-1e4, -1e9, LOWEST])
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.sampled_from(["fill", "add", "bias"]), LEVELS), min_size=1, max_size=3))
+def test_any_masks_in_any_order_keep_the_answer(steps):
+    """Scores are multiples of 128, which outlast an addition of -1e9 exactly. Many rows are hidden throughout."""
+    rng = np.random.default_rng(0)
+    feeds = {name: rng.integers(-2, 3, (2, 8, 4)).astype(np.float32) for name in "qkv"}
+    feeds["q"] *= 128
+    feeds |= {f"keep{index}": rng.random((2, 8, 8)) < 0.3 * rng.integers(0, 3, (2, 8, 1)) for index in range(3)}
+    body, constants = "", {"zero": 0.0, "bias": 128 * rng.integers(-3, 3, (8, 8)).astype(np.float32)}
+    for index, (kind, level) in enumerate(steps):
+        constants[f"level{index}"] = level
+        term = f"m{index} = Where(keep{index}, zero, level{index})"
+        masked = {
+            "fill": f"Where(keep{index}, s{index}, level{index})",
+            "add": f"Add(s{index}, m{index})",
+            "bias": f"Add(s{index}, bias)",
+        }
+        body += f" {term} s{index + 1} = {masked[kind]}"
+    ports = ", ".join(f"{'bool[2,8,8]' if 'keep' in name else 'float[2,8,4]'} {name}" for name in feeds)
+    text = f"""({ports}) => (float[?,?,?] y) {{ kt = Transpose<perm=[0,2,1]>(k) s0 = MatMul(q, kt) {body}
+        p0 = Softmax(s{len(steps)}) nan = IsNaN(p0) p = Where(nan, zero, p0) y = MatMul(p, v) }}"""
+    result = prepared(spell(text, **constants), feeds, contrib_ops=True, tolerance=2e-3)
+    assert ("Attention" in operators(result)) != bool(unfused_notes(result))
+
+
+def test_weights_that_the_same_mask_clears_afterwards():
+    form = f"{SCORES} pad = Not(real) t = Where(pad, lowest, s) p0 = Softmax(t) p = Where(CLEARED, zero, p0)"
+    same, other = (layer(form.replace("CLEARED", name)) for name in ("pad", "real"))
+    assert "Attention" in operators(prepared(same, *BATCHES, contrib_ops=True))
+    assert "Attention" not in operators(prepared(other, *BATCHES, contrib_ops=True))
+
+
+@pytest.mark.parametrize(("mask_sizes", "transposes"), [("B,T", 0), ("C,U", 4)])
+def test_heads_that_are_cut_by_the_sizes_of_the_mask(mask_sizes, transposes):
+    """PyTorch's default exporter reads a size from whichever input has it."""
+    projections = PROJECTIONS.replace("heads", "cut")
+    text = f"""(float[B,T,8] x, int64[{mask_sizes}] mask) => (float[?,?,?] y) {{
+        both = Shape(mask) cut = Concat<axis=0>(both, rest) {projections} {FORMS["added mask"]}
+        {OUTPUT} y = Neg(o) }}"""
+    found = counts(prepared(spell(text, rest=[-1, 4], **CONSTANTS), *BATCHES, contrib_ops=True))
+    assert (found["Attention"], found["Softmax"], found["Transpose"]) == (1, 0, transposes)
+
+
+@pytest.mark.parametrize("batches", [(3, 3), (1, 3), (3, 1)])
+def test_operands_whose_batches_may_differ_are_spread_over_one(batches):
+    text = """(float[A,2,T,4] q, float[B,2,S,4] memory) => (float[?,?,?,?] y) {
+        k = Neg(memory) v = Abs(memory) kt = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, kt) p = Softmax(s)
+        y = MatMul(p, v) }"""
+    feeds = {"q": normal(batches[0], 2, 3, 4), "memory": normal(batches[1], 2, 5, 4)}
+    assert "Attention" in operators(prepared(spell(text), feeds, contrib_ops=True))
+
+
+def test_heads_that_leave_the_batch_only_for_the_mask():
+    """So BART, Whisper and CLIP were long written."""
+    text = f"""{PORTS} => (float[?,?,?] y) {{ {PROJECTIONS}
+        b = Shape<end=1>(x) n = Shape<start=1, end=2>(x) rows = Mul(b, pair)
+        flat = Concat<axis=0>(rows, open, four) square = Concat<axis=0>(rows, n, n)
+        apart = Concat<axis=0>(b, pair, n, n) back = Concat<axis=0>(b, pair, n, four)
+        kh = Transpose<perm=[0,1,3,2]>(k) q3 = Reshape(q, flat) k3 = Reshape(kh, flat) v3 = Reshape(v, flat)
+        kt = Transpose<perm=[0,2,1]>(k3) s = MatMul(q3, kt) s4 = Reshape(s, apart)
+        m = Where(real, zero, lowest) t4 = Add(s4, m) t = Reshape(t4, square) p = Softmax(t)
+        c3 = MatMul(p, v3) c = Reshape(c3, back) c1 = Transpose<perm=[0,2,1,3]>(c) y = Reshape(c1, merged) }}"""
+    model = spell(text, pair=[2], four=[4], open=[-1], **CONSTANTS)
+    found = counts(prepared(model, *BATCHES, contrib_ops=True))
+    assert (found["Attention"], found["Softmax"], found["Transpose"]) == (1, 0, 0)
 
 
 FEED_FORWARD = """a = Add(o, x) h = LayerNormalization(a, gain) f0 = MatMul(h, wf) f1 = Relu(f0) f2 = Add(f1, h)

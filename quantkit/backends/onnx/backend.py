@@ -13,6 +13,7 @@ from quantkit.backends.onnx.lift.qat import holds_integers
 from quantkit.backends.onnx.lift.units import lift
 from quantkit.backends.onnx.load import digests
 from quantkit.backends.onnx.load.source import load_model, open_artifact
+from quantkit.backends.onnx.prepare.attention_pattern import unfused_notes
 from quantkit.backends.onnx.prepare.passes import prepare
 from quantkit.backends.onnx.prepare.qat import clamp_after_rounding, store_trained_weights, unsign_activations
 from quantkit.backends.onnx.prepare.split import split_channels
@@ -98,6 +99,8 @@ class _OnnxBackend:
                 f"The inputs {', '.join(optional)} stay optional. A sample without them was run with their defaults,"
                 " so put the other values that you use into the samples."
             )
+        if self._for_onnxruntime and not self._integer_only:
+            notes += unfused_notes(prepared)
         model = emit(prepared, self.graph, plan, for_onnxruntime=self._for_onnxruntime)
         return OnnxArtifact(with_defaults(model), custom_ops=self._loaded.custom_ops, notes=notes)
 

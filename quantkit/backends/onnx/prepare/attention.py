@@ -1,174 +1,70 @@
 """Rules that turn softmax(Q K' * scale + mask) V into the Attention operator, which keeps each head in the cache."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, made_by, made_only_for, scaling_orders
+from quantkit.backends.onnx.prepare.attention_masks import Mask, build_term
+from quantkit.backends.onnx.prepare.attention_pattern import find_attention, scaling, unwrap
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, made_by
 from quantkit.backends.onnx.prepare.layout import RESHAPES, permutation
 from quantkit.backends.onnx.prepare.opset import reach_fused_opset
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
-from quantkit.backends.onnx.prepare.sizes import Size, Symbolic, array, product, rank, scalar, sizes
+from quantkit.backends.onnx.prepare.sizes import entries, product, rank, sizes
 
-_MOST_MASKS = 3
 _HEADS_FIRST = [0, 2, 1, 3]
-_SWALLOWS_SCORES = -1e9  # adding a score to a number this low leaves it as it is
-# The kernel gives zeros for a row that is all at the lowest float, where a Softmax gives equal weights. This factor
-# lifts that one number by a step, and leaves 0 and -inf alone.
-_OFF_THE_FLOOR = np.nextafter(np.float32(1), np.float32(0))
-
-
-class _Mask(NamedTuple):
-    """A term that is added to the scores: `tensor` itself, or one of `choices` by whether `tensor` holds."""
-
-    tensor: ir.Value
-    choices: tuple[float, float] | None = None
 
 
 def _fuse_attention(editor: Editor, node: ir.Node) -> bool:
-    softmax = _softmax_before(node)
-    found = _scores(softmax, softmax.inputs[0], _MOST_MASKS) if softmax else None
-    if found is None or node.outputs[0].dtype != ir.DataType.FLOAT:
+    scores = find_attention(node)
+    if isinstance(scores, str) or not reach_fused_opset(editor.model):
         return False
-    scores, scale, masks = found
-    operands = [*scores.inputs, node.inputs[1]]
-    queries, keys, values = (sizes(value) or () for value in operands)
-    if len(queries) not in (3, 4) or not queries[:-2] == keys[:-2] == values[:-2]:
-        return False
-    if any(value is None or value.const_value is not None for value in operands):  # that is a layer with weights
-        return False
-    if not all(_fits(sizes(mask.tensor), (*queries[:-1], keys[-1])) for mask in masks):
-        return False
-    query, query_order, query_scale = _unwrap(scores.inputs[0])
-    key, key_order, key_scale = _unwrap(scores.inputs[1])
-    scale *= query_scale * key_scale
-    if not 0 < scale < 1e9 or not reach_fused_opset(editor.model):
-        return False
+    query, query_order, _ = unwrap(scores.product.inputs[0])
+    key, key_order, _ = unwrap(scores.product.inputs[1])
     query = editor.add("Transpose", query, perm=query_order)
     key = editor.add("Transpose", key, perm=[*key_order[:-2], key_order[-1], key_order[-2]])
-    mask = _build_mask(editor, masks, query, key)
-    inputs = [query, key, node.inputs[1]]
-    heads_are_in_batch = len(queries) == 3
-    if heads_are_in_batch:
-        inputs = [editor.add("Unsqueeze", value, editor.ints([0])) for value in inputs]
-    if mask is not None:
-        inputs.append(mask)
-    result = editor.add("Attention", *inputs, name=node.name, scale=scale)
-    if heads_are_in_batch:
-        result = editor.add("Squeeze", result, editor.ints([0]))
+    masks = [_shared_mask(editor, scores.masks, query, key)] if scores.masks else []
+    inputs = _on_one_batch(editor, [query, key, node.inputs[1]])
+    missing_axes = range(4 - len(query_order))
+    if scores.heads:
+        inputs = [_heads_out_of_batch(editor, value, scores.heads) for value in inputs]
+    elif missing_axes:
+        inputs = [editor.add("Unsqueeze", value, editor.ints(missing_axes)) for value in inputs]
+    result = editor.add("Attention", *inputs, *masks, name=node.name, scale=scores.scale)
+    if scores.heads:
+        lengths = editor.add("Shape", query, end=2), editor.add("Shape", node.inputs[1], start=2)
+        result = editor.add("Reshape", result, editor.add("Concat", *lengths, axis=0), allowzero=1)
+    elif missing_axes:
+        result = editor.add("Squeeze", result, editor.ints(missing_axes))
     return editor.replace(node.outputs[0], result)
 
 
-def _softmax_before(node: ir.Node) -> ir.Node | None:
-    """Looks past PyTorch's guard, which zeroes the rows that are masked with -inf throughout. So does the kernel."""
-    softmax = made_only_for(node, node.inputs[0], "Softmax")
-    guard = made_only_for(node, node.inputs[0], "Where")
-    test = made_only_for(guard, guard.inputs[0], "IsNaN") if guard else None
-    if guard and test and scalar(guard.inputs[1]) == 0:
-        weights = guard.inputs[2]
-        if weights is None or weights is not test.inputs[0] or len(weights.uses()) != 2 or weights.is_graph_output():
-            return None
-        softmax = made_by(weights, "Softmax")
-    last_axes = (-1, (rank(node.inputs[0]) or 0) - 1)
-    return softmax if softmax and softmax.attributes.get_int("axis", -1) in last_axes else None
+def _on_one_batch(editor: Editor, operands: list[ir.Value | None]) -> list[ir.Value | None]:
+    """A MatMul broadcasts the batch and the heads, which the kernel does not. Rules drop each Expand that is idle."""
+    if len({(sizes(value) or ())[:-2] for value in operands}) == 1:
+        return operands
+    spread = editor.constant(np.zeros((), np.float32))
+    for value in operands:
+        spread = editor.add("Expand", spread, editor.add("Shape", value, end=-2))
+    shape = editor.add("Concat", editor.add("Shape", spread), editor.ints([1, 1]), axis=0)
+    return [editor.add("Expand", value, shape) for value in operands]
 
 
-def _scores(reader: ir.Node, value: ir.Value | None, most_masks: int) -> tuple[ir.Node, float, list[_Mask]] | None:
-    """The product of queries and keys behind `value`, its scale, and the masks in between."""
-    node = made_only_for(reader, value, "MatMul", "Mul", "Div", "Add", "Where")
-    if node is None:
-        return None
-    if node.op_type == "MatMul":
-        return node, 1.0, []
-    scaled = _scaling(node)
-    if scaled is not None:
-        source, scale = scaled
-        matmul = made_only_for(node, source, "MatMul")
-        return (matmul, scale, []) if matmul else None
-    if most_masks == 0:
-        return None
-    for scores, mask in _maskings(node):
-        found = _scores(node, scores, most_masks - 1)
-        if found is not None:
-            matmul, scale, masks = found
-            return matmul, scale, [*masks, mask]
-    return None
+def _heads_out_of_batch(editor: Editor, value: ir.Value | None, heads: int) -> ir.Value:
+    batch = editor.add("Div", editor.add("Shape", value, end=1), editor.ints([heads]))
+    shape = editor.add("Concat", batch, editor.ints([heads]), editor.add("Shape", value, start=1), axis=0)
+    return editor.add("Reshape", value, shape, allowzero=1)
 
 
-def _maskings(node: ir.Node) -> list[tuple[ir.Value | None, _Mask]]:
-    """Each way to read `node` as scores with a mask on them."""
-    if node.op_type == "Add":
-        return [(scores, _Mask(term)) for scores, term in both_orders(node)]
-    condition = node.inputs[0]
-    if node.op_type != "Where" or condition is None:
-        return []
-    _, if_true, if_false = node.inputs
-    options: list[tuple[ir.Value | None, _Mask]] = []
-    fill = scalar(if_false)
-    if fill is not None and fill <= _SWALLOWS_SCORES:
-        options.append((if_true, _Mask(condition, (0.0, fill))))
-    fill = scalar(if_true)
-    if fill is not None and fill <= _SWALLOWS_SCORES:
-        options.append((if_false, _Mask(condition, (fill, 0.0))))
-    return options
-
-
-def _scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
-    if node is None or node.op_type not in ("Mul", "Div"):
-        return None
-    for source, other in scaling_orders(node):
-        number = scalar(other)
-        if number and rank(source) == rank(node.outputs[0]):
-            return source, number if node.op_type == "Mul" else 1 / number
-    return None
-
-
-def _unwrap(value: ir.Value | None) -> tuple[ir.Value | None, list[int], float]:
-    """The tensor of which `value` is a permutation times a number."""
-    order = list(range(rank(value) or 0))
-    scale = 1.0
-    while True:
-        scaled = _scaling(made_by(value, "Mul", "Div"))
-        transpose = made_by(value, "Transpose")
-        earlier = permutation(transpose) if transpose else None
-        if scaled:
-            value, number = scaled
-            scale *= number
-        elif transpose and earlier:
-            value = transpose.inputs[0]
-            order = [earlier[axis] for axis in order]
-        else:
-            return value, order, scale
-
-
-def _fits(mask: tuple[Size, ...] | None, scores: tuple[Size, ...]) -> bool:
-    """Whether the mask is spread over the scores, and not the other way round."""
-    if mask is None or len(mask) > len(scores):
-        return False
-    pairs = zip(reversed(mask), reversed(scores), strict=False)
-    return all(own in (1, full) or (isinstance(own, Symbolic) and full != 1) for own, full in pairs)
-
-
-def _build_mask(editor: Editor, masks: list[_Mask], query: ir.Value, key: ir.Value) -> ir.Value | None:
+def _shared_mask(editor: Editor, masks: Sequence[Mask], query: ir.Value, key: ir.Value) -> ir.Value:
     """The kernel spreads a mask over batch and heads, but wants its rows and columns in full. Layers share it."""
-    masks = [_Mask(_unexpanded(mask.tensor), mask.choices) for mask in masks]
-    masks = [mask for mask in masks if (mask.choices or _uniform(mask.tensor) != 0)]
-    if not masks:
-        return None
     plane = ((sizes(query) or ())[-2], (sizes(key) or ())[-2])
     built: dict[object, ir.Value] = masks[0].tensor.meta.setdefault("attention_masks", {})
     shared = built.get((*masks, plane))
     if shared is not None and shared.graph is query.graph:
         return shared
-    total = None
-    for tensor, choices in masks:
-        if choices:
-            if_true = editor.constant(np.array(choices[0], np.float32))
-            if_false = editor.constant(np.array(choices[1], np.float32))
-            tensor = editor.add("Where", tensor, if_true, if_false)
-        total = tensor if total is None else editor.add("Add", total, tensor)
-    mask = editor.add("Mul", total, editor.constant(np.array(_OFF_THE_FLOOR)))
+    mask = build_term(editor, masks)
     if (sizes(mask) or ())[-2:] != plane:
         lengths = [_length(editor, query), _length(editor, key)]
         mask = editor.add("Expand", mask, editor.add("Concat", *lengths, axis=0))
@@ -178,35 +74,10 @@ def _build_mask(editor: Editor, masks: list[_Mask], query: ir.Value, key: ir.Val
 
 def _length(editor: Editor, value: ir.Value) -> ir.Value:
     """The number of tokens, read from a tensor that stays when the transposes and repeats go."""
-    source, order, _ = _unwrap(value)
+    source, order, _ = unwrap(value)
     if order == sorted(order):
         source = _unrepeated(source) or source
     return editor.add("Shape", source, start=order[-2], end=order[-2] + 1)
-
-
-def _unexpanded(value: ir.Value) -> ir.Value:
-    while True:
-        expand = made_by(value, "Expand")
-        if expand is None or expand.inputs[0] is None:
-            return value
-        value = expand.inputs[0]
-
-
-def _uniform(value: ir.Value | None, depth: int = 8) -> float | None:
-    """The one number that fills `value`, if there is one. Exporters build a mask even where nothing is masked."""
-    values = array(value)
-    if values is not None:
-        return float(values.flat[0]) if values.size and values.min() == values.max() else None
-    node = made_by(value, "Expand", "Where", "ConstantOfShape", *RESHAPES) if depth else None
-    if node is None:
-        return None
-    if node.op_type == "ConstantOfShape":
-        fill = node.attributes.get_tensor("value")
-        return 0.0 if fill is None else float(fill.numpy().item())
-    first = _uniform(node.inputs[0], depth - 1)
-    if node.op_type != "Where" or first is None:
-        return first
-    return _uniform(node.inputs[1 if first else 2], depth - 1)
 
 
 def _is_plain(attention: ir.Node) -> bool:
@@ -261,10 +132,10 @@ def _skip_head_transposes(editor: Editor, node: ir.Node) -> bool:
 def _shape_of_operands(editor: Editor, node: ir.Node) -> bool:
     """A mask that is expanded to the shape of the scores would keep them alive."""
     source = node.inputs[0]
-    scaled = _scaling(made_by(source, "Mul", "Div"))
+    scaled = scaling(made_by(source, "Mul", "Div"))
     while scaled is not None:
         source = scaled[0]
-        scaled = _scaling(made_by(source, "Mul", "Div"))
+        scaled = scaling(made_by(source, "Mul", "Div"))
     matmul = made_by(source, "MatMul")
     if matmul is None or node.attributes.get_int("start") or "end" in node.attributes:
         return False
@@ -276,8 +147,22 @@ def _shape_of_operands(editor: Editor, node: ir.Node) -> bool:
     return editor.replace(node.outputs[0], editor.add("Concat", rows, columns, axis=0))
 
 
+def _shape_before_transpose(editor: Editor, node: ir.Node) -> bool:
+    """Reading its sizes, even through reshapes, would keep a Transpose alive."""
+    transpose = made_by(node.inputs[0], "Transpose", *RESHAPES)
+    while transpose is not None and transpose.op_type != "Transpose":
+        transpose = made_by(transpose.inputs[0], "Transpose", *RESHAPES)
+    wanted = entries(node.outputs[0])
+    shape = sizes(transpose.inputs[0]) if transpose else None
+    if transpose is None or not wanted or not shape or not set(wanted) <= set(shape):
+        return False
+    axes = editor.ints(map(shape.index, wanted))
+    return editor.replace(node.outputs[0], editor.add("Gather", editor.add("Shape", transpose.inputs[0]), axes))
+
+
 RULES = (
     Rule({"Shape"}, _shape_of_operands),
+    Rule({"Shape"}, _shape_before_transpose),
     Rule({"MatMul"}, _fuse_attention),
     Rule({"Attention"}, _share_heads),
     Rule({"Attention"}, _skip_head_transposes),

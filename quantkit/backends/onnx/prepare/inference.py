@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from quantkit.backends.onnx.prepare.evaluation import sizes_as_run
-from quantkit.backends.onnx.prepare.shape_arithmetic import ELEMENTWISE, operand, output_entries, output_sizes
+from quantkit.backends.onnx.prepare.shape_arithmetic import operand, output_entries, output_sizes, overlaid_sizes
 from quantkit.backends.onnx.prepare.sizes import MOST_ENTRIES, Entry, Size, Symbolic, entries, product, sizes
 from quantkit.backends.onnx.storage import is_large
 
@@ -78,15 +78,8 @@ class Inference:
 
         The name alone is not enough: exports often call both an encoder's and a decoder's length "sequence".
         """
-        if node.op_type not in ELEMENTWISE and node.op_type not in ("MatMul", "Concat"):
-            return False
-        shapes = [shape[::-1] for shape in map(sizes, node.inputs) if shape]
         equated = False
-        for axis, column in enumerate(itertools.zip_longest(*shapes), 1):
-            if node.op_type == "MatMul" and axis <= 2:
-                continue
-            if node.op_type == "Concat" and (node.attributes.get_int("axis", 0) + axis) % len(shapes[0]) == 0:
-                continue
+        for column in overlaid_sizes(node):
             named = [size for size in dict.fromkeys(column) if size in self._declared_names]
             for size in named[1:]:
                 if self._declared_names[size] == self._declared_names[named[0]]:

@@ -1,5 +1,6 @@
 """Follows sizes through the integer operators that compute shapes, and into the operators that use them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
@@ -13,8 +14,10 @@ from quantkit.backends.onnx.prepare.sizes import (
     capped,
     entries,
     integers,
+    origins,
     product,
     quotient,
+    ratio,
     sizes,
     total,
 )
@@ -131,6 +134,23 @@ def output_sizes(node: ir.Node) -> Sequence[Entry] | None:
     return rule(node) if rule and node.inputs else None
 
 
+def overlaid_sizes(node: ir.Node) -> list[list[Size]]:
+    """The groups of sizes that `node` lays over each other, axis by axis."""
+    columns: list[Sequence[Entry]] = []
+    shapes = [shape[::-1] for shape in map(sizes, node.inputs) if shape]
+    if node.op_type == "Reshape":
+        source, target = sizes(node.inputs[0]) or (), _shape_operand(operand(node, 1)) or ()
+        # Sizes that trade places are not laid over each other.
+        columns += [pair for pair in zip(source, target, strict=False) if pair[1] not in source]
+    elif node.op_type in ELEMENTWISE or node.op_type in ("MatMul", "Concat"):
+        for axis, column in enumerate(itertools.zip_longest(*shapes), 1):
+            is_inner = node.op_type == "MatMul" and axis <= 2
+            is_joined = node.op_type == "Concat" and (node.attributes.get_int("axis", 0) + axis) % len(shapes[0]) == 0
+            if not is_inner and not is_joined:
+                columns.append(column)
+    return [[origin for size in column if size is not None for origin in origins(size)] for column in columns]
+
+
 def _shape_operand(value: ir.Value | None) -> Sequence[Entry] | None:
     blanks = _entries_or_blanks(value)
     return blanks if 0 < len(blanks) <= MOST_ENTRIES else None
@@ -147,7 +167,7 @@ def _reshape(node: ir.Node) -> Sequence[Entry] | None:
     open_axes = [axis for axis, entry in enumerate(result) if not _as_sizes(entry)]
     others = [entry for axis, entry in enumerate(result) if axis not in open_axes and entry is not None]
     for axis in open_axes:
-        result[axis] = quotient(product(source), product(others)) if source and len(open_axes) == 1 else None
+        result[axis] = ratio(product(source), product(others)) if source and len(open_axes) == 1 else None
     return result
 
 

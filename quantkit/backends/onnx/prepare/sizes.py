@@ -1,6 +1,7 @@
 """Sizes that are known only at run time, and what can be proved about them."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -100,6 +101,18 @@ def quotient(dividend: Size, divisor: Size) -> Size | None:
     return Symbolic(names, top.factor // bottom.factor) if names else top.factor // bottom.factor
 
 
+def ratio(dividend: Size, divisor: Size) -> Size | None:
+    """The quotient, where it is known to be exact at run time. The same division gives the same name."""
+    exact = quotient(dividend, divisor)
+    if exact is not None or Symbolic not in (type(dividend), type(divisor)):
+        return exact
+    top, bottom = (Symbolic((), size) if isinstance(size, int) else size for size in (dividend, divisor))
+    shared = math.gcd(top.factor, bottom.factor)
+    above, below = Counter(top.names) - Counter(bottom.names), Counter(bottom.names) - Counter(top.names)
+    reduced = (top.factor // shared, sorted(above.elements()), bottom.factor // shared, sorted(below.elements()))
+    return Symbolic((_digest(repr(reduced)),))
+
+
 def total(terms: Iterable[Size]) -> Size:
     """The sum of sizes that are not negative."""
     terms = list(terms)
@@ -115,6 +128,13 @@ def total(terms: Iterable[Size]) -> Size:
 def capped(size: Symbolic, cap: int) -> Size:
     """The lesser of `size` and `cap`, where `cap` is over 1."""
     return Symbolic((f"{_atom(size)}<{cap}",))
+
+
+def origins(size: Size) -> list[Size]:
+    """The sizes that were capped or laid over each other to give `size`."""
+    if isinstance(size, int) or size.factor != 1 or len(size.names) != 1:
+        return [size]
+    return [Symbolic((part.partition("<")[0],)) for part in size.names[0].split("|")]
 
 
 def broadcast(shapes: Iterable[Sequence[Size] | None]) -> tuple[Size, ...] | None:
