@@ -215,7 +215,7 @@ def _attended_values(node: ir.Node) -> ir.Value | None:
     if (node.domain, node.op_type) != ("", "Attention") or len(node.outputs) > 1 or any(node.inputs[4:]):
         return None
     values = node.inputs[2]
-    if values is None or not _is_shown(values) or node.inputs.count(values) != 1:
+    if values is None or values.const_value is not None or not _is_shown(values) or node.inputs.count(values) != 1:
         return None
     heads = node.attributes.get_int("q_num_heads")
     return values if heads and heads == node.attributes.get_int("kv_num_heads") else None
