@@ -83,7 +83,8 @@ def rows(model: Path, data: Path, methods: Sequence[str]) -> Iterator[Sequence[o
         if changed.read_bytes() == default.read_bytes():
             yield model.stem, name, "the same file"
             continue
-        before, after = seconds_in_turns([partial(open_runner(file, 1), judged[0]) for file in (default, changed)])
+        calls = [partial(open_runner(file, 1), judged[0]) for file in (default, changed)]
+        before, after = seconds_in_turns(calls, clock=time.thread_time)  # one thread, so its own time is all of it
         yield (
             model.stem,
             name,

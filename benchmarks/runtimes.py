@@ -29,21 +29,25 @@ def sqnr_db(model: Path, samples: Sequence[Sample], expected: Sequence[Sample]) 
     return meter.worst()
 
 
-def seconds_in_turns(calls: Sequence[Callable[[], object]], least_rounds: int = _LEAST_ROUNDS) -> list[float]:
+def seconds_in_turns(
+    calls: Sequence[Callable[[], object]],
+    least_rounds: int = _LEAST_ROUNDS,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """The median time of each call. They take turns, so that a busy spell slows all alike."""
     for call in calls:
         call()
     rounds: list[list[float]] = []
     end = time.perf_counter() + _LEAST_SECONDS
     while len(rounds) < least_rounds or time.perf_counter() < end:
-        rounds.append([_seconds(call) for call in calls])
+        rounds.append([_seconds(call, clock) for call in calls])
     return [float(seconds) for seconds in np.median(rounds, axis=0)]
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _seconds(call: Callable[[], object], clock: Callable[[], float]) -> float:
+    start = clock()
     call()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def _onnxruntime(model: Path, threads: int) -> Runner:

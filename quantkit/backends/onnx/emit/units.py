@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
 from quantkit.backends.onnx.emit.conv import write_conv
+from quantkit.backends.onnx.emit.empty_attention import guard_attention
 from quantkit.backends.onnx.emit.fences import fence_float_units
 from quantkit.backends.onnx.emit.gates import write_hard_function
 from quantkit.backends.onnx.emit.matmul import write_matmul
@@ -62,6 +63,7 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
     drop_stack_traces(model)
     if for_onnxruntime:
         fence_float_units(builder, graph, plan)
+        guard_attention(builder)
     return model
 
 
