@@ -29,14 +29,26 @@ NETWORKS = {
     "stem": (("N", 3, 8, 8), 4, "a = Conv<pads=[1,1,1,1]>(x, STEM) r = Relu(a) y = Conv(r, K)"),
     "classifier": (MAP, 2, "a = Conv(x, K) r = Relu(a) p = GlobalAveragePool(r) f = Flatten(p) y = Gemm(f, W, B)"),
     "mean": (MAP, 2, "a = Conv(x, K) p = ReduceMean<axes=[2,3], keepdims=0>(a) y = Gemm(p, W, B)"),
-    "pools": (MAP, 4, "a = Conv(x, K) m = MaxPool<kernel_shape=[2,2]>(a) p = AveragePool<kernel_shape=[2,2]>(m) y = Conv(p, K)"),
-    "block": (MAP, 4, "a = Conv<group=16, pads=[1,1,1,1]>(x, D) s = Sigmoid(a) m = Mul(a, s) r = Add(m, x) y = Conv(r, K)"),
+    "pools": (
+        MAP,
+        4,
+        "a = Conv(x, K) m = MaxPool<kernel_shape=[2,2]>(a) p = AveragePool<kernel_shape=[2,2]>(m) y = Conv(p, K)",
+    ),
+    "block": (
+        MAP,
+        4,
+        "a = Conv<group=16, pads=[1,1,1,1]>(x, D) s = Sigmoid(a) m = Mul(a, s) r = Add(m, x) y = Conv(r, K)",
+    ),
     "pyramid": (MAP, 4, "a = Conv(x, K) u = Resize(a, , twice) c = Concat<axis=2>(u, u) y = Conv(c, K)"),
     "softmax": (MAP, 4, "a = Conv(x, K) s = Softmax<axis=1>(a) y = Conv(s, K)"),
     "dense": (ROWS, 3, "n = LayerNormalization(x, B) a = MatMul(n, W) b = Add(a, B) g = Erf(b) y = MatMul(g, V)"),
-    "first token": (ROWS, 2, "a = MatMul(x, W) n = LayerNormalization(a, B) b = MatMul(n, V) y = Gather<axis=1>(b, first)"),
+    "first token": (
+        ROWS,
+        2,
+        "a = MatMul(x, W) n = LayerNormalization(a, B) b = MatMul(n, V) y = Gather<axis=1>(b, first)",
+    ),
     "attention": (ROWS, 3, ATTENTION),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("settings", [{}, {"mode": "dynamic"}, {"mode": "weight_only"}], ids=str)
