@@ -133,6 +133,40 @@ assert "tensorflow" not in sys.modules and "keras" not in sys.modules
     assert "my_layers" in lines
 
 
+def test_plain_tensorflow_calls_in_a_keras_2_file_are_no_code(tmp_path):
+    keras = require("tf_keras")
+    x = keras.Input((1, 2, 4))
+    y = tf.pad(tf.transpose(keras.layers.Dense(4)(x), [0, 1, 3, 2]), [[0, 0], [0, 0], [1, 1], [0, 0]])
+    y = tf.squeeze(tf.gather(y, [0, 1, 3], axis=2), 1)[:, 1:] * 2
+    y = tf.tanh(tf.reshape(tf.where(y > 0, y, tf.zeros_like(y)), [tf.shape(y)[0], 4]))
+    model = keras.Model(x, tf.compat.v1.nn.softmax(y))
+    model.save(tmp_path / "m.h5")
+    (function,) = load_signatures(identify(tmp_path / "m.h5")).functions.values()
+    (result,) = function.call(normal(3, 1, 2, 4)).values()
+    np.testing.assert_allclose(result, model(normal(3, 1, 2, 4)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layer", "config"),
+    [
+        ("TFOpLambda", {"function": "io.write_file"}),
+        ("TFOpLambda", {"function": "compat.v1.py_func"}),
+        ("TFOpLambda", {"function": "compat.v1.Print"}),
+        ("TFOpLambda", {"function": "load_op_library"}),
+        ("TFOpLambda", {"function": "raw_ops.ImmutableConst"}),
+        ("SlicingOpLambda", {"function": "io.read_file"}),
+        ("TensorFlowOpLayer", {"node_def": {"op": "WriteFile"}}),
+        ("ClassMethod", {"cls_symbol": "io.gfile.GFile", "method_name": "write"}),
+        ("InstanceProperty", {"attr_name": "__class__"}),
+    ],
+)
+def test_a_call_that_reaches_outside_the_computation_is_refused(tmp_path, layer, config):
+    with require("h5py").File(tmp_path / "m.h5", "w") as file:
+        file.attrs["model_config"] = json.dumps({"config": {"layers": [{"class_name": layer, "config": config}]}})
+    with pytest.raises(quantkit.QuantkitError, match=r"carries code \(a call of"):
+        opened(tmp_path / "m.h5")
+
+
 def test_weights_kept_in_another_file_are_refused(tmp_path):
     keras_model("tf_keras").save(tmp_path / "m.h5")
     with require("h5py").File(tmp_path / "m.h5", "a") as file:

@@ -7,6 +7,11 @@ from hypothesis import strategies as st
 from tests.tflite.nets import SAME, VALID, Net, nodes_of, quantize, run
 
 
+def of_fixed_width(net, image):
+    """A model that takes any width is not folded."""
+    return net.binary("MUL", image, net.normal(image.dims[2], 1))
+
+
 @settings(max_examples=25)
 @given(
     st.sampled_from([(1, 9), (None, 9), (1, None), (None, None)]),
@@ -22,9 +27,10 @@ def test_folding_changes_no_output(leading, width, channels, outputs, size, stri
     net = Net()
     x = net.input((1, 9, width, channels))
     y = net.conv(x, outputs, size, stride, padding=padding)
-    for value in (x, y):
+    z = of_fixed_width(net, y)
+    for value in (x, y, z):
         value.shape = (leading[0], leading[1] and value.dims[1], *value.dims[2:])
-    model, samples = net.build(y), net.samples(4)
+    model, samples = net.build(z), net.samples(4)
     # Micro's table folds nothing.
     folded, plain = (
         quantize(model, samples, target=target, equalize=False, rounding="nearest").model
@@ -36,7 +42,7 @@ def test_folding_changes_no_output(leading, width, channels, outputs, size, stri
 
 def test_a_strided_stem_of_three_channels_fills_the_lanes():
     net = Net()
-    model = net.build(net.conv(net.input((None, 16, 16, 3)), 8, stride=2))
+    model = net.build(of_fixed_width(net, net.conv(net.input((None, 16, 16, 3)), 8, stride=2)))
     result = quantize(model, net.samples())
     assert nodes_of(result.model, "CONV_2D")[0].inputs[1].dims == (16, 3, 2, 12)
     assert result.report.units[0].kernel == "CONV_2D (XNNPACK)"

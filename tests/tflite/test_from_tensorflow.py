@@ -84,3 +84,36 @@ def test_a_recurrent_layer_is_quantized_inside_its_loop(layer, stateful):
     assert all(unit.reason for unit in result.report.units)
     assert_close(flatbuffer, result.model, samples)
     assert_close(flatbuffer, quantize(flatbuffer, samples, integer_only=True).model, samples, 0.06)
+
+
+def test_recurrent_layers_with_an_open_batch_size_and_a_mixed_policy_convert():
+    keras.utils.set_random_seed(0)
+    layers, mixed = keras.layers, {"dtype": "mixed_float16"}
+    over_time = layers.TimeDistributed(layers.GRU(8, **mixed), **mixed)
+    model = keras.Sequential([keras.Input((2, 5, 3)), over_time, layers.LSTM(8, **mixed), layers.Dense(4, **mixed)])
+    result = quantize(model, draw((4, 2, 5, 3)))
+    runtime = interpreter(result.model)
+    assert runtime.get_input_details()[0]["shape_signature"].tolist() == [1, 2, 5, 3]
+    assert runtime.get_output_details()[0]["dtype"] == np.float32
+    assert {node.inputs[1].type for node in nodes_of(result.model, "FULLY_CONNECTED")} == {"INT8"}
+    assert "float16" in result.report.notes[0] and "fixed at 1" in result.report.notes[1]
+    rows = np.concatenate([x for (x,) in draw((4, 2, 5, 3), count=4)])
+    expected = [[y] for y in np.asarray(model(rows), np.float32)]
+    assert worst_error(expected, [run(result.model, [row[None]]) for row in rows]) < 0.05
+
+
+def test_lookups_before_embeddings_keep_an_open_batch_size():
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    word, code = keras.Input((1,), dtype="string", name="word"), keras.Input((1,), dtype="int64", name="code")
+    words, codes = ["b", "a", "c"], [9, 10**12, -4, 77, 5]
+    ids = layers.StringLookup(vocabulary=words)(word), layers.IntegerLookup(vocabulary=codes)(code)
+    vectors = [layers.Flatten()(layers.Embedding(6, 8, dtype="mixed_bfloat16")(each)) for each in ids]
+    model = keras.Model([word, code], layers.Dense(4)(layers.Concatenate()(vectors)))
+    pairs = [(w, c) for w in [*words, "unknown"] for c in [*codes, -9, 6, 10**13]]
+    batch = {"word": np.array([[w.encode()] for w, _ in pairs]), "code": np.array([[c] for _, c in pairs])}
+    serve = interpreter(quantize(model, [batch]).model).get_signature_runner()
+    expected = np.asarray(model([tf.constant(values) for values in batch.values()]))
+    for rows in (1, len(pairs)):
+        (actual,) = serve(**{name: values[:rows] for name, values in batch.items()}).values()
+        np.testing.assert_allclose(actual, expected[:rows], atol=0.03 * np.ptp(expected))

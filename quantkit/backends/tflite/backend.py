@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from quantkit.backends.tflite.emit.convolutions import width_notes
 from quantkit.backends.tflite.emit.units import emit
 from quantkit.backends.tflite.lift.units import Lifted, lift
 from quantkit.backends.tflite.load.model_file import ModelFile
+from quantkit.backends.tflite.load.resizing import mark_open_axes
 from quantkit.backends.tflite.load.source import content_digest, model_digest, model_file
 from quantkit.backends.tflite.prepare.duplicate_signatures import duplicate_groups
 from quantkit.backends.tflite.prepare.micro import check_for_micro
@@ -78,6 +80,8 @@ class TfliteBackend:
     @cached_property
     def _lifted(self) -> Lifted:
         program = self._file.load()
+        if not self._for_micro:  # which resizes nothing
+            mark_open_axes(program, self._file)
         try:
             prepare(program, for_micro=self._for_micro, rewrites=self.rewrites)
             if self._for_micro:
@@ -91,7 +95,8 @@ class TfliteBackend:
         return aggregate.observe(emit(self._lifted, Plan(units={})), whole, extremes)
 
     def emit(self, plan: Plan) -> Artifact:
-        return TfliteArtifact(ModelFile.of(emit(self._lifted, plan)), [_MICRO_NOTE] if self._for_micro else [])
+        notes = [*self._file.notes, *width_notes(self._lifted, plan), *([_MICRO_NOTE] if self._for_micro else [])]
+        return TfliteArtifact(ModelFile.of(emit(self._lifted, plan)), notes)
 
 
 def _ports(positions: Mapping[str, int], values: Sequence[Value], ordered: bool = True) -> tuple[Port, ...]:

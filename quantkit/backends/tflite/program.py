@@ -13,6 +13,8 @@ from quantkit.backends.tflite.schema import ACTIVATION_NAMES, schema
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Shape
 
+Pads = tuple[tuple[int, int], ...]  # before and after, along the height and the width
+
 _QUANTIZED_TYPES = {"INT8": IntType.I8, "UINT8": IntType.U8, "INT16": IntType.I16}
 _CALLEE_FIELDS = {
     "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
@@ -42,6 +44,7 @@ class Value:
     type: str
     dims: tuple[int, ...]  # as allocated, with 1 for a dynamic dimension
     shape: Shape | None  # as declared
+    open_axes: frozenset[int] = frozenset()  # they change when an app resizes an input against its declared shape
     data: Array | None = None
     scales: Scales | None = None
     port_name: bytes | None = None  # a model's input or output keeps the name that it was stored under
@@ -53,6 +56,13 @@ class Value:
     @classmethod
     def constant(cls, name: str, data: Array, scales: Scales | None = None) -> "Value":
         return cls(name=name, type=data.dtype.name.upper(), dims=data.shape, shape=data.shape, data=data, scales=scales)
+
+    @property
+    def sizes(self) -> Shape | None:
+        """Its shape as far as a rewrite may rely on it."""
+        if self.shape is None:
+            return None
+        return tuple(None if axis in self.open_axes else size for axis, size in enumerate(self.shape))
 
     @property
     def is_float(self) -> bool:
@@ -85,7 +95,7 @@ class Value:
         if qparams:
             scales = Scales(np.array([qparams.scale], np.float32), np.array([qparams.zero_point], np.int64))
         type = qparams.type.dtype.name.upper() if qparams else "FLOAT32"
-        return Value(name=name, type=type, dims=self.dims, shape=self.shape, scales=scales)
+        return Value(name=name, type=type, dims=self.dims, shape=self.shape, open_axes=self.open_axes, scales=scales)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -99,6 +109,7 @@ class Node:
     version: int = 1
     custom: str = ""
     intermediates: Sequence[Value] = ()
+    pads: Pads | None = None  # of a convolution whose SAME stands for these amounts, at any size of the image
     native: Any = None
 
     @property

@@ -59,6 +59,8 @@ def _cells_that_fill_lanes(job: Job, unit: Unit, plan: UnitPlan) -> int:
     lanes, window = job.kernel(unit).lanes, unit.window
     if not (lanes and unit.weights and window and window.pads and plan.inputs and plan.inputs[0].type.bits == 8):
         return 1
+    if unit.any_width:
+        return 1
     input_lanes, output_lanes = lanes
     groups, outputs, _ = unit.weights.shape
     stride = window.strides[-1]

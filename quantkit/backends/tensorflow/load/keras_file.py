@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from quantkit.backends.tensorflow.library import failing_as, require
+from quantkit.backends.tensorflow.load.keras_calls import outside_call
 from quantkit.errors import ModelError
 
 MAX_CONFIG_BYTES = 64 << 20
 _KERAS_PACKAGES = ("keras", "tf_keras")
 _CODE_CARRIERS = frozenset({"Lambda", "__lambda__", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"})
-# Keras 2 stores `tf.` calls by name. These families reach outside the computation.
-_OUTSIDE_CALLS = ("io.", "raw_ops.", "py_function", "numpy_function", "print", "compat.", "data.", "debugging.")
 
 
 def check_keras_file(path: Path) -> str:
@@ -83,8 +82,9 @@ def _code_in(entry: dict[str, Any]) -> str | None:
         return None
     if name.rpartition(">")[2] in _CODE_CARRIERS:
         return f"a {name.strip('_')} layer"
-    if name == "TFOpLambda" and isinstance(config, dict) and str(config.get("function")).startswith(_OUTSIDE_CALLS):
-        return f"a call of tf.{config['function']}"
+    call = outside_call(name.rpartition(">")[2], config) if isinstance(config, dict) else None
+    if call:
+        return f"a call of {call}"
     if (module, name) == ("builtins", "function"):  # looked up by name among Keras's own
         return None
     if module is not None and str(module).partition(".")[0] not in _KERAS_PACKAGES:

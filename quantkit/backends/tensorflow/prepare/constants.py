@@ -4,54 +4,15 @@ import math
 
 import numpy as np
 
-from quantkit.backends.tensorflow.flow import Builder, Flow, Node, node_of, output_index, tensor_name, tf
+from quantkit.backends.tensorflow.flow import Flow, Node, node_of, output_index, tensor_name, tf
 from quantkit.backends.tensorflow.functions import is_numeric
 from quantkit.backends.tensorflow.library import failing_as
 from quantkit.backends.tensorflow.ops import fake_quant_range, nudged_qparams
-from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing
 from quantkit.backends.tensorflow.shapes import Shapes, imported, infer_shapes, unoptimized
 from quantkit.model.arithmetic import Array
 
-_HALVES = (tf.float16, tf.bfloat16)
 _NEVER_FOLDED = ("Const", "Placeholder", "Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 _LARGEST_GROWTH = 4096  # values that a folded constant may have beyond its inputs'
-
-
-def widen_halves(flow: Flow) -> None:
-    """Computes float16 and bfloat16 parts in float32, which drops the casts between them. Ports keep their types."""
-    halves = [node for node in flow.nodes.values() if _half_attrs(node)]
-    bound = [node for node in flow.nodes.values() if node.functions or node.stateful or node.op == "Bitcast"]
-    if not halves or any(_half_attrs(node) for node in bound):
-        return
-    widened = {}
-    for node in halves:
-        if node.op == "Placeholder":
-            widened[node.name] = Builder(flow, node.name).cast(node.name, tf.float32)
-    for node in flow.nodes.values():
-        if node.name not in widened.values():
-            node.inputs = [widened.get(tensor, tensor) for tensor in node.inputs]
-    for node in halves:
-        if node.name in flow.roots:
-            if node.inputs:
-                node.inputs = [Builder(flow, node.name)("Cast", node.inputs[0], SrcT=tf.float32, DstT=node["T"])]
-            continue
-        for name in _half_attrs(node):
-            types = node[name]
-            if isinstance(types, list):
-                node.set(**{name: [tf.float32 if dtype in _HALVES else dtype for dtype in types]})
-            else:
-                node.set(**{name: tf.float32})
-        if node.value is not None:
-            node.value = node.value.astype(np.float32)
-        if node.op == "Cast" and node["SrcT"] == node["DstT"]:
-            node.op, node.attrs = "Identity", {"T": node.attrs["DstT"]}
-    flow.prune()
-    drop_plumbing(flow)
-
-
-def _half_attrs(node: Node) -> list[str]:
-    halves = {dtype.as_datatype_enum for dtype in _HALVES}
-    return [name for name, value in node.attrs.items() if halves.intersection([value.type, *value.list.type])]
 
 
 def fold_constants(flow: Flow) -> None:

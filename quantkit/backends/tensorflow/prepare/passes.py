@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantkit.backends.tensorflow.prepare import affine, constants, layout, plumbing, products, state
+from quantkit.backends.tensorflow.prepare import affine, constants, layout, plumbing, precision, products, state
 from quantkit.backends.tensorflow.prepare.rewriter import rewrite
 from quantkit.backends.tensorflow.program import Program
 from quantkit.model.rewrites import Rewrites
@@ -12,7 +12,7 @@ def prepare(program: Program, rewrites: Rewrites) -> Program:
     program = state.freeze_unwritten(replace(program, flow=program.flow.copy()))
     flow = program.flow
     plumbing.drop_plumbing(flow)
-    constants.widen_halves(flow)
+    precision.compute_in_float32(flow)
     rewrites.apply(constants.fold_constants, flow)
     if rewrites.apply(plumbing.take_known_branches, flow):
         plumbing.drop_plumbing(flow)

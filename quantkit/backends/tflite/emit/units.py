@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantkit.backends.tflite.emit.folded_width import with_folded_width
+from quantkit.backends.tflite.emit.convolutions import with_folded_width, with_own_pads
 from quantkit.backends.tflite.emit.forms import Form, Forms
 from quantkit.backends.tflite.emit.weights import as_stored
 from quantkit.backends.tflite.lift.edges import Slot
@@ -86,7 +86,7 @@ class _Emitter:
                 if value:
                     node.inputs[place] = forms.read(value, self._slots.get((old, place)))
             node.outputs = [forms.write(value, self._arrivals.get(value)) for value in old.outputs]
-            forms.nodes.append(node)
+            forms.nodes += with_own_pads(node)
 
     def _border(self, node: Node) -> None:
         """Where the model already enters or leaves integers, no second conversion is added."""
@@ -133,7 +133,7 @@ class _Emitter:
             ]
         else:
             node.outputs = [results[0].with_qparams(f"{unit.name};unscaled", next(output_qparams, None))]
-        forms.nodes += with_folded_width(node, plan.relayout) if plan.relayout else [node]
+        forms.nodes += with_folded_width(node, plan.relayout) if plan.relayout else with_own_pads(node)
         if plan.output_channel_scales is not None:
             unscaled = forms.dequantize(forms.nodes[-1].outputs[0])
             forms.multiply(unscaled, plan.output_channel_scales, forms.write(results[0], None))

@@ -8,7 +8,7 @@ from quantkit.backends.tflite.lift.weights import stored_weights, view_of
 from quantkit.backends.tflite.lift.windows import window_of
 from quantkit.backends.tflite.names import Namer
 from quantkit.backends.tflite.ops import CLAMP_OF_OP, CLAMPS, SHAPE_READERS, Layout, Row, row_of
-from quantkit.backends.tflite.program import Node, Program, Value
+from quantkit.backends.tflite.program import Body, Node, Program, Value
 from quantkit.backends.tflite.schema import schema
 from quantkit.errors import ModelError
 from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
@@ -36,7 +36,7 @@ def lift(program: Program, *, for_micro: bool) -> Lifted:
     unique = Namer()
     _refuse_other_floats(program)
     units = {
-        node: _unit(node, unique, for_micro)
+        node: replace(_unit(node, unique, for_micro), any_width=_takes_any_width(node, program.bodies[index]))
         for index in reached
         for node in program.bodies[index].nodes
         if node.op not in EDGE_OPS | SHAPE_READERS and _floats([*node.operands, *node.outputs])
@@ -71,6 +71,17 @@ def _refuse_other_floats(program: Program) -> None:
         others = {value.type for value in node.outputs} & {"BFLOAT16", "FLOAT16", "FLOAT64"}
         if row and row.layout and others:
             raise ModelError(f"The model computes {node.op} in {others.pop().lower()}. Export it in float32.")
+
+
+def _takes_any_width(node: Node, body: Body) -> bool:
+    """Apps run a model whose answers grow with the image, such as a segmenter, at whatever size the image has."""
+    is_open = node.op == "CONV_2D" and 2 in node.operands[0].open_axes
+    return is_open and any(_grows_with_image(value) for value in body.outputs)
+
+
+def _grows_with_image(output: Value) -> bool:
+    is_batched = output.dims[:1] == (1,) and len(output.dims) > 1
+    return bool(output.open_axes - {0} if is_batched else output.open_axes)
 
 
 def _floats(values: list[Value]) -> tuple[str, ...]:

@@ -23,8 +23,14 @@ _KEEPING_SHAPE = frozenset({"Add", "AddV2", "Cast", "Identity", "MirrorPad", "Mu
 _LAYERS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul"})
 
 
-def convert(source: ModelSource, path: Path) -> Sequence[Signature]:
-    """Writes the flatbuffer to `path`. It returns the source's signatures, whose order the converter does not keep."""
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    signatures: Sequence[Signature]  # the source's, whose order the converter does not keep
+    notes: Sequence[str]  # on what the format could not keep
+
+
+def convert(source: ModelSource, path: Path) -> Conversion:
+    """Writes the flatbuffer to `path`."""
     worker = Worker("TensorFlow's converter", MAX_SECONDS)
     with scratch_folder() as scratch:
         signatures = None
@@ -36,10 +42,12 @@ def convert(source: ModelSource, path: Path) -> Sequence[Signature]:
             converted = worker.call(_convert, source, scratch, path)
         finally:
             worker.stop()  # it holds a gigabyte
-    return signatures or converted
+    return Conversion(signatures or converted.signatures, converted.notes)
 
 
-def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signature]:
+def _convert(source: ModelSource, scratch: Path, path: Path) -> Conversion:
+    from quantkit.backends.tflite.load.adapt import adapt  # which imports TensorFlow
+
     tempfile.tempdir = str(scratch)  # this process is killed, so TensorFlow cannot remove its own files
     loaded = load_signatures(source)
     if any(port.shape is None for signature in loaded.signatures for port in signature.inputs):
@@ -50,16 +58,30 @@ def _convert(source: ModelSource, scratch: Path, path: Path) -> Sequence[Signatu
     signatures = loaded.signatures
     del loaded  # the converter loads a copy of its own
     gc.collect()
-    converter = require().lite.TFLiteConverter.from_saved_model(str(folder), names)
+    adapted, notes = adapt(folder, scratch / "adapted", single_rows=False)
     try:
-        content = converter.convert()
+        content = _flatbuffer(adapted, names)
+    except _OpenList:
+        adapted, notes = adapt(folder, scratch / "single_rows", single_rows=True)
+        content = _flatbuffer(adapted, names)
+    shutil.rmtree(scratch)  # the exported copy makes room for the converted one
+    path.write_bytes(content)
+    return Conversion(signatures, notes)
+
+
+class _OpenList(ModelError):
+    """A loop, such as a recurrent layer's, collects tensors whose shape is not fixed."""
+
+
+def _flatbuffer(folder: Path, signatures: list[str]) -> bytes:
+    converter = require().lite.TFLiteConverter.from_saved_model(str(folder), signatures)
+    try:
+        return bytes(converter.convert())
     except OSError:
         raise
     except Exception as error:
-        raise ModelError(f"TensorFlow cannot convert the model to TFLite: {_cause(str(error))}") from None
-    shutil.rmtree(scratch)  # the exported copy makes room for the converted one
-    path.write_bytes(content)
-    return signatures
+        kind = _OpenList if "TensorList" in str(error) else ModelError
+        raise kind(f"TensorFlow cannot convert the model to TFLite: {_cause(str(error))}") from None
 
 
 def _with_ranks(function: SignatureFunction) -> SignatureFunction:
@@ -94,7 +116,7 @@ def _shape_for_first_layer(tensor: Any) -> Shape | None:
 
 def _cause(message: str) -> str:
     if "TensorList" in message:
-        return "a loop keeps a list of unknown shape. Give the model's inputs a fixed shape, the batch size too."
+        return "a loop keeps a list of unknown shape. Give the model's inputs a fixed shape, or keep it a .savedmodel."
     ops = re.search(r"(?:TF Select|Custom) ops: (.+)", message)
     if ops:
         return f"it has no operator for {ops[1]}. Replace these, or keep the model in TensorFlow with a .savedmodel."

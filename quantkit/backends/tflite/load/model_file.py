@@ -1,6 +1,6 @@
 """A flatbuffer on disk, which is how the runtime's process gets it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from quantkit.scratch import Scratch, needing_room
 class ModelFile:
     def __init__(self, path: Path, called: str, scratch: Scratch | None = None) -> None:
         self.path = path.absolute()
+        self.notes: Sequence[str] = ()  # for the report: where a converted model differs from its source
         self._called = called
         self._scratch = scratch
         self.unordered: frozenset[str] = frozenset()  # the signatures whose order of inputs is not the user's

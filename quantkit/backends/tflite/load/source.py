@@ -48,14 +48,16 @@ def content_digest(program: Program) -> str:
 
 
 def _converted(source: ModelSource) -> ModelFile:
-    from quantkit.backends.tflite.load.convert import convert
+    from quantkit.backends.tflite.load.convert import Conversion, convert
 
-    signatures: list[Signature] = []
-    file = ModelFile.temporary(lambda path: signatures.extend(convert(source, path)), _CONVERTED)
+    done: list[Conversion] = []
+    file = ModelFile.temporary(lambda path: done.append(convert(source, path)), _CONVERTED)
+    signatures = done[0].signatures
     program = file.load()
     if _restore_order(program, signatures):
         file = ModelFile.temporary(lambda path: write_program(program, path), _CONVERTED)
     file.unordered = frozenset(signature.name for signature in signatures if not stated_order(signature.inputs))
+    file.notes = done[0].notes
     return file
 
 

@@ -117,6 +117,8 @@ def fold_pad(node: Node, editor: Editor) -> list[Node] | None:
         return None
     node.inputs[0] = source
     node.set_options(padding=schema.Padding.SAME)
+    if any(stride > 1 and axis in source.open_axes for axis, stride in ((1, window.strideH), (2, window.strideW))):
+        node.pads = tuple((before, after) for before, after in same[1:])  # at other sizes, SAME would pad otherwise
     return [node]
 
 

@@ -12,7 +12,7 @@ from quantkit.backends.tflite.schema import schema
 def global_pool_to_mean(node: Node, editor: Editor) -> list[Node] | None:
     """MEAN also has an output scale of its own, so the averages keep their precision."""
     source, window = node.operands[0], node.options
-    if not source.is_float or (source.shape or ())[1:3] != (window.filterHeight, window.filterWidth):
+    if not source.is_float or (source.sizes or ())[1:3] != (window.filterHeight, window.filterWidth):
         return None
     if window.padding != schema.Padding.VALID or node.activation != "NONE":
         return None
@@ -23,12 +23,12 @@ def global_pool_to_mean(node: Node, editor: Editor) -> list[Node] | None:
 def reshape_to_constant(node: Node, editor: Editor) -> list[Node] | None:
     """A shape with at most one unknown size needs no computing: that size is -1."""
     source = node.operands[0]
-    shape = node.outputs[0].shape
+    shape = node.outputs[0].sizes
     size = math.prod(node.outputs[0].dims)
     is_computed = node.op != "RESHAPE" or any(value.data is None for value in node.operands[1:])
     if not is_computed or not source.is_float or not shape or shape.count(None) > 1 or 0 in shape:
         return None
-    if None not in shape and (None in (source.shape or (None,)) or math.prod(source.dims) != size):
+    if None not in shape and (None in (source.sizes or (None,)) or math.prod(source.dims) != size):
         return None  # an old file calls every shape static
     return [editor.reshape(source, node.outputs[0], shape)]
 

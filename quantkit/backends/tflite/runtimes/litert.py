@@ -86,6 +86,17 @@ def seconds(setup: Setup, body: int, feeds: Mapping[int, Array]) -> float:
     return time.perf_counter() - start
 
 
+def dims_with(
+    setup: Setup, body: int, inputs: Mapping[int, Sequence[int]], tensors: Sequence[int]
+) -> list[tuple[int, ...]]:
+    """The tensors' dimensions once the inputs have these. Nothing is run."""
+    interpreter = _interpreter(setup)
+    for index, dims in inputs.items():
+        interpreter.ResizeInputTensor(index, np.array(dims, np.int32), False, body)
+    interpreter.AllocateTensors(body)
+    return [tuple(interpreter.TensorSize(index, body).tolist()) for index in tensors]
+
+
 def partitions(setup: Setup, feeds: Mapping[int, Array]) -> list[tuple[list[int], list[int]]]:
     """The input and output tensors of each part of subgraph 0 that XNNPACK took."""
     interpreter = _fed(setup, 0, feeds)

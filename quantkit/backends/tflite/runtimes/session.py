@@ -17,6 +17,8 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.ports import PortQParams, dequantize_outputs, quantize_inputs
 from quantkit.model.signature import Sample
 
+Dims = tuple[int, ...]
+
 MAX_SECONDS = 600  # for one call of a model
 
 _worker = Worker("LiteRT", MAX_SECONDS)
@@ -59,6 +61,16 @@ class Session:
         feeds = self._feeds(sample) if sample and self._entry(sample).body == 0 else {}
         with _naming_custom_ops():
             return _worker.call(litert.partitions, self._setup, feeds)
+
+    def dims_with(self, body: int, inputs: Mapping[Value, Dims], values: Sequence[Value]) -> dict[Value, Dims] | None:
+        """The dimensions that these values get from inputs of these, or None if the runtime refuses them."""
+        resized = {value.native.index: dims for value, dims in inputs.items()}
+        try:
+            found = _worker.call(litert.dims_with, self._setup, body, resized, _indices(values))
+        except RuntimeRefusal:
+            _worker.call(litert.close, self._setup)  # some of its tensors are resized already
+            return None
+        return dict(zip(values, found, strict=True))
 
     def _fetch(self, sample: Sample, ports: Mapping[str, Value]) -> dict[str, Array]:
         stored = self.fetch_stored(sample, list(ports.values()))
