@@ -64,7 +64,7 @@ def _converted(source: ModelSource) -> ModelFile:
 def _is_shuffled(program: Program, entry: Entry) -> bool:
     """TensorFlow's converter names a signature's inputs so, and lists them in an order of its own."""
     inputs = program.bodies[entry.body].inputs
-    return all(inputs[place].name == f"{entry.name}_{name}:0" for name, place in entry.inputs.items())
+    return all(inputs[place].port_name == f"{entry.name}_{name}:0".encode() for name, place in entry.inputs.items())
 
 
 def _restore_order(program: Program, signatures: Sequence[Signature]) -> bool:
