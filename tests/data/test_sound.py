@@ -106,3 +106,10 @@ def test_a_model_that_takes_a_spectrogram(tmp_path):
     soundfile.write(tmp_path / "a.wav", tone(16000), 16000)
     with pytest.raises(DataError, match="spectrogram"):
         spooled(tmp_path, port(shape=(1, 49, 10, 1)), normalize="signed")
+
+
+def test_a_codec_that_cannot_seek(tmp_path):
+    soundfile.write(tmp_path / "a.wav", tone(8000, 0.16), 8000, "GSM610")
+    whole, _ = soundfile.read(tmp_path / "a.wav", 1280, dtype="float32")
+    windows = column(tmp_path, port(shape=(1, 320)), normalize="signed", sample_rate=8000)
+    np.testing.assert_array_equal(np.ravel(windows)[:1280], whole)

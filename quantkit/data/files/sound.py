@@ -17,6 +17,7 @@ from quantkit.model.signature import Port
 
 DEFAULT_SECONDS = 30
 MAX_VALUES = 2**28  # read for one window, over all its channels
+_BLOCK = 2**16
 _MARGIN = 256  # frames on each side of a window, so that resampling does not ring at its ends
 
 
@@ -64,13 +65,22 @@ class SoundReader:
             frames = int(np.ceil((lead + len(span) + margin) * ratio))
             if frames * file.channels > MAX_VALUES:
                 raise DataError(f"A window of {path} has over {MAX_VALUES:,} values. Give a smaller `length=`.")
-            file.seek(round((span.start - lead) * ratio))
+            _skip(file, round((span.start - lead) * ratio))
             wave = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
             if ratio != 1:
                 wave = soxr.resample(wave, file.samplerate, self._rate)
             if len(wave) <= lead:
                 raise ValueError("it ends before its header says")
             return np.asarray(wave)[lead : lead + len(span)]
+
+
+def _skip(file: Any, frames: int) -> None:
+    if file.seekable():
+        file.seek(frames)
+        return
+    for start in range(0, frames, _BLOCK):  # telephone codecs, such as GSM, are only read from the start
+        if not len(file.read(min(_BLOCK, frames - start), dtype="int16")):
+            return
 
 
 @contextmanager
