@@ -133,8 +133,9 @@ def _is_stacked(dataset: Any, ports: Sequence[Port]) -> bool:
 
 
 def _yields_batches(dataset: Any) -> bool:
-    """Whether it is a tf.data.Dataset or a PyTorch DataLoader, which put the batch first where they have one."""
-    return hasattr(dataset, "element_spec") or getattr(dataset, "batch_sampler", None) is not None
+    """Whether it is a loader of tf.data, Keras or PyTorch, whose first axis may count samples."""
+    is_tensorflows = hasattr(dataset, "element_spec") or hasattr(dataset, "on_epoch_end")
+    return is_tensorflows or getattr(dataset, "batch_sampler", None) is not None
 
 
 def _stated_length(dataset: Any) -> int | None:
@@ -165,8 +166,10 @@ def _values(dataset: Any) -> Iterator[object]:
     if hasattr(dataset, "get_next") and not hasattr(dataset, "element_spec"):  # ONNX Runtime's CalibrationDataReader
         if hasattr(dataset, "rewind"):
             dataset.rewind()
-        while (sample := dataset.get_next()) is not None:
+        sample = dataset.get_next()
+        while sample is not None:
             yield sample
+            sample = dataset.get_next()
         return
     if callable(dataset) and not isinstance(dataset, Iterable):
         dataset = dataset()

@@ -55,7 +55,8 @@ def try_rows(run: Run, cut: Callable[[Sequence[int]], Feeds], height: int, row_v
     """Compares a few slices in one call with each in a call of its own. `cut` gives the feeds of some slices."""
     count = min(height, max(2, min(_MOST_ROWS, _MOST_VALUES // max(row_values, 1))))
     places = np.linspace(0, height - 1, count).round().astype(int).tolist()
-    apart = [outputs for place in places if (outputs := run(cut([place]))) is not None]
+    tried = (run(cut([place])) for place in places)
+    apart = [outputs for outputs in tried if outputs is not None]
     if len(apart) < count:
         runs_whole = height * row_values <= _MOST_VALUES_WHOLE and run(cut(range(height))) is not None
         return Rows.ONLY_WHOLE if runs_whole else Rows.APART

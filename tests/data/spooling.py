@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from quantkit.data.files.sets import DataPath
+from quantkit.data.options import Described
 from quantkit.data.spool import open_spool
 from quantkit.model.signature import Port, Signature
 
@@ -19,7 +19,7 @@ def signature(*ports, name=""):
 
 def spooled(dataset, *ports, **flags):
     """The feeds of each sample, and the warnings other than the one about few samples."""
-    dataset = DataPath(path=dataset, flags=flags) if flags else dataset
+    dataset = Described(dataset, flags)
     with open_spool(dataset, [signature(*ports or [port()])], progress=False) as spool:
         return [dict(sample.feeds) for sample in spool], [text for text in spool.warnings if "has only" not in text]
 

@@ -107,3 +107,24 @@ def test_paths_that_hold_no_samples(tmp_path):
     }.items():
         with pytest.raises(DataError, match=message):
             spooled(tmp_path / name)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16"])
+def test_stored_integers_for_a_float_input_need_a_normalization(tmp_path, dtype):
+    np.save(tmp_path / "a.npy", X.astype(dtype))
+    with pytest.raises(DataError, match=f"{dtype}.*as they are, or scaled.*`normalize=`"):
+        spooled(tmp_path / "a.npy")
+    np.testing.assert_array_equal(column(tmp_path / "a.npy", normalize="none"), X[:, None])
+
+
+def test_pcm_arrays_are_scaled_as_sound():
+    assert column([np.int16([-32768, 0, 8192, 16384])], normalize="signed")[0].tolist() == [[-1, 0, 0.25, 0.5]]
+
+
+def test_a_sets_scale_applies_or_is_refused(tmp_path):
+    (tmp_path / "set.toml").write_text('files = "a.npy"\nscale = 0.5')
+    np.save(tmp_path / "a.npy", X.astype(np.uint16))
+    np.testing.assert_array_equal(column(tmp_path / "set.toml"), X[:, None] / 2)
+    np.save(tmp_path / "a.npy", X)
+    with pytest.raises(DataError, match="normalized already"):
+        spooled(tmp_path / "set.toml")

@@ -136,3 +136,47 @@ def test_a_folder_of_two_media_is_ambiguous(photo):
     np.save(photo.with_name("b.npy"), PIXELS)
     with pytest.raises(DataError, match="holds both"):
         spooled(photo.parent, LAST, normalize="none")
+
+
+DEPTHS = np.arange(48, dtype=np.uint16).reshape(6, 8) * 85
+PLANE = port(shape=(1, 6, 8))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tiff", "a.pgm"])
+def test_deep_images_keep_their_stored_values(tmp_path, name):
+    Image.fromarray(DEPTHS).save(tmp_path / name)
+    np.testing.assert_allclose(read(tmp_path, PLANE, None, scale=0.001), DEPTHS / 1000, rtol=1e-6)
+    np.testing.assert_array_equal(read(tmp_path, port(shape=(1, 6, 8), dtype="uint16"), None), DEPTHS, strict=True)
+    with pytest.raises(DataError, match=r"as stored, or brought to 0\.\.255"):
+        read(tmp_path, PLANE, "unit")
+
+
+def test_one_scale_is_not_laid_over_two_depths(photo):
+    Image.fromarray(DEPTHS).save(photo.with_name("b.png"))
+    with pytest.raises(DataError, match="no scale fits both"):
+        spooled(photo.parent, PLANE, scale=0.001)
+
+
+def test_a_photo_with_a_faulty_exif_tag_is_still_turned(tmp_path):
+    tags = struct.pack(">HHIHH", 0x0112, 3, 1, 3, 0) + struct.pack(">HHI4s", 0x011B, 2, 4, b"300")
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + tags + bytes(4)
+    Image.fromarray(PIXELS).save(tmp_path / "a.jpg", exif=exif)
+    with Image.open(tmp_path / "a.jpg") as stored:
+        np.testing.assert_array_equal(read(tmp_path), np.asarray(stored)[::-1, ::-1])
+
+
+@pytest.mark.parametrize(("sample", "target"), [("images/7.png", "masks/7.png"), ("7.png", "7_depth.png")])
+def test_targets_in_the_folder_are_not_taken_for_samples(tmp_path, sample, target):
+    for name in (sample, target):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(PIXELS).save(tmp_path / name)
+    with pytest.raises(DataError, match="both may be samples, or the second the first one's label"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["unit", "signed", "imagenet", "caffe", "none"])
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1)])
+def test_stored_pixels_in_arrays_are_normalized_as_in_files(photo, name, axes):
+    pixels = PIXELS.transpose(axes)
+    image = port(shape=(1, *pixels.shape))
+    np.testing.assert_allclose(read([pixels], image, name), read(photo, image, name), atol=1e-5)

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from collections import UserDict
@@ -300,3 +301,57 @@ def test_data_that_looks_wrong_gets_one_warning(dataset, message):
     assert message.split()[-1] in warning
     assert "evaluation data" in warning.lower()
     assert "100" not in warning
+
+
+@pytest.mark.parametrize("targets", [X + 100, np.eye(6)[:, :3], Y, Y.tolist(), {"depth": X + 100}])
+def test_targets_of_any_shape_are_left_out(targets):
+    np.testing.assert_array_equal(column((X, targets)), X[:, None])
+
+
+def test_a_list_of_two_stacks_may_be_inputs_and_targets():
+    with pytest.raises(DataError, match="inputs and their labels, or two batches"):
+        spooled([X, X + 100])
+    assert len(column(iter([X, X + 100]))) == 2
+
+
+def test_without_a_stated_order_shapes_must_tell_the_inputs_apart():
+    wide, narrow = port("a", place=None), port("z", (None, 2), place=None)
+    (feeds,), _ = spooled([(X[0, :2], X[1])], wide, narrow)
+    assert (feeds["a"].tolist(), feeds["z"].tolist()) == ([[4, 5, 6, 7]], [[0, 1]])
+    with pytest.raises(DataError, match="states no order"):
+        spooled([(X[0], X[1])], wide, port("z", place=None))
+
+
+def test_a_stated_length_ends_an_endless_iterator_or_is_refused_at_once():
+    class Endless:
+        def __init__(self, length):
+            self.length, self.rows = length, itertools.cycle(X)
+
+        def __len__(self):
+            return self.length
+
+        def __iter__(self):
+            return self.rows
+
+    np.testing.assert_array_equal(column(Endless(6)), X[:, None])
+    huge = Endless(10**9)
+    with pytest.raises(DataError, match="1,000,000,000 samples"):
+        spooled(huge)
+    np.testing.assert_array_equal(column(huge, count=2), X[:2, None])
+
+
+def test_a_used_reader_is_rewound():
+    class Rewinding(Reader):
+        rewind = Reader.__init__
+
+    reader = Rewinding()
+    reader.get_next()
+    np.testing.assert_array_equal(column(reader), X[:, None])
+
+
+def test_count_is_of_samples_and_not_of_kerass_batches():
+    class Batches(list):
+        on_epoch_end = None
+
+    np.testing.assert_array_equal(column(Batches([(X[:2], Y[:2])] * 4), count=3)[:2], X[:2, None])
+    assert len(column(Batches([(X[:2], Y[:2])] * 4), count=3)) == 3

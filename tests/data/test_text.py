@@ -1,11 +1,16 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from quantkit.data.files.lines import MAX_LINE
 from quantkit.data.files.sets import CalibrationSet
 from quantkit.data.files.texts import read_texts
+from quantkit.data.options import Described
+from quantkit.data.spool import open_spool
 from quantkit.errors import DataError
-from tests.data.spooling import column, port, spooled, write_tokenizer
+from tests.data.spooling import column, port, signature, spooled, write_tokenizer
 
 TEXTS = ["good, very good", 'a "bad" café']
 IDS, MASK, TYPES = (port(name, (None, None), "int64") for name in ("input_ids", "attention_mask", "token_type_ids"))
@@ -59,6 +64,9 @@ def test_columns_by_name_by_number_and_in_pairs(tmp_path):
         pytest.param("a.txt", b"a" * (MAX_LINE + 1), "a line of over", id="endless line"),
         ("a.csv", "id,body\n1,good\n", r"no column.*'body'.*`column=`"),
         ("a.csv", "body,sort\ngood,review\nbad,blog\n", r"no column.*'body'"),
+        ("a.csv", "question,context\nWho?,Nobody\n", "several columns"),
+        ("a.jsonl", '{"text": "a b", "reply": "c d"}', "several columns"),
+        ("a.csv", "review,so good\nnews,it rains\nreview,so bad\nreview,so so\n", "a heading, or a value"),
         ("a.csv", "text,question\na,b\n", "several columns"),
         ("a.csv", "text,Text\na,b\n", "several columns"),
         ("a.csv", "text,label\ngood, very good,1\n", "line 2.*quotes"),
@@ -144,3 +152,42 @@ def test_text_that_cannot_be_tokenized_for_the_model(tmp_path, tokenizer):
     ):
         with pytest.raises(DataError, match=message):
             spooled(path, *ports, **flags)
+
+
+def amend(tokenizer, **sections):
+    Path(tokenizer).write_text(json.dumps(json.loads(Path(tokenizer).read_text()) | sections))
+
+
+@pytest.mark.parametrize("length", [None, 5])
+def test_padding_and_truncation_follow_the_tokenizers_file(tokenizer, length):
+    padding = {"strategy": {"Fixed": 5}, "direction": "Left", "pad_id": 9, "pad_type_id": 1, "pad_token": "?"}
+    truncation = {"max_length": 5, "direction": "Left", "strategy": "LongestFirst", "stride": 0}
+    amend(tokenizer, padding=padding | {"pad_to_multiple_of": None}, truncation=truncation)
+    ports = (port(each.name, (1, length), "int64") for each in (IDS, MASK, TYPES))
+    (short, long), _ = spooled(["good", "good good bad bad bad"], *ports, tokenizer=tokenizer)
+    assert [each.tolist() for each in short.values()] == [[[9, 9, 1, 4, 2]], [[0, 0, 1, 1, 1]], [[1, 1, 0, 0, 0]]]
+    assert long["input_ids"].tolist() == [[1, 5, 5, 5, 2]]
+
+
+def test_side_files_say_how_to_pad_and_count_as_read(tmp_path, tokenizer):
+    config = write(tmp_path, "tokenizer_config.json", '{"pad_token": "bad", "padding_side": "left"}')
+    dataset = Described(["good"], {"tokenizer": tokenizer})
+    with open_spool(dataset, [signature(port("ids", (1, 4), "int64"))], progress=False) as spool:
+        assert spool[0].feeds["ids"].tolist() == [[5, 1, 4, 2]]
+        assert spool.files == {config, Path(tokenizer)}
+
+
+def test_two_strings_may_be_a_pair_or_a_text_and_its_label(tokenizer):
+    def ids(sample, **flags):
+        return column([sample], IDS, name="input_ids", tokenizer=tokenizer, **flags)[0].ravel().tolist()
+
+    with pytest.raises(DataError, match="a pair of texts, a text and its label"):
+        ids(("good", "bad"))
+    assert ids(("good", "bad"), column=[1, 2]) == [1, 4, 2, 5, 2]
+    assert ids(("good", "bad"), column=1) == ids(("good", np.int64(1))) == ids({"text": "good"}) == [1, 4, 2]
+
+
+@pytest.mark.parametrize("ports", [[IDS], [IDS, MASK]])
+def test_a_table_of_text_asks_for_the_tokenizer(tmp_path, ports):
+    with pytest.raises(DataError, match="`tokenizer=`"):
+        spooled(write(tmp_path, "a.csv", FILES["plain.csv"]), *ports)

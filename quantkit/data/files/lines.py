@@ -12,7 +12,7 @@ def read_lines(path: Path) -> Generator[str, None, None]:
     not_utf8 = f"{path} is not UTF-8 text. Save it as UTF-8."
     try:
         with path.open(encoding="utf-8-sig") as file:
-            while line := file.readline(MAX_LINE + 1):
+            for line in iter(lambda: file.readline(MAX_LINE + 1), ""):
                 if len(line) > MAX_LINE:
                     raise DataError(
                         f"{path} has a line of over {MAX_LINE:,} characters. Put each sample on its own line."

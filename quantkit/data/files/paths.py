@@ -99,7 +99,7 @@ def _choose_places(
     if medium == Medium.TEXT:
         counts = [sum(1 for _ in read_texts(file, settings)) for file in files]
     elif medium == Medium.TABLES:
-        counts = [_table_samples(file, ports, settings).count for file in files]
+        counts = list(_count_table_samples(files, ports, settings))
     elif medium == Medium.SOUND:
         reader = _sound_reader(files[0], ports, settings)
         default = max(DEFAULT_COUNT, min(_DEFAULT_FRAMES // reader.length, _MOST_WINDOWS))
@@ -176,6 +176,19 @@ def _sound_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterat
     masks = tuple(port.name for port in required(ports) if is_mask(port.name))
     for file, index in chosen.places:
         yield Item(value=reader.read(file, index), origin=str(file), masks=masks)
+
+
+def _count_table_samples(files: Sequence[Path], ports: Sequence[Port], settings: CalibrationSet) -> Iterator[int]:
+    orders: dict[frozenset[str], tuple[Path, list[str]]] = {}
+    for file in files:
+        samples = _table_samples(file, ports, settings)
+        first, names = orders.setdefault(frozenset(samples.names), (file, samples.names))
+        if names != samples.names:
+            raise DataError(
+                f"{first} and {file} have their columns in different orders, and the model may take either. "
+                "List the features in its order with `column=`."
+            )
+        yield samples.count
 
 
 def _table_samples(file: Path, ports: Sequence[Port], settings: CalibrationSet) -> "TableSamples":

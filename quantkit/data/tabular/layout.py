@@ -146,7 +146,8 @@ def _find_header(rows: Sequence[list[str]], numeric: Sequence[int], expected: Ex
     filled = [sum(map(bool, row)) for row in rows]
     usual = sorted(filled)[len(filled) // 2] if filled else 0
     top = range(min(len(rows), MAX_TITLE_LINES))
-    full = [at for at in top if filled[at] >= min(usual, max(2, (3 * usual + 3) // 4))] or [0]
+    least = min(usual, max(2, (3 * usual + 3) // 4))
+    full = [at for at in top if filled[at] >= least or _has_only_numbers(rows[at])] or [0]
     if expected.header is False or not rows:
         return None, full[0]
     header = next((at for at in top if any(fold(cell) in expected.names for cell in rows[at])), None)
@@ -169,6 +170,11 @@ def _find_header(rows: Sequence[list[str]], numeric: Sequence[int], expected: Ex
     return header, first
 
 
+def _has_only_numbers(row: Sequence[str]) -> bool:
+    """Such a row is no title, whatever gaps it has."""
+    return sum(map(is_number, row)) > 1 and not any(map(is_word, row))
+
+
 def _has_words(row: Sequence[str], numeric: Sequence[int]) -> bool:
     return any(is_word(row[at]) for at in numeric)
 
@@ -176,6 +182,9 @@ def _has_words(row: Sequence[str], numeric: Sequence[int]) -> bool:
 def _is_heading(rows: Sequence[list[str]], numeric: Sequence[int]) -> bool:
     """Whether the first row has words above numbers, or counts from 0 as pandas names its columns."""
     numbers = [cell for cell in rows[0] if is_number(cell)]
+    in_order = sorted(set(numbers), key=lambda cell: (len(cell), cell))
+    if 2 * len(numbers) > len(rows[0]) and numbers not in (in_order, in_order[::-1]):
+        return False  # years as names are sorted, so this is a row with a faulty cell
     counts = bool(numbers) and numbers == [str(number) for number in range(len(numbers))]
     has_fractions = not all(re.fullmatch(r"-?\d+", rows[-1][at]) for at in numeric)
     return _has_words(rows[0], numeric) or (counts and (has_fractions or len(numbers) > 3))

@@ -37,6 +37,7 @@ class TableSamples:
         _refuse_text_for_ids(table, ports, settings)
         self._uses = assign(table, ports, settings)
         self._columns = [place for use in self._uses for place in use.columns]
+        self.names = [fold(table.names[place]) for place in self._columns]  # of the columns that it takes
         self._steps = self._uses[0].steps
         if settings.length and not self._steps:
             raise DataError(f"Each row of {table.origin} is a whole sample for {show_ports(ports)}. Drop length.")
