@@ -3,18 +3,17 @@
 from typing import cast
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from quantkit.backends.onnx.defaults import set_defaults_aside
 from quantkit.backends.onnx.prepare.editor import Names, remove_dead_code
-from quantkit.backends.onnx.storage import graphs_of, is_large, root_cause, values_of
-from quantkit.errors import ModelError
+from quantkit.backends.onnx.prepare.functions import inline_functions
+from quantkit.backends.onnx.storage import graphs_of, is_large, values_of
 
 _CONSTANT_TYPES = {"value_float": ir.DataType.FLOAT, "value_int": ir.DataType.INT64, "value_string": ir.DataType.STRING}
 
 
 def normalize(model: ir.Model) -> None:
-    _inline_functions(model)
+    inline_functions(model)
     graph = model.graph
     set_defaults_aside(model)
     remove_dead_code(model)
@@ -27,6 +26,7 @@ def normalize(model: ir.Model) -> None:
         if scope is not graph:
             _hoist_initializers(scope, graph)
     _give_outputs_a_node(model)
+    _merge_copies(graph)
     for value in graph.initializers.values():  # the rules read these again and again, which a protobuf makes slow
         small = value.const_value
         if small is not None and not is_large(small) and small.dtype != ir.DataType.STRING:
@@ -39,20 +39,6 @@ def restore_ports(prepared: ir.Model, source: ir.Model) -> None:
         value.type = declared.type or value.type
         if declared.shape is not None:
             value.shape = declared.shape.copy()
-
-
-def _inline_functions(model: ir.Model) -> None:
-    if not model.functions:
-        return
-    for function in model.functions.values():  # the runtime, too, reads a body in the model's opset
-        function.opset_imports.update({d: v for d, v in model.opset_imports.items() if d in function.opset_imports})
-    try:
-        InlinePass()(model)
-    except (ValueError, RuntimeError) as error:
-        raise ModelError(f"A local function cannot be written out: {root_cause(error)}. Export it again.") from error
-    used = {node.domain for node in model.graph.all_nodes()}
-    for domain in model.opset_imports.keys() - used - {""}:
-        del model.opset_imports[domain]
 
 
 def _make_names_unique(model: ir.Model) -> None:
@@ -116,3 +102,15 @@ def _give_outputs_a_node(model: ir.Model) -> None:
                 constants.append(value)
         if constants:
             _hoist_initializers(body, model.graph)
+
+
+def _merge_copies(graph: ir.Graph) -> None:
+    """Each call of a local function brings its constants along. They are stored once, and must stay so."""
+    first: dict[int, ir.Value] = {}
+    for name, value in list(graph.initializers.items()):
+        if value.is_graph_input() or value.is_graph_output():
+            continue
+        kept = first.setdefault(id(value.const_value), value)
+        if kept is not value:
+            value.replace_all_uses_with(kept)
+            del graph.initializers[name]
