@@ -39,9 +39,20 @@ class Execution:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StoredFloats:
+    """A float constant in a file."""
+
+    name: str
+    bytes: int
+    reader: str = ""  # the name of a unit that reads it
+    reason: str = ""  # where the format leaves no other way to store it
+
+
+@dataclass(frozen=True, kw_only=True)
 class Inspection:
     units: Mapping[str, Execution]  # by unit name; a unit that cannot be found in the file is left out
     seconds_by_operator: Mapping[str, float]  # for one call; empty without a sample or a profiler
+    floats: Sequence[StoredFloats] = ()
 
 
 class Runner(Protocol):

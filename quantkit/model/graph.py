@@ -31,6 +31,7 @@ class Kind(StrEnum):
     MATMUL = "matmul"  # an activation times constant weights
     EMBEDDING = "embedding"  # rows looked up in a constant table
     RECURRENT = "recurrent"
+    CONSTANT = "constant"  # a large one that is no layer's weights; it has neither inputs nor outputs
     PRODUCT = "product"  # a matrix product of two activations
     ADD = "add"
     SUB = "sub"
@@ -80,6 +81,7 @@ class Weights:
     shape: tuple[int, int, int]
     read: Callable[[], Array]  # float32; the caller does not write to it
     qat_scale: Array | None = None  # [groups, out, 1]: the symmetric scales that QAT left on them
+    source: str = ""  # the name of the stored tensor, where the backend tells it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +113,7 @@ class Unit:
     bias: Array | None = None  # [groups * out]
     takes_bias: bool = True  # False where the kernel cannot be given one
     window: Window | None = None  # None with weights: each position of the input is a row of k values
-    channel_axis: int = -1  # of the input and the output of a unit with weights: 1 or -1
+    channel_axis: int = -1  # of the input and the output of a unit with weights: 1 or -1. A constant's holds its rows.
     clamp: tuple[float, float] = UNCLAMPED  # the fused activation: (0, inf) is Relu
     flat_outside: tuple[float, float] = UNCLAMPED  # of a pointwise function: (-3, inf) for hard-swish
     # Without weights: scaling channel c of all inputs that are not constant by f > 0 scales just channel c of the
@@ -124,6 +126,7 @@ class Unit:
     any_width: bool = False  # a convolution that is also run at widths other than its input's declared one
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
+    read_by: tuple[str, ...] = ()  # of a constant: the names of the units that read it
 
     @property
     def input_channels(self) -> int:
@@ -148,6 +151,7 @@ class Graph:
     tensors: Mapping[str, Tensor]  # all that units, inputs and outputs name
     inputs: tuple[str, ...]  # the float tensors that the model's caller feeds
     outputs: tuple[str, ...]  # the float tensors that the caller gets
+    kept_constants: Mapping[str, str] = field(default_factory=dict)  # large ones that must stay float, and why
 
     @cached_property
     def producers(self) -> Mapping[str, Unit]:

@@ -1,5 +1,6 @@
 """The inputs of planning, and the look-ups that every step makes in them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from quantkit.errors import RecipeError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.target import Kernel, Target
+from quantkit.model.work import tensor_sizes
 from quantkit.quantizer.tuning import TUNING, Tuning
 from quantkit.recipe.settings import Recipe, UnitSettings
 
@@ -77,3 +79,12 @@ class Job:
             if unit.weights:
                 units.setdefault(unit.weights.key, []).append(unit)
         return units
+
+    @cached_property
+    def stored_values(self) -> int:
+        """The number of weights, each counted once: about the bytes of the result."""
+        return sum(math.prod(units[0].weights.shape) for units in self.sharers.values() if units[0].weights)
+
+    @cached_property
+    def guessed_sizes(self) -> Mapping[str, int]:
+        return tensor_sizes(self.graph, None)

@@ -83,7 +83,7 @@ class Planner:
     def _fit(
         self, key: str, choices: Choices, reads: Mapping[str, Sequence[QParams]], rescaling: Rescaling
     ) -> Fit | None:
-        lookups_last = sorted(self.job.sharers[key], key=lambda unit: unit.kind is Kind.EMBEDDING)
+        layers_first = sorted(self.job.sharers[key], key=lambda unit: unit.kind in (Kind.EMBEDDING, Kind.CONSTANT))
         uses = [
             Use(
                 unit=unit,
@@ -92,14 +92,14 @@ class Planner:
                 input_scale=reads[unit.name][0].scale if reads.get(unit.name) else None,
                 centre=rescaling.centres.get(unit.name),
             )
-            for unit in lookups_last
+            for unit in layers_first
             if choices[unit.name].mode is not Mode.FLOAT
         ]
         if not uses:
             return None
         first = uses[0].unit
         fit = self._fitter.fit(key, uses, rescaling.of_input(first))
-        return fit.divided(rescaling.of_output(first, first.outputs[0]))
+        return fit.divided(rescaling.of_output(first, first.outputs[0])) if first.outputs else fit
 
     def _bias_codes(self, unit: Unit, fit: Fit, reads: QParams) -> Array | None:
         bias = fit.biases[unit.name]

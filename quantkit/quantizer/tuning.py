@@ -72,7 +72,20 @@ class Tuning:
     block_shrinks: tuple[float, ...] = (1.0, 0.95, 0.9, 0.85, 0.8)  # with 16 codes, clipping a block often pays
     # Of a tensor's channels, padded with zeros: the fast kernels are two to three times as fast as the general ones.
     most_channel_growth: float = 2.0
+    most_layout_growth: float = 0.5  # of all weights, for padding and folding: they still shrink to 3/8 of float
+    most_bias_copies: float = 0.25  # of a shared weight's bytes, for a corrected bias at each of its uses
     fold_stems: bool = True  # a first convolution reads several pixels as one, which fills the fast kernel's lanes
+
+    # Large constants that are no layer's weights
+
+    minor_constant_share: float = 0.005  # of all values: the smallest that add up to this stay float, 2% of the file
+    least_values_per_scale: int = 4  # with fewer, the scales take more bytes than the codes
+    bits_per_scale: float = 16  # what a scale must gain over all its values: half of what it takes
+    least_surviving_share: float = 0.5  # of the values that are not zero; where more round to zero, 8 bits are too few
+    widest_divisor_spread: float = 8  # of the largest value over the least, whose error then stays near 3%
+    largest_exponent: float = 4  # or angle: half a step then moves the result by under 2%
+    unnoticed_db: float = 0.5  # two plans that differ in a few roundings lie this far apart by chance
+    db_per_doubled_size: float = 14.0  # what the default pays for fidelity: 5% of the bytes for 1 dB
 
     # The prediction of noise
 

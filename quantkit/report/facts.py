@@ -1,4 +1,4 @@
-"""What verification finds. These fields are the keys of the JSON report, so they change only with its version."""
+"""What verification finds. These fields are the keys of the JSON report, so they go only with its version."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -69,6 +69,16 @@ class Finding:
     recipe: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class FloatConstant:
+    """A large constant that the quantized file still holds in float."""
+
+    name: str
+    bytes: int
+    unit: str  # one that reads it, where that is known
+    reason: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Facts:
     version: Literal[1] = 1
@@ -92,3 +102,4 @@ class Facts:
     operators: list[OperatorTime]
     distributions: list[Distribution]
     units: list[UnitFacts]
+    float_constants: list[FloatConstant] | None = None  # the largest first; None in a report saved without the list

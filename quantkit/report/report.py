@@ -32,7 +32,10 @@ class Report(Facts):
             if path.suffix.lower() == ".html":
                 staged.write_text(as_page(self), encoding="utf-8")
             else:
-                staged.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+                fields = msgspec.to_builtins(self)
+                if self.float_constants is None:
+                    fields.pop("float_constants", None)
+                staged.write_bytes(msgspec.json.format(msgspec.json.encode(fields)) + b"\n")
 
     def guarding(self, sources: frozenset[Path]) -> Self:
         """Makes `save` refuse to replace these files."""

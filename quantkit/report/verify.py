@@ -19,6 +19,7 @@ from quantkit.report.diagnose.warnings import about_results, about_size, about_u
 from quantkit.report.facts import OperatorTime, UnitFacts
 from quantkit.report.measure import inputs
 from quantkit.report.measure.comparison import LARGE_MODEL, compare_models
+from quantkit.report.measure.float_constants import float_constants
 from quantkit.report.measure.probes import probe
 from quantkit.report.measure.timing import check_timing_shapes, cpu_name
 from quantkit.report.measure.units import describe_units
@@ -100,6 +101,7 @@ def verify(
         operators=_operator_times(before.seconds_by_operator, inspection.seconds_by_operator),
         distributions=diagnosis.distributions(),
         units=diagnosis.units(),
+        float_constants=float_constants(inspection.floats, graph, units, is_ours=plan is not None),
     )
 
 

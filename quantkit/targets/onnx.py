@@ -7,6 +7,7 @@ from quantkit.model.graph import Kind, Mode
 from quantkit.model.target import Kernel, ModelFormat, Target
 
 _STATIC_OR_STORED = (Mode.STATIC, Mode.WEIGHT_ONLY)
+_STORED = Kernel(modes=(Mode.WEIGHT_ONLY,))
 _FREE = Kernel(sixteen_bit=True)
 _SAME = Kernel(same_scale=True, sixteen_bit=True)
 
@@ -33,7 +34,7 @@ ONNXRUNTIME = Target(
         Kind.DEPTHWISE: Kernel(
             modes=_STATIC_OR_STORED, sixteen_bit=True, input_multiple=16, output_multiple=16, speedup=1.5
         ),
-        Kind.CONV_TRANSPOSE: Kernel(modes=(Mode.WEIGHT_ONLY,)),
+        Kind.CONV_TRANSPOSE: _STORED,
         Kind.MATMUL: Kernel(
             modes=(Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY),
             sixteen_bit=True,
@@ -45,6 +46,7 @@ ONNXRUNTIME = Target(
             speedup=3.2,
         ),
         Kind.EMBEDDING: Kernel(modes=(Mode.WEIGHT_ONLY,), int4=True),
+        Kind.CONSTANT: _STORED,
         Kind.RECURRENT: Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY), saturates=True),
         Kind.PRODUCT: Kernel(modes=_STATIC_OR_STORED, sixteen_bit=True, float_output=True, speedup=1.2),
         **dict.fromkeys((Kind.ADD, Kind.MUL, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), _FREE),
@@ -66,7 +68,7 @@ STANDARD = Target(
         # On x86, runtimes shift i8 activations to u8 and then use the same instructions that can saturate.
         **dict.fromkeys((Kind.CONV, Kind.MATMUL), replace(_STANDARD_WEIGHTED, saturates=True)),
         **dict.fromkeys((Kind.DEPTHWISE, Kind.CONV_TRANSPOSE), _STANDARD_WEIGHTED),
-        **dict.fromkeys((Kind.EMBEDDING, Kind.RECURRENT, Kind.PRODUCT), Kernel(modes=(Mode.WEIGHT_ONLY,))),
+        **dict.fromkeys((Kind.EMBEDDING, Kind.RECURRENT, Kind.PRODUCT, Kind.CONSTANT), _STORED),
         **dict.fromkeys((Kind.ADD, Kind.CONCAT, Kind.AVERAGE_POOL, Kind.MEAN), Kernel()),
         **dict.fromkeys((Kind.MOVE, Kind.PAD, Kind.MAX_POOL), Kernel(same_scale=True)),
     },

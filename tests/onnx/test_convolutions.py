@@ -216,7 +216,8 @@ def layers(name):
 
 
 @pytest.mark.parametrize("name", REWRITTEN)
-def test_rewrites_for_the_fast_kernels_change_no_output(name, monkeypatch):
+def test_rewrites_for_the_fast_kernels_change_no_output(name, monkeypatch, tune):
+    tune(most_layout_growth=np.inf)
     model, data = layers(name)
     rewritten = quantized(model, data)
     monkeypatch.setattr(planner, "for_fast_kernels", lambda job, plan: plan)
@@ -225,5 +226,22 @@ def test_rewrites_for_the_fast_kernels_change_no_output(name, monkeypatch):
     assert shapes[0] != shapes[1] and "saturate" not in rewritten.warnings
     assert rewritten.kernels["QLinearConv"] == plain.kernels["QLinearConv"] == len(REWRITTEN[name][1])
     assert rewritten.kernels["Transpose"] <= plain.kernels["Transpose"]
-    for feeds in (*data, {"t0": data[0]["t0"].repeat(3, 0)}):
-        np.testing.assert_array_equal(rewritten.answers(feeds)[0][0], plain.answers(feeds)[0][0])
+    for feeds in (*data, {"t0": data[0]["t0"].repeat(3, 0)}, {"t0": data[0]["t0"][:0]}):
+        np.testing.assert_array_equal(rewritten.answers(feeds)[0][0], plain.answers(feeds)[0][0], strict=True)
+
+
+@pytest.mark.parametrize(("width", "stem"), [(6, (64, 4, 3, 3)), (96, (256, 12, 3, 3))])
+def test_a_stem_is_folded_only_where_its_bytes_do_not_show(width, stem):
+    text = f"""(float[1,3,8,8] x) => (float[1,{width},2,2] y) {{
+        a = Conv<pads=[1,1,1,1]>(x, V) r = Relu(a) y = Conv<strides=[4,4]>(r, W) }}"""
+    outcome = quantized(spell(text, V=weight(64, 3, 3, 3), W=weight(width, 64, 4, 4)), samples(x=(1, 3, 8, 8)))
+    assert stem in {values.shape for values in outcome.constants.values()}
+    assert outcome.report.shrink > 2.8
+
+
+def test_channels_are_not_padded_until_the_file_stops_shrinking():
+    lines = " ".join(f"t{i + 1} = Conv<pads=[2,2,2,2]>(t{i}, W{i})" for i in range(6))
+    filters = {f"W{i}": weight(8, 8, 5, 5, seed=i) for i in range(6)}
+    model = spell(f"(float[1,8,6,6] t0) => (float[1,8,6,6] t6) {{ {lines} }}", **filters)
+    outcome = quantized(model, samples(t0=(1, 8, 6, 6)), close=0.06)
+    assert outcome.report.shrink > 2.2 and (16, 8, 5, 5) in {values.shape for values in outcome.constants.values()}

@@ -7,6 +7,7 @@ import quantkit
 from quantkit.errors import DataError, OutputError
 from quantkit.pipeline import inspect
 from quantkit.report.render.wording import byte_size, duration
+from tests.onnx.spelled import normal, spell
 from tests.report.models import chain, chain_with_a_wide_channel, rotations, rows
 
 VERSION_1 = Path(__file__).parent.parent / "formats" / "report-1.json"
@@ -86,3 +87,21 @@ def test_inspect_shows_ports_units_and_what_stays_float(tmp_path):
 def test_figures_take_the_nearest_unit():
     assert [byte_size(count) for count in (0, 999, 999_999, 25_600_000)] == ["0 B", "999 B", "1 MB", "25.6 MB"]
     assert [duration(seconds) for seconds in (2.5e-7, 0.0123, 4000)] == ["0.25 us", "12.3 ms", "4000 s"]
+
+
+def test_what_stays_in_float_is_listed_by_size_in_every_form(tmp_path):
+    text = "(float[32,64] x) => (float[32,96] y) { a = Div(x, S) [kept] y = MatMul(a, W) }"
+    model = spell(text, S=normal(32, 64), W=normal(64, 96))
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = "<b>"
+    recipe = quantkit.Recipe(mode="weight_only", rules=[quantkit.Rule(name="kept", settings={"mode": "float"})])
+    report = quantkit.quantize(model, recipe=recipe).report
+    assert [(each.name, each.bytes, each.unit) for each in report.float_constants] == [
+        ("W", 4 * 64 * 96, "kept"),
+        ("<b>", 4 * 32 * 64, "Div"),
+    ]
+    assert "24.6 kB  the recipe keeps it float: W\n  8.19 kB  Div would magnify" in str(report)
+    report.save(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "<code>&lt;b&gt;</code>" in page and "32.8 kB of the file" in page
+    report.save(tmp_path / "report.json")
+    assert quantkit.Report.load(tmp_path / "report.json") == report

@@ -109,3 +109,13 @@ def test_a_result_without_a_list_of_files_is_replaced_unless_tensorflow_saved_it
     loaded = tf.saved_model.load(folder)
     tf.saved_model.save(loaded, tmp_path / "theirs", loaded.signatures)
     assert not earlier_files(tmp_path / "theirs", TARGETS["xla"])
+
+
+@pytest.mark.parametrize("target", ["xla", "stablehlo"])
+def test_the_float_constants_of_a_file_are_found(target):
+    kept, other = normal(64, 64), normal(64, 32)
+    model = traced(lambda x: tf.matmul(tf.matmul(x, kept, name="kept"), other), (1, 64))
+    rules = [quantkit.Rule(name="kept", settings={"mode": "float"})]
+    result = quantized(model, [normal(1, 64)], target, rules=rules)
+    floats = result.artifact.inspect(result.backend.graph, None).floats
+    assert [(each.bytes, each.reader) for each in floats if each.bytes > 1024] == [(4 * 64 * 64, "kept")]

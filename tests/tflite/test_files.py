@@ -205,3 +205,11 @@ def test_a_file_that_aborts_litert_leaves_this_process_and_the_next_call_whole()
 def test_a_step_that_never_ends_is_stopped():
     with pytest.raises(RuntimeRefusal, match="did not finish"):
         Worker("The runtime", max_seconds=0.1).call(time.sleep, 60)
+
+
+def test_the_report_lists_the_weights_that_stay_float():
+    net = Net()
+    model = net.build(net.dense(net.dense(net.input((1, 64)), 64, name="kept"), 64))
+    rules = [quantkit.Rule(name="kept", settings={"mode": "float"})]
+    (constant,) = quantize(model, net.samples(4), rules=rules).report.float_constants
+    assert (constant.bytes, constant.unit, constant.reason) == (4 * 64 * 64, "kept", "the recipe keeps it float")

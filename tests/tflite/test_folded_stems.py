@@ -1,6 +1,7 @@
 """A convolution with few input channels reads neighbouring cells as one, and gives the same codes."""
 
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,11 @@ from tests.tflite.nets import SAME, VALID, Net, nodes_of, quantize, run
 def of_fixed_width(net, image):
     """A model that takes any width is not folded."""
     return net.binary("MUL", image, net.normal(image.dims[2], 1))
+
+
+@pytest.fixture(autouse=True)
+def _at_any_size(tune):
+    tune(most_layout_growth=np.inf)
 
 
 @settings(max_examples=25)

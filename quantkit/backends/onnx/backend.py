@@ -22,7 +22,7 @@ from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.errors import ModelError, RecipeError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
-from quantkit.model.graph import Graph
+from quantkit.model.graph import Graph, Kind
 from quantkit.model.plan import Plan, Split
 from quantkit.model.rewrites import Rewrites, unprepared
 from quantkit.model.signature import Signature
@@ -67,7 +67,9 @@ class _OnnxBackend:
     def graph(self) -> Graph:
         model, trained_weights = self._prepared
         graph = lift(model, integer_only=self._integer_only)
-        has_weights = trained_weights > 0 or any(unit.weights for unit in graph.units)
+        has_weights = trained_weights > 0 or any(
+            unit.weights and unit.kind is not Kind.CONSTANT for unit in graph.units
+        )
         if not has_weights and holds_integers(self._loaded.model):
             raise ModelError("This model is already quantized: it has no float weights left. Pass the float model.")
         return graph

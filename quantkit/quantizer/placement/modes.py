@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from quantkit.calibration.stats import Stats
 from quantkit.errors import ModelError
 from quantkit.model.graph import Kind, Mode, Unit
-from quantkit.model.work import multiplies, tensor_sizes
+from quantkit.model.work import multiplies
 from quantkit.quantizer.job import Choice, Choices, Job
 from quantkit.quantizer.placement.obstacles import Obstacle, find_obstacle, masked_scores
 
@@ -45,6 +45,9 @@ def place(job: Job, stats: Stats | None = None, decided: Choices | None = None) 
             steady.difference_update(unit.outputs)
     choices |= _minor_convolutions(job, choices, decided)
     choices |= _chain_choices(job, open_units, choices)
+    for unit in job.graph.units:
+        if read_as_codes(unit, choices):
+            choices[unit.name] = Choice(Mode.WEIGHT_ONLY, "the integer kernels that read it take it as codes")
     if uncalibrated:
         # Calibration does not look at units that would stay float anyway. They keep that first reason.
         blind = place(job, None, decided)
@@ -65,6 +68,11 @@ def read_as_float(job: Job, choices: Choices, unit: Unit) -> bool:
     return True
 
 
+def read_as_codes(unit: Unit, choices: Choices) -> bool:
+    """Whether the unit is a constant that only static units read. They store it, with an activation's qparams."""
+    return bool(unit.read_by) and all(choices[name].mode is Mode.STATIC for name in unit.read_by)
+
+
 def ends_in_float(job: Job, choices: Choices, unit: Unit) -> bool:
     """Whether a static unit ends in a dequantize epilogue."""
     kernel = job.kernel(unit)
@@ -79,6 +87,8 @@ def _own_choice(
     asked = job.settings[unit.name].mode
     if asked == "float":
         return Choice(Mode.FLOAT, "the recipe keeps it float"), None
+    if unit.kind is Kind.CONSTANT:
+        return _constant_choice(job, unit), None
     preferred, *others = _modes_by_preference(job, unit, is_steady)
     obstacle = find_obstacle(job, unit, preferred, stats, masked)
     if obstacle:
@@ -89,6 +99,15 @@ def _own_choice(
     if asked in ("dynamic", "weight_only"):
         return Choice(Mode.FLOAT, "it has no weights, and the recipe keeps activations float"), None
     return None, None
+
+
+def _constant_choice(job: Job, unit: Unit) -> Choice:
+    if job.settings[unit.name].mode == job.recipe.mode:
+        assert unit.weights
+        for reader in (*unit.read_by, *(layer.name for layer in job.sharers[unit.weights.key])):
+            if job.settings[reader].mode == "float":
+                return Choice(Mode.FLOAT, f"the recipe keeps {reader!r} float, which reads it")
+    return Choice(Mode.WEIGHT_ONLY, "a large constant is stored in integers and decoded as the model loads")
 
 
 def _modes_by_preference(job: Job, unit: Unit, is_steady: bool) -> list[Mode]:
@@ -114,7 +133,7 @@ def _minor_convolutions(job: Job, choices: Choices, decided: Collection[str]) ->
     """A transformer's patch embedding would round the start of the whole residual stream, to save very little."""
     if job.target.keeps_slow_kernels or job.recipe.io != "float":
         return {}
-    sizes = tensor_sizes(job.graph, None)
+    sizes = job.guessed_sizes
     static_work = product_work = 0
     for unit in job.graph.units:
         if unit.weights and choices[unit.name].mode is Mode.STATIC:

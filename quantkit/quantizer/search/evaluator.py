@@ -35,3 +35,8 @@ def sqnr(expected: Answers, actual: Answers) -> float:
     for wanted, got in zip(expected, actual, strict=True):
         meter.add(wanted, got)
     return meter.worst()
+
+
+def noise_power(sqnr_db: float) -> float:
+    """Relative to the signal's."""
+    return float(10 ** (-sqnr_db / 10))

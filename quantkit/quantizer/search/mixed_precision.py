@@ -8,7 +8,8 @@ from enum import StrEnum
 
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.quantizer.job import Choice, Choices
-from quantkit.quantizer.search.evaluator import sqnr
+from quantkit.quantizer.search.constants import held_in_float, store_constants
+from quantkit.quantizer.search.evaluator import noise_power, sqnr
 from quantkit.quantizer.search.per_token import per_token_choices
 from quantkit.quantizer.search.sensitivity import NoiseOf, Stretch, measure
 from quantkit.quantizer.search.trials import Attempt, Search
@@ -27,11 +28,12 @@ class _Part(StrEnum):
 def best_plan(search: Search, decided: Choices) -> Attempt:
     """The first plan that suffices, going from the fastest to the most faithful; or else the nearest."""
     tuning = search.job.tuning
-    best = _first_attempt(search, decided)
+    held = held_in_float(search, decided)
+    best = _first_attempt(search, {**decided, **held})
     for part in _Part:
         if not search.suffices(best, tuning.enough_db if part is _Part.GATES else tuning.floor_db):
             best = _Fallback(search, part, best).apply()
-    return best
+    return store_constants(search, held, best) if held else best
 
 
 def _first_attempt(search: Search, decided: Choices) -> Attempt:
@@ -133,7 +135,7 @@ class _Fallback:
 
         def noise_of(noisy: Sequence[Unit]) -> float:
             choices = {**after, **{unit.name: before[unit.name] for unit in noisy}}
-            return _power(sqnr(clean, search.evaluator.answers(planner.plan(choices, rescaling, rounded_for))))
+            return noise_power(sqnr(clean, search.evaluator.answers(planner.plan(choices, rescaling, rounded_for))))
 
         return noise_of
 
@@ -145,7 +147,7 @@ class _Fallback:
             names = {unit.name for unit in noisy}
             decided = {name: choice for name, choice in limit.decided.items() if name not in names}
             answers = search.evaluator.answers(search.plan(decided))
-            return max(_power(sqnr(search.evaluator.expected, answers)) - _power(limit.sqnr_db), 0)
+            return max(noise_power(sqnr(search.evaluator.expected, answers)) - noise_power(limit.sqnr_db), 0)
 
         return noise_of
 
@@ -158,7 +160,7 @@ class _Fallback:
             time = search.costs.of(search.choices(self._decided(stretches, count)))
             if time > most_time:
                 return -math.inf
-            noise = _power(limit.sqnr_db) + sum(stretch.noise for stretch in stretches[count:])
+            noise = noise_power(limit.sqnr_db) + sum(stretch.noise for stretch in stretches[count:])
             return min(-10 * math.log10(noise), tuning.enough_db) - tuning.db_per_doubled_time * math.log2(time)
 
         return max(range(len(stretches) + 1), key=worth)
@@ -166,7 +168,3 @@ class _Fallback:
 
 def _size(unit: Unit) -> int:
     return math.prod(unit.weights.shape) if unit.weights else 0
-
-
-def _power(sqnr_db: float) -> float:
-    return float(10 ** (-sqnr_db / 10))

@@ -114,7 +114,7 @@ def _fit(job: Job, uses: Sequence[Use], channel_scales: Array | None) -> Fit:
     if not np.isfinite(qparams.scale).all():
         raise ModelError(f"The weights or the bias of {unit.name!r} hold NaN or infinity. Check the float model.")
     if sources and job.settings[unit.name].rounding == "compensated" and unit.weights.qat_scale is None:
-        is_table = any(use.unit.kind is Kind.EMBEDDING for use in uses)
+        is_table = any(use.unit.kind in (Kind.EMBEDDING, Kind.CONSTANT) for use in uses)
         codes = round_gptq(weights, qparams, hessians(sources, column_scales, job.tuning, is_table=is_table))
     else:
         codes = round_nearest(weights, qparams)
@@ -197,4 +197,11 @@ def _is_per_channel(job: Job, uses: Sequence[Use]) -> bool:
 def _corrects_bias(job: Job, use: Use) -> bool:
     """Only a static kernel gets a new bias for free."""
     has_room = use.unit.bias is not None or use.centre is not None or (use.unit.takes_bias and use.mode is Mode.STATIC)
-    return has_room and job.settings[use.unit.name].bias_correction
+    return has_room and job.settings[use.unit.name].bias_correction and not _is_shared_widely(job, use.unit)
+
+
+def _is_shared_widely(job: Job, unit: Unit) -> bool:
+    """As in an unrolled recurrent layer, where a bias for each step would outweigh the weights."""
+    assert unit.weights
+    others = len(job.sharers[unit.weights.key]) - 1
+    return others > 1 and 4 * others > job.tuning.most_bias_copies * unit.weights.shape[2]

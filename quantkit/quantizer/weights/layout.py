@@ -6,32 +6,60 @@ and with an odd one all neighbours are bounded.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from quantkit.model.arithmetic import Array, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit, Window
 from quantkit.model.plan import Plan, Relayout, UnitPlan
+from quantkit.model.work import multiplies
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.partition import connected
 
 _ELEMENTWISE = (Kind.MUL, Kind.POINTWISE, Kind.SIGMOID, Kind.TANH)
+_BYTES_PER_ROW = 13  # of its scale, its zero point, its bias and the scale of that
+
+
+class _Room:
+    """The weights that these rewrites may still add to the file."""
+
+    def __init__(self, job: Job) -> None:
+        self._left = job.tuning.most_layout_growth * job.stored_values
+
+    def take(self, added: float) -> bool:
+        fits = added <= self._left
+        if fits:
+            self._left -= added
+        return fits
+
+
+@dataclasses.dataclass(frozen=True)
+class _Widening:
+    tensors: Sequence[str]
+    width: int
+    added: float  # weights
+    work: int  # the multiplications that it speeds up
 
 
 def for_fast_kernels(job: Job, plan: Plan) -> Plan:
-    widths = dict(_wider_tensors(job, plan))
-    units = {unit.name: _laid_out(job, unit, plan.units[unit.name], widths) for unit in job.graph.units}
+    """Where the room does not hold all widenings, those go first that speed up the most work for their bytes."""
+    room = _Room(job)
+    widths: dict[str, int] = {}
+    for widening in sorted(_widenings(job, plan), key=lambda widening: -widening.work / widening.added):
+        if room.take(widening.added):
+            widths |= dict.fromkeys(widening.tensors, widening.width)
+    units = {unit.name: _laid_out(job, unit, plan.units[unit.name], widths, room) for unit in job.graph.units}
     return dataclasses.replace(plan, units=units)
 
 
-def _laid_out(job: Job, unit: Unit, plan: UnitPlan, widths: Mapping[str, int]) -> UnitPlan:
+def _laid_out(job: Job, unit: Unit, plan: UnitPlan, widths: Mapping[str, int], room: _Room) -> UnitPlan:
     if plan.gate_channel_scales is not None and unit.inputs[0] in widths:
         scales = _padded(plan.gate_channel_scales, widths[unit.inputs[0]], fill=1)
         return dataclasses.replace(plan, gate_channel_scales=scales)
     cells = _cells_that_fill_lanes(job, unit, plan) if job.tuning.fold_stems else 1
     if cells > 1:
-        return _folded(unit, plan, cells)
+        return _first_that_fits([_folded(unit, plan, cells)], plan, room)
     if not _can_grow(job, unit, plan):
         return plan
     inputs, outputs = widths.get(unit.inputs[0]), widths.get(unit.outputs[0])
@@ -39,8 +67,17 @@ def _laid_out(job: Job, unit: Unit, plan: UnitPlan, widths: Mapping[str, int]) -
         plan = _with_channels(unit, plan, inputs or unit.input_channels, outputs or unit.output_channels)
     has_odd_input = not inputs and unit.input_channels % job.kernel(unit).input_multiple
     if unit.kind is Kind.CONV and has_odd_input and job.tuning.fold_stems:
-        plan = _with_fuller_input(job, unit, plan)
+        plan = _first_that_fits(_with_fuller_input(job, unit, plan), plan, room)
     return plan
+
+
+def _first_that_fits(rewritten: Iterable[UnitPlan], plan: UnitPlan, room: _Room) -> UnitPlan:
+    return next((other for other in rewritten if room.take(_size(other) - _size(plan))), plan)
+
+
+def _size(plan: UnitPlan) -> int:
+    assert plan.weights
+    return plan.weights.codes.size + _BYTES_PER_ROW * plan.weights.scale.size
 
 
 def _padded(channel_scales: Array | None, width: int, fill: float = 0) -> Array | None:
@@ -83,7 +120,7 @@ def _can_grow(job: Job, unit: Unit, plan: UnitPlan) -> bool:
     return fast_types and plain and len(job.sharers[unit.weights.key]) == 1 and bool(plan.outputs)
 
 
-def _wider_tensors(job: Job, plan: Plan) -> Iterator[tuple[str, int]]:
+def _widenings(job: Job, plan: Plan) -> Iterator[_Widening]:
     """Tensors that only convolutions and channel-wise units touch can carry extra channels, which zero weights read."""
     graph = job.graph
     growing = {unit.name for unit in graph.units if _can_grow(job, unit, plan.units[unit.name])}
@@ -115,8 +152,10 @@ def _wider_tensors(job: Job, plan: Plan) -> Iterator[tuple[str, int]]:
         least = max(count, *(job.kernel(unit).least_outputs for unit in writers))
         width = math.ceil(least / multiple) * multiple
         if count < width <= count * job.tuning.most_channel_growth:
-            for name in names:
-                yield name, width
+            layers = {*writers, *readers}
+            weights = sum(math.prod(unit.weights.shape) for unit in layers if unit.weights)
+            work = sum(multiplies(unit, job.guessed_sizes) for unit in layers)
+            yield _Widening(names, width, added=weights * (width / count - 1), work=work)
 
 
 def _takes_any_width(job: Job, unit: Unit) -> bool:
@@ -159,8 +198,8 @@ def _with_rows(plan: UnitPlan, codes: Array, rows: Array) -> UnitPlan:
     return dataclasses.replace(plan, weights=weights, bias=taken(plan.bias), bias_codes=taken(plan.bias_codes))
 
 
-def _with_fuller_input(job: Job, unit: Unit, plan: UnitPlan) -> UnitPlan:
-    """Folds neighbouring cells into the channels where the width is known, which costs no copy; else pads them."""
+def _with_fuller_input(job: Job, unit: Unit, plan: UnitPlan) -> Iterator[UnitPlan]:
+    """The fastest first. Folding neighbouring cells into the channels costs no copy; padding them costs few bytes."""
     assert plan.weights and unit.window
     kernel, window, channels = job.kernel(unit), unit.window, unit.input_channels
     outputs = plan.weights.codes.shape[1]
@@ -173,13 +212,13 @@ def _with_fuller_input(job: Job, unit: Unit, plan: UnitPlan) -> UnitPlan:
     if width and window.pads and window.dilations[-1] == 1 and width % cells == 0 and channels < 16:
         stride = window.strides[-1]
         if _output_width(window, width) * stride == width and is_fast(outputs * cells // stride):
-            return _folded(unit, plan, cells)
+            yield _folded(unit, plan, cells)
     extra = -channels % kernel.input_multiple
     if not is_fast(outputs) or extra > channels or math.prod(window.size) == 1:
-        return plan
+        return
     padded = np.pad(plan.weights.codes.reshape(outputs, -1, channels), ((0, 0), (0, 0), (0, extra)))
     plan = _with_rows(plan, padded.reshape(1, outputs, -1), np.arange(outputs))
-    return dataclasses.replace(plan, relayout=Relayout(window=window, extra_channels=extra))
+    yield dataclasses.replace(plan, relayout=Relayout(window=window, extra_channels=extra))
 
 
 def _folded(unit: Unit, plan: UnitPlan, cells: int) -> UnitPlan:

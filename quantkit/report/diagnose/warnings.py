@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from quantkit.model.graph import Mode
+from quantkit.model.graph import Kind, Mode
 from quantkit.model.target import Target
 from quantkit.report.facts import FAR_DB, UnitFacts
 from quantkit.report.measure.comparison import Comparison
@@ -29,8 +29,8 @@ def about_results(comparison: Comparison, target: Target) -> Iterator[str]:
 def about_size(shrink: float) -> Iterator[str]:
     if shrink < 1:
         yield (
-            f"The result is larger than the float model: {1 / shrink:.2f}x its size. Scales outweigh the savings where "
-            "weights are few, sparse or stored in 16 bits. Keep the float model if size counts."
+            f"The result is larger than the float model: {1 / shrink:.2f}x its size. Scales and new nodes outweigh "
+            "the savings where weights are few, sparse or stored in 16 bits. Keep the float model if size counts."
         )
 
 
@@ -47,7 +47,7 @@ def about_units(units: Sequence[UnitFacts]) -> Iterator[str]:
             f"The runtime falls back to float for {_listed(fallen)} that the file has quantized. "
             'That costs fidelity and gains no speed: give them mode = "float" in a recipe.'
         )
-    lost = [unit.name for unit in units if unit.weights and not unit.kernel]
+    lost = [unit.name for unit in units if unit.weights and not unit.kernel and unit.kind != Kind.CONSTANT]
     if lost:
         yield f"Could not find {_listed(lost)} in the quantized file, so their mode is not confirmed."
     if all(unit.mode is Mode.FLOAT and not unit.fell_back for unit in units) and not lost:

@@ -22,6 +22,7 @@ def as_page(facts: Facts) -> str:
         lstrip_blocks=True,
     )
     environment.filters["duration"] = wording.duration
+    environment.filters["byte_size"] = wording.byte_size
     modes = [unit.mode for unit in facts.units]
     return environment.get_template("page.html").render(
         facts=facts,

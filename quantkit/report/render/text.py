@@ -7,9 +7,10 @@ from quantkit.model.fidelity import Trial
 from quantkit.model.graph import Mode
 from quantkit.report.facts import Facts
 from quantkit.report.render.terminal import joined, section, table
-from quantkit.report.render.wording import conditions, counted, recipe_lines, some, verdict
+from quantkit.report.render.wording import byte_size, conditions, counted, recipe_lines, some, verdict
 
 _MOST_ROWS = 8
+_VISIBLE_SHARE = 0.01  # of the file
 
 
 def as_text(facts: Facts) -> str:
@@ -26,6 +27,7 @@ def as_text(facts: Facts) -> str:
             conditions(facts),
             *section("Outputs", _first(table([(name, f"{db:.1f} dB") for name, db in outputs]))),
             *section("In float", _first(in_float)),
+            *section("Still stored in float", _first(_float_constants(facts))),
             *section("Tried", _first(table([_trial(trial) for trial in facts.trials]), 3 * _MOST_ROWS)),
             *section("Diagnosis", findings),
             *section("Recipe lines that would change this", recipe_lines(facts)),
@@ -48,6 +50,20 @@ def reasons(units: Iterable[tuple[str, str]]) -> list[str]:
         names[reason].append(name)
     commonest = sorted(names, key=lambda reason: -len(names[reason]))
     return [f"{reason.rstrip('.')}: {some(names[reason], 2)}" for reason in commonest]
+
+
+def _float_constants(facts: Facts) -> list[str]:
+    """One line for each reason, the most bytes first."""
+    by_reason = defaultdict(list)
+    for constant in facts.float_constants or ():
+        by_reason[constant.reason].append(constant)
+    sizes = {reason: sum(constant.bytes for constant in constants) for reason, constants in by_reason.items()}
+    rows = [
+        (byte_size(size), f"{reason.rstrip('.')}: {some([constant.name for constant in by_reason[reason]], 2)}")
+        for reason, size in sorted(sizes.items(), key=lambda item: -item[1])
+        if size >= _VISIBLE_SHARE * facts.quantized_bytes
+    ]
+    return table(rows)
 
 
 def _first(lines: list[str], most: int = _MOST_ROWS) -> list[str]:

@@ -15,7 +15,7 @@ from quantkit.model.graph import UNCLAMPED
 
 MICROSOFT = "com.microsoft"
 LAST_AXIS = np.array([-1], np.int64)
-_SHARED_BYTES = 1 << 14  # equal constants up to this size are stored once
+_SHARED_BYTES = 1 << 14  # equal constants up to this size are stored once, and so are equal vectors of any size
 
 Operand = ir.Value | Array | np.generic | None
 
@@ -38,6 +38,7 @@ class Builder:
         self._taken = {*self.nodes, *self.values}
         self._numbers = itertools.count()
         self._made: dict[Hashable, ir.Value] = {}
+        self._asked: set[Hashable] = set()
 
     def fresh(self, wanted: str | None = None) -> str:
         while wanted is None or wanted in self._taken:
@@ -48,13 +49,22 @@ class Builder:
     def constant(self, values: Array | np.generic, key: Hashable = None) -> ir.Value:
         """An initializer of the main graph, which all bodies can read. One `key` is stored once."""
         array = np.asarray(values)
-        if key is None and array.nbytes <= _SHARED_BYTES:
+        if key is None and (array.nbytes <= _SHARED_BYTES or array.ndim == 1):
             key = (array.dtype, array.shape, array.tobytes())
         if key is None or key not in self._made:
-            value = ir.val(self.fresh(), const_value=ir.tensor(array))
-            self.model.graph.register_initializer(value)
-            self._made[key] = value
+            self._made[key] = self.stored(ir.Tensor(array))
         return self._made[key]
+
+    def stored(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.Value(name=self.fresh(), type=ir.TensorType(tensor.dtype), const_value=tensor)
+        self.model.graph.register_initializer(value)
+        return value
+
+    def is_repeat(self, key: Hashable) -> bool:
+        """Whether it was asked about this `key` before."""
+        seen = key in self._asked
+        self._asked.add(key)
+        return seen
 
     def ops(
         self, op: str, *inputs: Operand, count: int, name: str | None = None, domain: str = "", **attributes: Any

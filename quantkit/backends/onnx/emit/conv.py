@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
 from quantkit.backends.onnx.emit.weights import (
+    bias_operands,
     channel_qparams,
     dequantized_rows,
     folded_at_load,
@@ -25,7 +26,7 @@ def write_conv(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) 
     axes = len(unit.window.size)
     source = builder.scaled(builder.values[unit.inputs[0]], plan.input_channel_scales, axes)
     if plan.mode is Mode.WEIGHT_ONLY:
-        result = builder.like_original(source, _float_weights(builder, unit, plan.weights), plan.bias)[0]
+        result = builder.like_original(source, float_weights(builder, unit, plan.weights), plan.bias)[0]
         result = builder.clamped(result, unit.clamp)
     elif not plan.outputs:
         result = builder.clamped(_to_float(builder, unit, plan, source, as_operator), unit.clamp)
@@ -43,7 +44,7 @@ def _stored(builder: Builder, unit: Unit, weights: QuantizedWeights, window: Win
     return stored_codes(builder, weights, layout(weights.codes, window.size), unit.op)
 
 
-def _float_weights(builder: Builder, unit: Unit, weights: QuantizedWeights) -> ir.Value:
+def float_weights(builder: Builder, unit: Unit, weights: QuantizedWeights) -> ir.Value:
     assert unit.window
     codes = _stored(builder, unit, weights, unit.window)
     groups, _, k = weights.codes.shape
@@ -86,7 +87,8 @@ def _to_codes(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as
         codes = builder.op("Pad", codes, pads.ravel(), zero_point)
     _, outputs, k = plan.weights.codes.shape
     if relayout.input_cells > 1:
-        codes = _recut(builder, codes, axes, k // int(np.prod(relayout.window.size)))
+        width = _width(builder, unit.inputs[0]) // relayout.input_cells
+        codes = _recut(builder, codes, axes, width, k // int(np.prod(relayout.window.size)))
     if as_operator:
         weights = _stored(builder, unit, plan.weights, relayout.window)
         operands = (
@@ -96,11 +98,15 @@ def _to_codes(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as
             *channel_qparams(plan.weights),
             *builder.scale_and_zero_point(writes),
         )
-        codes = builder.like_original(*operands, plan.bias_codes, op="QLinearConv", **_geometry(plan))[0]
+        bias, _ = bias_operands(builder, plan)
+        codes = builder.like_original(*operands, bias, op="QLinearConv", **_geometry(plan))[0]
         codes = builder.clamped_codes(codes, writes, unit.clamp)
     else:
         codes = builder.rounded(_float_kernel(builder, unit, plan, codes, relayout.window), writes, unit.clamp)
-    return _recut(builder, codes, axes, outputs // relayout.output_cells) if relayout.output_cells > 1 else codes
+    if relayout.output_cells == 1:
+        return codes
+    width = _width(builder, unit.inputs[0]) // unit.window.strides[-1]
+    return _recut(builder, codes, axes, width, outputs // relayout.output_cells)
 
 
 def _to_float(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
@@ -115,7 +121,8 @@ def _to_float(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as
     unsigned = (conv_layout(weights.codes, unit.window.size).astype(np.int16) + shift).astype(np.uint8)
     _, input_zero_point = builder.scale_and_zero_point(reads)
     weight_zero_point = np.uint8(weights.zero_point.flat[0] + shift)
-    sums = builder.like_original(codes, unsigned, input_zero_point, weight_zero_point, op="ConvInteger")[0]
+    stored = stored_codes(builder, weights, unsigned, "unsigned")
+    sums = builder.like_original(codes, stored, input_zero_point, weight_zero_point, op="ConvInteger")[0]
     per_channel = (-1,) + (1,) * len(unit.window.size)
     if plan.bias_codes is not None:
         sums = builder.op("Add", sums, plan.bias_codes.reshape(per_channel))
@@ -140,8 +147,19 @@ def _geometry(plan: UnitPlan) -> dict[str, Any]:
     return attributes
 
 
-def _recut(builder: Builder, codes: ir.Value, axes: int, channels: int) -> ir.Value:
-    """Cuts each line of cells into cells of `channels`. The runtime works channels-last and cancels the transposes."""
+def _width(builder: Builder, tensor: str) -> int:
+    """Cells are folded only where it is known."""
+    shape = builder.values[tensor].shape
+    width = shape[-1] if shape else None
+    assert isinstance(width, int)
+    return width
+
+
+def _recut(builder: Builder, codes: ir.Value, axes: int, width: int, channels: int) -> ir.Value:
+    """Cuts each line into `width` cells of `channels`. The runtime works channels-last and cancels the transposes.
+
+    Both sizes are spelt out, since a -1 has no answer in a batch of zero.
+    """
     last = builder.op("Transpose", codes, perm=[0, *range(2, axes + 2), 1])
-    cut = builder.op("Reshape", last, np.array([0] * axes + [-1, channels], np.int64))
+    cut = builder.op("Reshape", last, np.array([0] * axes + [width, channels], np.int64))
     return builder.op("Transpose", cut, perm=[0, axes + 1, *range(1, axes + 1)])

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
 from quantkit.backends.onnx.emit.weights import (
+    bias_operands,
     block_qparams,
     channel_qparams,
     dequantized_rows,
@@ -55,7 +56,7 @@ def write_matmul(
         if plan.bias is None:
             result = builder.op("QLinearMatMul", *operands, *builder.scale_and_zero_point(writes), name=unit.name)
         else:
-            ending = (plan.bias_codes, *builder.scale_and_zero_point(writes))
+            ending = (bias_operands(builder, plan)[0], *builder.scale_and_zero_point(writes))
             result = builder.op("QGemm", *operands, *ending, name=unit.name, domain=MICROSOFT)
         builder.define_codes(unit.outputs[0], builder.clamped_codes(result, writes, unit.clamp), writes)
         return

@@ -1,12 +1,12 @@
 """Writes a plan into a copy of the prepared model."""
 
-import hashlib
 from collections import Counter
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.backends.onnx.emit.constants import shrink_constants
 from quantkit.backends.onnx.emit.conv import write_conv
 from quantkit.backends.onnx.emit.empty_attention import guard_attention
 from quantkit.backends.onnx.emit.fences import fence_float_units
@@ -14,6 +14,7 @@ from quantkit.backends.onnx.emit.gates import write_hard_function
 from quantkit.backends.onnx.emit.matmul import write_matmul
 from quantkit.backends.onnx.emit.stored import write_lookup, write_operand, write_recurrent
 from quantkit.backends.onnx.emit.traces import drop_stack_traces
+from quantkit.backends.onnx.lift.weights import has_outputs_in_rows
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.model.arithmetic import Array, QParams
 from quantkit.model.graph import Graph, Kind, Mode, Unit
@@ -29,9 +30,11 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
     for name in graph.inputs:
         if name in plan.ports:
             _take_integers(builder, name, plan.ports[name])
-    tables = {plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.EMBEDDING}
-    uses = Counter(plan.units[unit.name].weights for unit in graph.units if unit.kind is Kind.MATMUL)
+    tables = {plan.units[unit.name].weights for unit in graph.units if _reads_rows(unit)}
+    uses = Counter(plan.units[unit.name].weights for unit in graph.units if unit.kind is not Kind.EMBEDDING)
     for unit in graph.units:
+        if unit.kind is Kind.CONSTANT:
+            continue
         unit_plan = plan.units[unit.name]
         builder.node = builder.nodes[unit.name]
         # The integer operators take 8 bits only.
@@ -58,13 +61,19 @@ def emit(prepared: ir.Model, graph: Graph, plan: Plan, *, for_onnxruntime: bool)
     for name in graph.outputs:
         if name in plan.ports and name not in graph.inputs:
             _give_integers(builder, name, plan.ports[name])
-    _share_equal_operands(builder, graph)
     remove_dead_code(model)
     drop_stack_traces(model)
+    shrink_constants(builder, graph, plan)
     if for_onnxruntime:
         fence_float_units(builder, graph, plan)
         guard_attention(builder)
     return model
+
+
+def _reads_rows(unit: Unit) -> bool:
+    return (
+        unit.kind in (Kind.EMBEDDING, Kind.CONSTANT) and unit.weights is not None and has_outputs_in_rows(unit.weights)
+    )
 
 
 def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) -> None:
@@ -100,21 +109,6 @@ def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], qparams: QPar
         _, zero_point = builder.scale_and_zero_point(qparams)
         return list(builder.like_original(*codes, builder.node.inputs[1], zero_point))
     return list(builder.like_original(*codes))
-
-
-def _share_equal_operands(builder: Builder, graph: Graph) -> None:
-    """Exporters store a constant, such as a detector's anchors, once for each use. Beside int8 weights that shows."""
-    first: dict[tuple[object, ...], ir.Value] = {}
-    for name, tensor in graph.tensors.items():
-        if tensor.constant is None:
-            continue
-        value = builder.values[name]
-        if value.is_graph_output():
-            continue
-        content = (tensor.constant.shape, hashlib.sha256(tensor.constant.tobytes()).digest())
-        kept = first.setdefault(content, value)
-        if kept is not value:
-            value.replace_all_uses_with(kept)
 
 
 def _scale_norm(builder: Builder, channel_scales: Array) -> None:

@@ -4,9 +4,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.backends.onnx.emit.builder import Builder, Operand
 from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
 from quantkit.model.plan import UnitPlan
+
+_LEAST_DERIVED = 32  # channels; fewer take less room than the nodes that would work them out
 
 
 def stored_codes(builder: Builder, weights: QuantizedWeights, laid_out: Array, layout: str) -> ir.Value:
@@ -54,5 +56,20 @@ def static_bias(builder: Builder, plan: UnitPlan) -> ir.Value | None:
     if plan.bias_codes is None or not builder.for_onnxruntime:
         return None if plan.bias is None else builder.constant(plan.bias)
     assert plan.weights
-    scale = np.float32(plan.inputs[0].scale) * channel_qparams(plan.weights)[0]
-    return builder.op("DequantizeLinear", plan.bias_codes, scale, axis=0 if scale.ndim else None)
+    codes, scale = bias_operands(builder, plan)
+    return builder.op("DequantizeLinear", codes, scale, axis=0 if channel_qparams(plan.weights)[0].ndim else None)
+
+
+def bias_operands(builder: Builder, plan: UnitPlan) -> tuple[Operand, Operand]:
+    """The codes and their scale. Both follow the input's scale, so each step of an unrolled layer has its own.
+
+    After the first step, they are worked out from the one float bias as the model loads.
+    """
+    assert plan.weights
+    input_scale, weight_scale = np.float32(plan.inputs[0].scale), channel_qparams(plan.weights)[0]
+    bias = plan.bias
+    if bias is None or bias.size < _LEAST_DERIVED or not builder.is_repeat((plan.weights, bias.tobytes())):
+        return plan.bias_codes, input_scale * weight_scale
+    scale = builder.op("Mul", input_scale, builder.constant(weight_scale, key=(plan.weights, "scales")))
+    steps = builder.op("Round", builder.op("Div", bias.astype(np.float32), scale))
+    return builder.op("Cast", steps, to=ir.DataType.INT32), scale

@@ -36,10 +36,10 @@ def qparams_of_readers(value: ir.Value) -> QParams | None:
 
 
 def holds_integers(model: ir.Model) -> bool:
-    return any(_is_integer_operator(node) or _reads_codes(node) for node in model.graph.all_nodes())
+    return any(is_integer_operator(node) or _reads_codes(node) for node in model.graph.all_nodes())
 
 
-def _is_integer_operator(node: ir.Node) -> bool:
+def is_integer_operator(node: ir.Node) -> bool:
     return any(word in node.op_type for word in _INTEGER_WORDS)
 
 

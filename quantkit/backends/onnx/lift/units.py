@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from quantkit.backends.onnx.defaults import has_default
+from quantkit.backends.onnx.lift.constants import constant_units
 from quantkit.backends.onnx.lift.qat import QUANTIZERS, is_dequantized_constant, qparams_of, qparams_of_readers
 from quantkit.backends.onnx.lift.weights import Weighted, weights_of
 from quantkit.backends.onnx.ops import SHAPE_READERS, constant, op_of, rank
@@ -28,20 +29,27 @@ def lift(model: ir.Model, *, integer_only: bool) -> Graph:
     units = []
     values = dict.fromkeys(filter(_is_shown, model.graph.inputs))  # a set that keeps its order
     taken: set[ir.Node] = set()
+    owners: dict[ir.Node, Unit] = {}
+    loose: dict[ir.Value, list[ir.Node]] = {value: [] for value in model.graph.outputs if value.is_initializer()}
     for node in nodes:
         reads_only_a_shape = node.op_type in SHAPE_READERS and node.domain == ""
         if node in taken or reads_only_a_shape or _only_lays_out_weights(node, weighted):
             continue
         members = _members(node, weighted.get(node))
         taken.update(members)
+        for operand in _loose_constants(node, weighted.get(node)):
+            loose.setdefault(operand, []).append(node)
         inputs = [value for value in _data(node, weighted.get(node)) if value and _is_shown(value)]
         outputs = list(filter(_is_shown, members[-1].outputs))
         if inputs or outputs:
             units.append(_unit(members, weighted.get(node), inputs, outputs, first))
+            owners[node] = units[-1]
             values |= dict.fromkeys((*inputs, *outputs))
     values |= dict.fromkeys(filter(_is_shown, model.graph.outputs))
+    constants, kept = ([], {}) if integer_only else constant_units(model, units, owners, loose)
     return Graph(
-        units=tuple(units),
+        units=(*constants, *units),
+        kept_constants=kept,
         tensors={_name(value): _tensor(value, model.graph, first) for value in values},
         inputs=tuple(_name(value) for value in model.graph.inputs if _is_shown(value)),
         outputs=tuple(_name(value) for value in model.graph.outputs if _is_shown(value)),
@@ -86,6 +94,16 @@ def _data(node: ir.Node, weighted: Weighted | None) -> Sequence[ir.Value | None]
         return [value for value in (*node.inputs, *results) if value and value.const_value is None]
     parameters = node.inputs[op.data :] if op.data else ()
     return [*node.inputs[: op.data], *(value for value in parameters if value and value.const_value is None)]
+
+
+def _loose_constants(node: ir.Node, weighted: Weighted | None) -> list[ir.Value]:
+    """The constant operands that are neither weights nor a bias, nor the gain of a norm that takes channel scales."""
+    operands = node.inputs
+    if weighted:
+        operands = operands[{Kind.PRODUCT: 2, Kind.RECURRENT: 5}.get(weighted.kind, len(operands)) :]
+    elif _is_foldable_norm(node) and any(reader.op_type in _PRODUCTS for reader in node.successors()):
+        operands = operands[:1]
+    return [value for value in operands if value and value.is_initializer()]
 
 
 def _is_too_large(node: ir.Node) -> bool:
@@ -206,7 +224,7 @@ def _obstacle(node: ir.Node, inputs: list[ir.Value], outputs: list[ir.Value]) ->
     if not outputs or inputs != list(node.inputs[: op.data]):
         return "it has an operand that cannot be given a scale and zero point"
     if all(value.const_value is not None for value in inputs):
-        return "it only reads constants"
+        return "it reads only constants, so it has no activations to round"
     return op.obstacle(node)
 
 

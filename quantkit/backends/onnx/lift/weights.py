@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.lift.packing import LEAST_VALUES
 from quantkit.backends.onnx.ops import constant, rank
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Weights, Window
 from quantkit.quantizer.tuning import TUNING
 
-_LEAST_VALUES = 1024  # a smaller table or operand saves less than the nodes that decode it take
+_LEAST_COLUMNS = 8  # of a table with a scale for each row; a narrower one is stored as any other constant is
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,6 +37,11 @@ def weights_of(node: ir.Node, *, integer_only: bool) -> Weighted | None:
     if found is None and reader is _product and not integer_only:
         return _constant_operand(node)
     return found
+
+
+def has_outputs_in_rows(weights: Weights) -> bool:
+    """Of a stored matrix."""
+    return weights.key.endswith("|rows")
 
 
 def operand_layout(view: Array, shape: Sequence[int], position: int) -> Array:
@@ -110,7 +116,7 @@ def _convolution(node: ir.Node) -> Weighted | None:
     refusals = {Mode.STATIC: "no axis of a grouped ConvTranspose's weights holds its output channels"}
     return Weighted(
         kind=kind,
-        weights=Weights(key=f"{value.name}|{node.op_type}|{groups}", shape=shape, read=read),
+        weights=Weights(key=f"{value.name}|{node.op_type}|{groups}", shape=shape, read=read, source=value.name or ""),
         data=(source,),
         bias=bias,
         window=_window(node, tuple(size)),
@@ -134,6 +140,7 @@ def _matrix(value: ir.Value | None, *, by_rows: bool, most_axes: int = 2) -> Wei
         key=f"{value.name}|{'rows' if by_rows else 'columns'}",
         shape=(1, out, k),
         read=lambda: (tensor.numpy().reshape(shape) if by_rows else tensor.numpy().reshape(shape).T)[None],
+        source=value.name or "",
     )
 
 
@@ -158,7 +165,7 @@ def _constant_operand(node: ir.Node) -> Weighted | None:
     position = 0 if _stored(node.inputs[0]) is not None else 1
     value = node.inputs[position]
     tensor = _stored(value)
-    if value is None or tensor is None or tensor.size < _LEAST_VALUES:
+    if value is None or tensor is None or tensor.size < LEAST_VALUES:
         return None
     if len(tensor.shape) < 2 + position or node.attributes.get_int("transA"):
         return None
@@ -172,7 +179,7 @@ def _constant_operand(node: ir.Node) -> Weighted | None:
     reason = f"the integer kernels take no {'stack of matrices as weights' if position else 'weights on the left'}"
     return Weighted(
         kind=Kind.PRODUCT,
-        weights=Weights(key=f"{value.name}|operand {position}", shape=shape, read=read),
+        weights=Weights(key=f"{value.name}|operand {position}", shape=shape, read=read, source=value.name or ""),
         data=tuple(other for other in node.inputs if other and other.const_value is None),
         takes_bias=False,
         refusals=dict.fromkeys((Mode.STATIC, Mode.DYNAMIC), reason),
@@ -183,7 +190,7 @@ def _lookup(node: ir.Node) -> Weighted | None:
     weights = _matrix(node.inputs[0], by_rows=True)
     if weights is None or node.attributes.get_int("axis", 0) not in (0, -2):
         return None
-    if math.prod(weights.shape) < _LEAST_VALUES or weights.shape[2] < 8:
+    if math.prod(weights.shape) < LEAST_VALUES or weights.shape[2] < _LEAST_COLUMNS:
         return None
     if weights.read().min() <= -TUNING.mask_sentinel:  # beside a mask, its other values would round to zero
         return None

@@ -14,7 +14,7 @@ from quantkit.backends.onnx.load.file import read_model
 from quantkit.backends.onnx.load.newer_opsets import lower_opset
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.backends.onnx.prepare.inference import annotated
-from quantkit.backends.onnx.prepare.precision import widened
+from quantkit.backends.onnx.prepare.precision import lacks_double_kernels, widened
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.backends.onnx.storage import values_of
 from quantkit.errors import ModelError, did_you_mean
@@ -42,7 +42,8 @@ class LoadedModel:
         graph = self.model.graph
         # The runtime has next to no bfloat16 kernels for CPUs, so such a model is judged in float32.
         brain_float = any(v.dtype == ir.DataType.BFLOAT16 for v in (*graph.inputs, *graph.initializers.values()))
-        model = with_defaults(widened(self.model)) if brain_float else self.model
+        is_unrunnable = brain_float or lacks_double_kernels(self.model)
+        model = with_defaults(widened(self.model)) if is_unrunnable else self.model
         return OnnxArtifact(model, custom_ops=self.custom_ops, size=self.size)
 
 

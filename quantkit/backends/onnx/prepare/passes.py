@@ -8,6 +8,7 @@ from quantkit.backends.onnx.prepare import (
     attention,
     blocked,
     constants,
+    doubles,
     fused,
     fused_attention,
     layout,
@@ -25,6 +26,7 @@ from quantkit.model.rewrites import Rewrites
 # For each node, the first rule that applies wins. So whole patterns come before rules that would take a part of them.
 _RULES: tuple[Rule, ...] = (
     *constants.RULES,
+    *doubles.RULES,
     *activations.RULES,
     *norms.RULES,
     *products.RULES,

@@ -1,4 +1,7 @@
-"""Makes a float16 or bfloat16 model compute in float32 between its ports, which keep their types."""
+"""Makes a float16 or bfloat16 model compute in float32 between its ports, which keep their types.
+
+So does a float64 model with layers that the runtime lacks in float64. For all others, see doubles.py.
+"""
 
 import onnx_ir as ir
 
@@ -10,6 +13,12 @@ from quantkit.backends.onnx.storage import computed, graphs_of, values_of
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "stash_type", "softmax_precision", "precision")
 _FLOAT = ir.DataType.FLOAT
+_NEVER_DOUBLE = frozenset({"Conv", "ConvTranspose", "LSTM", "GRU", "RNN"})
+
+
+def lacks_double_kernels(model: ir.Model) -> bool:
+    layers = (node for node in model.graph.all_nodes() if node.op_type in _NEVER_DOUBLE and node.domain == "")
+    return any(value and value.dtype == ir.DataType.DOUBLE for node in layers for value in node.inputs)
 
 
 def widened(model: ir.Model) -> ir.Model:
@@ -29,27 +38,28 @@ def compute_in_float32(editor: Editor) -> None:
     # Only its own library knows which types a custom operator takes, and a sequence cannot be cast.
     if any(node.domain not in ("", "ai.onnx.ml", CONTRIB) or node.op_type == "BitCast" for node in nodes):
         return
-    ports = [value for value in dict.fromkeys([*main.inputs, *main.outputs]) if value.dtype in _HALVES]
+    types = (*_HALVES, ir.DataType.DOUBLE) if lacks_double_kernels(model) else _HALVES
+    ports = [value for value in dict.fromkeys([*main.inputs, *main.outputs]) if value.dtype in types]
     if any(not isinstance(port.type, ir.TensorType) for port in ports):
         return
     declared = {port: port.type for port in ports}
     for graph in graphs_of(model):
         for value in values_of(graph):
-            if value.dtype in _HALVES:
+            if value.dtype in types:
                 value.type = ir.TensorType(_FLOAT) if isinstance(value.type, ir.TensorType) else None
                 if value.const_value is not None and not value.is_graph_output():
-                    value.const_value = _widen(value.const_value)
+                    value.const_value = _as_float32(value.const_value)
     for node in nodes:
         for name, attribute in list(node.attributes.items()):
-            if name in _TYPE_ATTRIBUTES and attribute.type == ir.AttributeType.INT and attribute.value in _HALVES:
+            if name in _TYPE_ATTRIBUTES and attribute.type == ir.AttributeType.INT and attribute.value in types:
                 node.attributes[name] = ir.AttrInt64(name, _FLOAT)
-            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _HALVES:
-                node.attributes[name] = ir.AttrTensor(name, _widen(attribute.value))
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in types:
+                node.attributes[name] = ir.AttrTensor(name, _as_float32(attribute.value))
     for port, kind in declared.items():
         _cast_at_port(editor, port, kind)
 
 
-def _widen(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+def _as_float32(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return computed(tensor.numpy, _FLOAT, tensor.shape.numpy())
 
 

@@ -14,12 +14,20 @@ import onnx
 import onnx_ir as ir
 
 from quantkit.backends.onnx.ops import producer_of
-from quantkit.backends.onnx.runtimes.kernels import GLUE, asks_for_integer, can_saturate, integer_values, mode_of
+from quantkit.backends.onnx.runtimes.floats import stored_floats
+from quantkit.backends.onnx.runtimes.kernels import (
+    GLUE,
+    asks_for_integer,
+    can_saturate,
+    integer_values,
+    mode_of,
+    stored_codes,
+)
 from quantkit.backends.onnx.runtimes.session import open_session, session_options
 from quantkit.backends.onnx.runtimes.taps import INTEGER_SUFFIXES
-from quantkit.backends.onnx.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of
+from quantkit.backends.onnx.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of, values_of
 from quantkit.model.backend import Execution, Inspection
-from quantkit.model.graph import Graph, Mode, Unit
+from quantkit.model.graph import Graph, Kind, Mode, Unit
 from quantkit.model.signature import Sample
 from quantkit.scratch import scratch_folder
 
@@ -32,6 +40,8 @@ _PRODUCTS = ("Conv", "MatMul", "Gemm", "Gather", "LSTM", "GRU", "Attention")
 def inspect_model(model: ir.Model, graph: Graph, sample: Sample | None, custom_ops: Sequence[Path]) -> Inspection:
     model = model.clone()
     main_nodes = _main_nodes(model, graph)
+    units = dict(_constants(model, graph))
+    floats = list(stored_floats(model, {node: unit.name for unit, node in main_nodes.items()}))
     marks = _mark(model)
     optimized, seconds_by_node = _optimize(model, sample, custom_ops)
     kernels = _Kernels(optimized, marks)
@@ -39,7 +49,6 @@ def inspect_model(model: ir.Model, graph: Graph, sample: Sample | None, custom_o
     candidates = {unit: kernels.of(node) for unit, node in main_nodes.items()}
     found = {unit: kernel for unit, kernel in candidates.items() if kernel is not None}
     sharers = Counter(found.values())
-    units = {}
     for unit, kernel in found.items():
         node = main_nodes[unit]
         mode = mode_of(kernel, node, integers, has_weights=unit.weights is not None)
@@ -55,7 +64,16 @@ def inspect_model(model: ir.Model, graph: Graph, sample: Sample | None, custom_o
     for operator, seconds in seconds_by_node.values():
         if operator not in ("If", "Loop", "Scan"):  # their bodies' nodes are counted
             seconds_by_operator[operator] += seconds
-    return Inspection(units=units, seconds_by_operator=dict(seconds_by_operator))
+    return Inspection(units=units, seconds_by_operator=dict(seconds_by_operator), floats=floats)
+
+
+def _constants(model: ir.Model, graph: Graph) -> Iterator[tuple[str, Execution]]:
+    """They have no kernel: the runtime decodes them as it loads the model."""
+    values = {value.name: value for value in values_of(model.graph)}
+    for unit in graph.units:
+        if unit.kind is Kind.CONSTANT and unit.weights and unit.weights.source in values:
+            is_coded = stored_codes(values[unit.weights.source]) is not None
+            yield unit.name, Execution(mode=Mode.WEIGHT_ONLY if is_coded else Mode.FLOAT, kernel=unit.op)
 
 
 def _main_nodes(model: ir.Model, graph: Graph) -> dict[Unit, ir.Node]:
@@ -67,6 +85,8 @@ def _main_nodes(model: ir.Model, graph: Graph) -> dict[Unit, ir.Node]:
     values = {output.name: output for node in nodes for output in node.outputs}
     found = {}
     for unit in graph.units:
+        if unit.kind is Kind.CONSTANT:
+            continue
         spellings = (name + suffix for name in unit.outputs for suffix in (*INTEGER_SUFFIXES, ""))
         output = next((values[name] for name in spellings if name in values), None)
         by_name = named.get(unit.name)

@@ -54,7 +54,7 @@ def mode_of(kernel: ir.Node, written: ir.Node, integers: Set[ir.Value], *, has_w
         return Mode.DYNAMIC if _is_quantized_on_the_fly(kernel.inputs[0]) else Mode.STATIC
     if has_weights:
         operands = written.inputs[:1] if written.op_type == "Gather" else written.inputs[:3]
-        return Mode.WEIGHT_ONLY if any(_stored_codes(operand) for operand in operands) else Mode.FLOAT
+        return Mode.WEIGHT_ONLY if any(stored_codes(operand) for operand in operands) else Mode.FLOAT
     return Mode.STATIC if op in MOVERS and kernel.inputs[0] in integers else Mode.FLOAT
 
 
@@ -72,7 +72,7 @@ def asks_for_integer(node: ir.Node) -> bool:
 def can_saturate(node: ir.Node) -> bool:
     """Whether two neighbouring u8 x s8 products of an integer kernel can overflow 16 bits, as x86 without VNNI adds."""
     for position in _WEIGHT_POSITIONS.get(node.op_type, (1,)):
-        tensor = _stored_codes(node.inputs[position]) if position < len(node.inputs) else None
+        tensor = stored_codes(node.inputs[position]) if position < len(node.inputs) else None
         if tensor is not None and tensor.dtype == ir.DataType.INT8 and _exceeds_bound(node, tensor.numpy()):
             return True
     return False
@@ -112,7 +112,7 @@ def _is_quantized_on_the_fly(value: ir.Value | None) -> bool:
     return False
 
 
-def _stored_codes(value: ir.Value | None) -> ir.TensorProtocol | None:
+def stored_codes(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The narrow integer constant that `value` is, or is decoded from."""
     producer = producer_of(value)
     while producer is not None:

@@ -18,6 +18,7 @@ from quantkit.backends.tensorflow.runtimes.inspection import (
     executions_by_function,
     executions_by_size,
     is_ours,
+    stored_floats,
 )
 from quantkit.backends.tensorflow.runtimes.session import IntegerPorts, Process, new_key, port_notes, running
 from quantkit.model.arithmetic import IntType, QParams
@@ -110,7 +111,7 @@ class SavedModel:
             units = executions_by_function(self._meta, graph)
         else:
             units = executions_by_size(read_program(self.folder, self._meta).flow, graph)
-        return Inspection(units=units, seconds_by_operator={})
+        return Inspection(units=units, seconds_by_operator={}, floats=stored_floats(self._meta, graph))
 
     @cached_property
     def _meta(self) -> Any:

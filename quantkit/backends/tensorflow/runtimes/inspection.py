@@ -11,7 +11,7 @@ from quantkit.backends.tensorflow.emit.calls import UNITS
 from quantkit.backends.tensorflow.flow import Flow, tf
 from quantkit.backends.tensorflow.functions import read_node
 from quantkit.backends.tensorflow.shapes import infer_shapes
-from quantkit.model.backend import Execution
+from quantkit.model.backend import Execution, StoredFloats
 from quantkit.model.graph import Graph, Kind, Mode
 from quantkit.model.pairs import Pairing
 
@@ -53,6 +53,23 @@ def executions_by_function(meta: Any, graph: Graph) -> dict[str, Execution]:
                 found[unit.name] = Execution(mode=Mode.WEIGHT_ONLY, kernel=unit.op)
             else:
                 found[unit.name] = Execution(mode=Mode.STATIC, kernel=f"{unit.op} on 8-bit tensors")
+    return found
+
+
+def stored_floats(meta: Any, graph: Graph) -> list[StoredFloats]:
+    units = {unit.name for unit in graph.units}
+    found = []
+    for protos in (meta.graph_def.node, *(body.node_def for body in meta.graph_def.library.function)):
+        readers: dict[str, str] = {}
+        for proto in protos:
+            names = [name.decode() for name in proto.attr[UNITS].list.s] if UNITS in proto.attr else [proto.name]
+            for name in units.intersection(names[:1]):
+                readers |= {source.partition(":")[0]: name for source in proto.input}
+        for proto in protos:
+            if proto.op == "Const" and tf.as_dtype(proto.attr["dtype"].type).is_floating:
+                tensor = proto.attr["value"].tensor
+                size = len(tensor.tensor_content) or tensor.ByteSize()
+                found.append(StoredFloats(name=proto.name, bytes=size, reader=readers.get(proto.name, "")))
     return found
 
 

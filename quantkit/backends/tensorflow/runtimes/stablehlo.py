@@ -1,5 +1,6 @@
 """A StableHLO text module as an artifact."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,7 +17,7 @@ from quantkit.backends.tensorflow.runtimes import serving
 from quantkit.backends.tensorflow.runtimes.session import IntegerPorts, Process, new_key, port_notes, running
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType, QParams
-from quantkit.model.backend import Execution, Inspection, Product, Runner
+from quantkit.model.backend import Execution, Inspection, Product, Runner, StoredFloats
 from quantkit.model.graph import Graph, Mode, Unit
 from quantkit.model.signature import Port, Sample, Signature
 
@@ -29,6 +30,8 @@ _PORT = re.compile(
 )
 _LINE = re.compile(r'^    %\d+ = "stablehlo\.(\w+)"(.*) loc\(("[^"]*")\)$', re.M)
 _CODES = re.compile(r"[x<]u?i8\b")
+_FLOAT_CONSTANT = re.compile(r"func\.func private @(constant_\d+)\(\) -> tensor<((?:\d+x)*)b?f(\d+)>")
+_CONSTANT_CALL = re.compile(r'call @(constant_\d+)\(\) .* loc\(("[^"]*")\)$', re.M)
 _DTYPES = {element: name for name, element in ELEMENTS.items()} | {"u8": "uint8"}
 _TYPED_NOTE = (
     "TensorFlow cannot run !quant.uniform types. StableHLO's own parser and verifier accepted this module, and the "
@@ -100,7 +103,18 @@ class Module:
         for op, rest, location in _LINE.findall(self.text):
             lines[unquoted(location)].append((op, bool(_CODES.search(rest.rpartition(" : (")[2]))))
         units = {unit.name: _execution(unit, lines[unit.name]) for unit in graph.units if unit.name in lines}
-        return Inspection(units=units, seconds_by_operator={})
+        return Inspection(units=units, seconds_by_operator={}, floats=_stored_floats(self.text))
+
+
+def _stored_floats(text: str) -> list[StoredFloats]:
+    """Each large constant is a function, which the first unit that reads it calls."""
+    readers = {name: unquoted(location) for name, location in reversed(_CONSTANT_CALL.findall(text))}
+    return [
+        StoredFloats(
+            name=name, bytes=math.prod(map(int, sizes.split("x")[:-1])) * int(bits) // 8, reader=readers.get(name, "")
+        )
+        for name, sizes, bits in _FLOAT_CONSTANT.findall(text)
+    ]
 
 
 def _execution(unit: Unit, lines: Sequence[tuple[str, bool]]) -> Execution:

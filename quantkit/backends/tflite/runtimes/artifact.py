@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quantkit.backends.tflite.load.model_file import ModelFile
 from quantkit.backends.tflite.runtimes.aggregate import expose
-from quantkit.backends.tflite.runtimes.inspection import executions
+from quantkit.backends.tflite.runtimes.inspection import executions, stored_floats
 from quantkit.backends.tflite.runtimes.session import open_session
 from quantkit.model.backend import Inspection, Product, Runner
 from quantkit.model.graph import Graph
@@ -56,4 +56,6 @@ class TfliteArtifact:
         """LiteRT's Python package has no profiler, so there are no times."""
         with open_session(self._file, threads=1) as session:
             partitions = session.partitions(sample)
-        return Inspection(units=executions(self._file.program, graph, partitions), seconds_by_operator={})
+        program = self._file.program
+        units = executions(program, graph, partitions)
+        return Inspection(units=units, seconds_by_operator={}, floats=stored_floats(program, graph))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from quantkit.backends.tflite.lift.edges import EDGE_OPS, find_edges
 from quantkit.backends.tflite.ops import ROWS
 from quantkit.backends.tflite.program import Body, Node, Program, Value
-from quantkit.model.backend import Execution
+from quantkit.model.backend import Execution, StoredFloats
 from quantkit.model.graph import Graph, Kind, Mode, Unit
 
 _EPILOGUES = ("QUANTIZE", "DEQUANTIZE", "MUL", "RESHAPE")  # conversions, channel scales and a folded width
@@ -34,6 +34,22 @@ def executions(
             kernel = (node.custom or node.op) + engines.get(node, "")
             found[unit.name] = Execution(mode=_mode(unit, node, producers, dequantized), kernel=kernel)
     return found
+
+
+def stored_floats(program: Program, graph: Graph) -> list[StoredFloats]:
+    producers = {value: node for body in program.bodies for value, node in body.producers().items()}
+    values = {value.name: value for body in program.bodies for value in body.values()}
+    kernels = {_kernel(unit, values.get(unit.outputs[0]), producers): unit for unit in graph.units if unit.outputs}
+    found: dict[object, StoredFloats] = {}  # by buffer, which tensors may share
+    for node in program.nodes():
+        reader = kernels[node].name if node in kernels else ""
+        for value in node.operands:
+            writer = producers.get(value)
+            stored = writer.operands[0] if writer and writer.op == "DEQUANTIZE" else value  # from 16 bits
+            if stored.data is not None and "FLOAT" in stored.type and node.op != "DEQUANTIZE":
+                floats = StoredFloats(name=stored.name, bytes=stored.data.nbytes, reader=reader)
+                found.setdefault(stored.native.buffer if stored.native else stored, floats)
+    return list(found.values())
 
 
 def _delegated(body: Body, partitions: Sequence[tuple[Collection[int], Collection[int]]]) -> set[Node]:

@@ -1,0 +1,195 @@
+"""Shows the large float constants that are no layer's weights as units of their own, whichever operator reads them."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from quantkit.backends.onnx.lift.packing import FLOATS, LEAST_VALUES, packing_of
+from quantkit.backends.onnx.lift.qat import holds_integers, is_integer_operator
+from quantkit.backends.onnx.ops import op_of
+from quantkit.model.arithmetic import MIN_SCALE, Array, IntType
+from quantkit.model.graph import Kind, Unit, Weights
+from quantkit.quantizer.tuning import TUNING
+
+_PASSING = frozenset({"Identity", "Where", "GatherElements", "GatherND", "Neg", "Abs", "Cast", "Concat", "Pad"})
+# The operands that take a rounded value badly, by their position. None stands for all.
+_EXACT: Mapping[str, Collection[int] | None] = {
+    **dict.fromkeys(("Equal", "Floor", "Ceil", "Round", "Mod", "OneHot", "BitCast", "NonMaxSuppression", "Unique")),
+    **dict.fromkeys(("GridSample", "RoiAlign", "MaxRoiPool", "Resize"), (1, 2)),
+}
+_RELATIVE: Mapping[str, Collection[int] | None] = {
+    **dict.fromkeys(("Log", "Sqrt", "Reciprocal")),
+    "Pow": (0,),
+    "Div": (1,),
+    "BatchNormalization": (4,),
+}
+_ABSOLUTE: Mapping[str, Collection[int] | None] = {**dict.fromkeys(("Sin", "Cos", "Tan", "Exp")), "Pow": (1,)}
+
+
+def constant_units(
+    model: ir.Model, units: Sequence[Unit], owners: Mapping[ir.Node, Unit], loose: Mapping[ir.Value, list[ir.Node]]
+) -> tuple[list[Unit], dict[str, str]]:
+    """The units, and why each other large constant stays float.
+
+    `loose` gives each constant the nodes that read it otherwise than as weights or a bias. `owners` gives their units.
+    """
+    large = {value: value.const_value for value in loose if value.const_value is not None and _is_large(value)}
+    minor = _minor(model, large)
+    came_quantized = bool(large) and holds_integers(model)
+    layers: dict[str, list[Unit]] = {}
+    for unit in units:
+        if unit.weights:
+            layers.setdefault(unit.weights.source, []).append(unit)
+    taken = {unit.name for unit in units}
+    found, reasons = [], {}
+    for value, tensor in large.items():
+        name = value.name or ""
+        if value in minor:
+            reasons[name] = "it is too small a part of the file to be worth any error"
+            continue
+        if came_quantized and max(tensor.shape.numpy()) == tensor.size:
+            reasons[name] = "the model came with integer weights, and this may hold their scales or their bias"
+            continue
+        values = _as_float32(tensor)
+        axis = _scale_axis(values)
+        obstacle = _obstacle_in_values(values, axis) or _obstacle_in_readers(value, values)
+        if obstacle:
+            reasons[name] = obstacle
+            continue
+        weights = _layer_weights(layers.get(name, [])) or _weights(name, tensor, axis)
+        while name in taken:
+            name += "/constant"
+        taken.add(name)
+        readers = dict.fromkeys(owners[node].name for node in loose[value] if node in owners)
+        found.append(
+            Unit(
+                name=name,
+                kind=Kind.CONSTANT,
+                op="Constant",
+                inputs=(),
+                outputs=(),
+                weights=weights,
+                takes_bias=False,
+                channel_axis=axis or 0,
+                read_by=tuple(readers),
+            )
+        )
+    return found, reasons
+
+
+def constant_layout(view: Array, shape: Sequence[int], axis: int) -> Array:
+    """From [1, out, k] to a constant's `shape`, where `axis` has the rows unless there is only one."""
+    if view.shape[1] == 1:
+        return view.reshape(shape)
+    return np.moveaxis(view.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]), 0, axis)
+
+
+def _is_large(value: ir.Value) -> bool:
+    """What can be stored in few bytes without any loss is not."""
+    tensor = value.const_value
+    if tensor is None or tensor.dtype not in FLOATS or tensor.size < LEAST_VALUES or value.is_graph_input():
+        return False
+    packing = packing_of(tensor)
+    return math.prod(packing.shape) >= LEAST_VALUES and not packing.holds_integers
+
+
+def _minor(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol]) -> set[ir.Value]:
+    """The smallest constants, as many as together do not show in the file's size."""
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    room = TUNING.minor_constant_share * sum(tensor.size for tensor in tensors if tensor is not None)
+    minor = set()
+    for value in sorted(large, key=lambda value: large[value].size):
+        room -= large[value].size
+        if room >= 0:
+            minor.add(value)
+    return minor
+
+
+def _as_float32(tensor: ir.TensorProtocol) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(tensor.numpy(), np.float32)
+
+
+def _rows(values: Array, axis: int | None) -> Array:
+    return values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
+
+
+def _peaks(values: Array, axis: int | None) -> Array:
+    others = tuple(other for other in range(values.ndim) if other != axis)
+    return np.asarray(np.maximum(values.max(others, keepdims=True), -values.min(others, keepdims=True)))
+
+
+def _scale_axis(values: Array) -> int | None:
+    """The axis along which a scale for each index gains the most bits over what the scales take. None: one scale."""
+
+    def bits(axis: int | None) -> float:
+        peaks = _peaks(values, axis)
+        steps = np.log2(peaks[peaks > 0])
+        return float(steps.sum() / max(steps.size, 1)) + TUNING.bits_per_scale * peaks.size / values.size
+
+    axes = [axis for axis, size in enumerate(values.shape) if 1 < size <= values.size // TUNING.least_values_per_scale]
+    return min([None, *axes], key=bits)
+
+
+def _weights(name: str, tensor: ir.TensorProtocol, axis: int | None) -> Weights:
+    rows = 1 if axis is None else tensor.shape.numpy()[axis]
+    return Weights(
+        key=f"{name}|constant",
+        shape=(1, rows, tensor.size // rows),
+        read=lambda: _rows(_as_float32(tensor), axis)[None],
+        source=name,
+    )
+
+
+def _layer_weights(layers: Sequence[Unit]) -> Weights | None:
+    """A constant that is also a layer's weights is decoded from the same codes."""
+    return next((unit.weights for unit in layers if unit.window or unit.kind in (Kind.MATMUL, Kind.EMBEDDING)), None)
+
+
+def _obstacle_in_values(values: Array, axis: int | None) -> str | None:
+    low, high = values.min(), values.max()
+    if not np.isfinite([low, high]).all():
+        return "it holds infinity, NaN or values beyond float32"
+    if low <= -TUNING.mask_sentinel and high < -low / IntType.I8_NARROW.high:
+        return "it holds a mask, beside which its other values would round to zero"
+    if (values == np.rint(values)).all():
+        return "it holds whole numbers, such as indices, which rounding would change"
+    steps = np.maximum(_peaks(values, axis) / IntType.I8_NARROW.high, MIN_SCALE)
+    if np.count_nonzero(np.abs(values) > steps / 2) < TUNING.least_surviving_share * np.count_nonzero(values):
+        return "its values differ so much in size that most would round to zero"
+    return None
+
+
+def _obstacle_in_readers(value: ir.Value, values: Array) -> str | None:
+    """These hold without any samples, and also where the samples would not show the harm."""
+    sizes = np.abs(values)
+    least, peak = float(sizes.min()), float(sizes.max())
+    for node, position in _final_uses(value):
+        to_integers = node.op_type == "Cast" and node.outputs[0].dtype not in FLOATS
+        is_scale = is_integer_operator(node) and (position > 0 or node.op_type != "QuantizeLinear")
+        if to_integers or is_scale or _is_listed(_EXACT, node, position):
+            return f"{node.op_type} needs its exact values"
+        if _is_listed(_RELATIVE, node, position) and peak > TUNING.widest_divisor_spread * least:
+            return f"{node.op_type} would magnify the error of its small values"
+        if _is_listed(_ABSOLUTE, node, position) and peak > TUNING.largest_exponent:
+            return f"{node.op_type} needs finer steps than 8 bits give over its range"
+    return None
+
+
+def _is_listed(table: Mapping[str, Collection[int] | None], node: ir.Node, position: int) -> bool:
+    positions = table.get(node.op_type, ())
+    return positions is None or position in positions
+
+
+def _final_uses(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
+    """Its readers, and those behind operators that only pick or move its values."""
+    pending, seen = [value], {value}
+    while pending:
+        for node, position in pending.pop().uses():
+            yield node, position
+            if node.op_type in _PASSING or op_of(node).kind is Kind.MOVE:
+                results = [result for result in node.outputs if result not in seen and result.dtype in (None, *FLOATS)]
+                seen.update(results)
+                pending += results
