@@ -65,6 +65,7 @@ class Tensor:
     channel_axis: int = -1
     constant: Array | None = None  # the values of a constant operand, such as an Add's
     qat_qparams: QParams | None = None  # from quantization-aware training (QAT) or an earlier tool
+    feeds_quantizer: bool = False  # the model rounds it for some of its readers, and maybe not for others
     nested: bool = False  # inside a loop or a branch, where only its extremes can be observed
     measured: bool = False  # an operator that is not shown reads its shape
 
@@ -80,8 +81,9 @@ class Weights:
     key: str  # equal for units whose views show the same stored numbers in the same order
     shape: tuple[int, int, int]
     read: Callable[[], Array]  # float32; the caller does not write to it
-    qat_scale: Array | None = None  # [groups, out, 1]: the symmetric scales that QAT left on them
     source: str = ""  # the name of the stored tensor, where the backend tells it
+    qat_scale: Array | None = None  # [groups, out, 1]: the scales that QAT left on them
+    qat_zero_point: int = 0  # of int8 codes with those scales
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,11 @@ def needs_data(job: Job) -> bool:
     """Whether no plan can be made without samples or statistics."""
     choices = place(job)
     static = [unit for unit in job.graph.units if choices[unit.name].mode is Mode.STATIC]
-    return job.recipe.io != "float" or any(job.ranged_tensors(unit) for unit in static)
+    # Where training fixed all the weights, a layer whose ranges it left out can do without them in another mode.
+    layers = [unit.weights for unit in static if unit.weights]
+    is_trained = bool(layers) and all(weights.qat_scale is not None for weights in layers)
+    can_fall_back = is_trained and job.recipe.mode == "auto" and not job.recipe.integer_only
+    return job.recipe.io != "float" or (not can_fall_back and any(job.ranged_tensors(unit) for unit in static))
 
 
 def stats_request(job: Job) -> StatsRequest:

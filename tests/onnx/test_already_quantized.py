@@ -91,8 +91,11 @@ def test_float_weights_between_trained_activations(zero):
     assert_rounds_once(outcome)
 
 
-def test_trained_weights_with_float_activations():
+@pytest.mark.parametrize(("with_data", "mode"), [(True, "static"), (False, "dynamic")])
+def test_trained_weights_with_float_activations(with_data, mode):
     text = f"(float[2,32] x) => (float[2,8] y) {{ {fake('W', 'w', 'steps', '<axis=1>')} [fc] y = MatMul(x, w) }}"
     model = spell(text, W=np.abs(weight(32, 8)), steps=np.full(8, 0.005, np.float32))
-    outcome = quantized(model, samples(x=(2, 32)))
-    assert outcome.largest_float_constant <= 8 and outcome.modes["fc"] == "weight_only"
+    data = samples(x=(2, 32))
+    outcome = quantized(model, data if with_data else None, eval_data=data)
+    assert outcome.largest_float_constant <= 8 and outcome.modes["fc"] == mode
+    assert any(np.array_equal(values, np.full(8, 0.005, np.float32)) for values in outcome.constants.values())

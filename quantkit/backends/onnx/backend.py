@@ -70,13 +70,14 @@ class _OnnxBackend:
         has_weights = trained_weights > 0 or any(
             unit.weights and unit.kind is not Kind.CONSTANT for unit in graph.units
         )
-        if not has_weights and holds_integers(self._loaded.model):
+        is_whole = self.rewrites.allowed is None  # with rewrites left out, trained weights may stay hidden
+        if is_whole and not has_weights and holds_integers(self._loaded.model):
             raise ModelError("This model is already quantized: it has no float weights left. Pass the float model.")
         return graph
 
     @property
     def prepared(self) -> Artifact:
-        return OnnxArtifact(with_defaults(self._prepared[0]), custom_ops=self._loaded.custom_ops)
+        return OnnxArtifact(with_defaults(self._prepared[0]), custom_ops=self._loaded.custom_ops, in_float=True)
 
     def with_rewrites(self, allowed: Collection[str]) -> Backend:
         return unprepared(self, allowed, "_prepared", "graph")

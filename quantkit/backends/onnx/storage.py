@@ -22,6 +22,7 @@ LARGE_BYTES = 4096  # smaller tensors, such as shapes and scales, stay inside th
 MOST_FILE_BYTES = 2**31 - 2**20  # a protobuf's limit, less some room
 MAP_OUTPUTS = "map_outputs"  # in a graph's `meta`: the declared types, by name, that onnx_ir cannot hold
 _ALIGNMENT = 64
+TRAINED_SCALES = "trained_scales"  # in the `meta` of weights from QAT: a like tensor, with the scale of each weight
 _MOST_CHANGES = 8
 _CHUNK_BYTES = 1 << 22
 
@@ -91,8 +92,10 @@ def derived(
     tensor = computed(lambda: change(source.numpy()), dtype, shape)
     changes = source.meta.get("changes", 0) + 1
     if changes > _MOST_CHANGES:
-        return ir.Tensor(tensor.numpy(), dtype)
+        tensor, changes = ir.Tensor(tensor.numpy(), dtype), 0
     tensor.meta["changes"] = changes
+    if TRAINED_SCALES in source.meta:
+        tensor.meta[TRAINED_SCALES] = derived(source.meta[TRAINED_SCALES], change, dtype, shape)
     return tensor
 
 

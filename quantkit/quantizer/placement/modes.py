@@ -172,10 +172,11 @@ def _chain_choices(job: Job, open_units: Mapping[str, Unit], choices: Choices) -
     # An input is best quantized before it is padded or rearranged.
     moves = {name: unit for name, unit in open_units.items() if unit.kind in (Kind.MOVE, Kind.PAD)}
     fed |= _reached((reader for name in graph.inputs for reader in graph.readers(name)), readers, moves)
-    # What is picked from a tensor that the model has already rounded keeps its qparams.
-    picks = {name for name, unit in open_units.items() if unit.kind in SELECTING}
-    rounded = (name for name, tensor in graph.tensors.items() if tensor.qat_qparams)
-    fed |= _reached((reader for name in rounded for reader in graph.readers(name)), readers, picks)
+    # A tensor that the model itself rounds starts and ends a chain, as an integer kernel does.
+    rounded = [name for name, tensor in graph.tensors.items() if tensor.qat_qparams]
+    fed |= _reached((reader for name in rounded for reader in graph.readers(name)), readers, open_units)
+    rounded += [name for name, tensor in graph.tensors.items() if tensor.feeds_quantizer]
+    feeding |= _reached((graph.producers[name] for name in rounded if name in graph.producers), producers, open_units)
     result = {}
     for name, unit in open_units.items():
         singled_out = job.settings[name].mode == "static" and job.recipe.mode != "static"

@@ -17,6 +17,7 @@ from quantkit.quantizer.weights.bias_correction import corrected_bias
 from quantkit.quantizer.weights.gptq import round_gptq
 from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians
 from quantkit.quantizer.weights.qparams import WeightQParams, round_nearest, weight_qparams
+from quantkit.quantizer.weights.trained import trained_qparams
 
 _BIAS_LIMIT = 2**29  # a quarter of int32, which leaves room for the correction and for the products
 _CACHED_FITS = 2  # for each weight: a search goes back and forth between a unit's integer and float form
@@ -140,20 +141,22 @@ def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array 
     type = max((job.weight_type(use.unit) for use in uses), key=lambda type: type.bits)
     per_channel = _is_per_channel(job, uses)
     least = _least_scale_for_biases(job, uses)
-    if unit.weights.qat_scale is not None and type.bits == 8:
-        scale = np.maximum(unit.weights.qat_scale, least).astype(np.float32)
-        if not per_channel:
-            scale[:] = scale.max()
-        type = IntType.I8 if IntType.I8 in job.target.weight_types else IntType.I8_NARROW
-        zeros = np.zeros(scale.shape, np.int32)
-        return WeightQParams(type=type, scale=scale, zero_point=zeros, block_size=None, pairing=Pairing.NONE)
+    pairing = _pairing(job, uses)
+    if type.bits == 8:
+        reads_u8 = all(job.activation_type(use.unit) is IntType.U8 for use in uses)  # no kernel has s8 x u8
+        types = [type for type in job.target.weight_types if reads_u8 or type is not IntType.U8]
+        kept = trained_qparams(
+            unit.weights, weights, types, per_channel=per_channel, pairing=pairing, least_scale=least
+        )
+        if kept:
+            return kept
     return weight_qparams(
         weights,
         type,
         symmetric=settings.symmetric_weights,
         per_channel=per_channel,
         block_size=settings.block_size if type is IntType.I4 else None,
-        pairing=_pairing(job, uses),
+        pairing=pairing,
         least_scale=least,
         column_costs=column_costs,
         block_shrinks=job.tuning.block_shrinks,

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.defaults import has_default
 from quantkit.backends.onnx.lift.constants import constant_units
-from quantkit.backends.onnx.lift.qat import QUANTIZERS, is_dequantized_constant, qparams_of, qparams_of_readers
+from quantkit.backends.onnx.lift.qat import QUANTIZERS, is_dequantized_constant, trained_qparams, with_trained_scales
 from quantkit.backends.onnx.lift.weights import Weighted, weights_of
 from quantkit.backends.onnx.ops import SHAPE_READERS, constant, op_of, rank
 from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
@@ -189,7 +189,7 @@ def _unit(
         return dataclasses.replace(
             unit,
             kind=weighted.kind,
-            weights=weighted.weights,
+            weights=with_trained_scales(node, weighted.weights),
             bias=bias,
             takes_bias=weighted.takes_bias or bias is not None,
             window=weighted.window,
@@ -277,7 +277,8 @@ def _tensor(value: ir.Value, main: ir.Graph, first: set[ir.Value]) -> Tensor:
         shape=shape,
         channel_axis=1 if value in first else -1,
         constant=None if value.const_value is None else value.const_value.numpy(),
-        qat_qparams=qparams_of(value.producer()) or qparams_of_readers(value),
+        qat_qparams=trained_qparams(value),
+        feeds_quantizer=any(node.op_type == "QuantizeLinear" for node in value.consumers()),
         nested=value.graph is not main,
         measured=any(node.op_type in SHAPE_READERS for node in value.consumers()),
     )

@@ -16,6 +16,7 @@ from quantkit.backends.onnx.prepare import (
     products,
     residuals,
     tokens,
+    trained_weights,
 )
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, remove_dead_code
 from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
@@ -27,6 +28,7 @@ from quantkit.model.rewrites import Rewrites
 _RULES: tuple[Rule, ...] = (
     *constants.RULES,
     *doubles.RULES,
+    *trained_weights.RULES,
     *activations.RULES,
     *norms.RULES,
     *products.RULES,

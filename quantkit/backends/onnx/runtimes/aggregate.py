@@ -82,7 +82,7 @@ def observe(
     graph.outputs[:] = fetched
     remove_dead_code(model)
     names = [value.name or "" for value in fetched]
-    options = session_options()
+    options = session_options(in_float=True)
     options.enable_mem_pattern = False  # it would set aside a second block for all activations
 
     with open_session(model, options, custom_ops) as session:

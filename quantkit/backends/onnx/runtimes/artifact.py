@@ -27,12 +27,19 @@ class OnnxArtifact:
     runtime = RUNTIME
 
     def __init__(
-        self, model: ir.Model, *, custom_ops: Sequence[Path] = (), notes: Sequence[str] = (), size: int | None = None
+        self,
+        model: ir.Model,
+        *,
+        custom_ops: Sequence[Path] = (),
+        notes: Sequence[str] = (),
+        size: int | None = None,
+        in_float: bool = False,
     ) -> None:
         self.model = model
         self.notes = tuple(notes)
         self._custom_ops = tuple(custom_ops)
         self._stored_size = size
+        self._in_float = in_float
 
     @cached_property
     def size(self) -> int:
@@ -51,7 +58,8 @@ class OnnxArtifact:
     @contextmanager
     def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:
         model, outputs_by_tap = with_taps(self.model, taps) if taps else (self.model, {})
-        with open_session(model, session_options(threads, plain=plain), self._custom_ops) as session:
+        options = session_options(threads, plain=plain, in_float=self._in_float)
+        with open_session(model, options, self._custom_ops) as session:
             yield _OnnxRunner(session, self.model.graph, outputs_by_tap)
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:

@@ -21,13 +21,16 @@ RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
 _FATAL_ONLY = 4  # errors arrive as exceptions anyway
 
 
-def session_options(threads: int | None = None, *, plain: bool = False) -> Any:
+def session_options(threads: int | None = None, *, plain: bool = False, in_float: bool = False) -> Any:
+    """`in_float` keeps the runtime from rounding the float weights of a layer that stands between quantizers."""
     onnxruntime.disable_telemetry_events()  # for a runtime that was started before quantkit was imported
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads or 0
     # Several sessions are open at once, and one that spins while idle takes the cores from the others.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if in_float:
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     if plain:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
