@@ -6,7 +6,7 @@ import numpy as np
 
 from quantkit.data.casting import as_array
 from quantkit.data.feeding import Feeder, where_is
-from quantkit.data.item import MAX_SAMPLES, Feeds, Item, Warn, pick
+from quantkit.data.item import MAX_SAMPLES, TEXT_KINDS, Feeds, Item, Warn, pick
 from quantkit.data.naming import values_by_port
 from quantkit.data.shapes import fits, row_of, shape_error, shape_of, with_ones
 from quantkit.data.trials import Rows, Run, order_matters, try_rows
@@ -117,7 +117,7 @@ class Batcher:
         return heights.pop() if len(heights) == 1 else None
 
     def _is_one_signal(self, array: Array, shape: Shape) -> bool:
-        return array.ndim == 1 and shape == (None,) and len(self._ports) == 1
+        return array.ndim == 1 and shape == (None,) and len(self._ports) == 1 and array.dtype.kind not in TEXT_KINDS
 
     def _stays_whole(self, arrays: Feeds, height: int, item: Item) -> bool:
         """An open first axis may be time or a graph's nodes. Only rows that do not act on each other are split."""

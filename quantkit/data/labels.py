@@ -9,13 +9,14 @@ from quantkit.data.item import fold
 TARGET_NAMES = frozenset({"y", "label", "labels", "target", "targets", "class", "sample_weight"})
 ID_NAMES = frozenset({"id", "idx", "index", "unnamed_0"})
 MAX_EXTRAS = 2  # Keras's (inputs, labels, weights)
-_LABEL_FILE = re.compile(r"((train|val|valid|test)_)?(y|labels|targets|classes)(_(train|val|valid|test))?")
+_LABELS = re.compile(r"((train|val|valid|test)_)?(y|labels|targets|classes)(_(train|val|valid|test))?")
 _ANNOTATION_WORD = re.compile(r"y|gt|(mask|label|target|depth|annotation|seg|segmentation|trimap)s?")
 _INPUT_WORD = re.compile(r"x|rgb|(image|img|input)s?")
 
 
 def is_label_key(key: object) -> bool:
-    return fold(str(key)) in TARGET_NAMES | ID_NAMES
+    name = fold(str(key))
+    return name in TARGET_NAMES | ID_NAMES or _LABELS.fullmatch(name) is not None
 
 
 def is_id_column(name: str) -> bool:
@@ -30,7 +31,7 @@ def label_columns(names: Sequence[str]) -> list[int]:
 
 def is_label_file(file: Path) -> bool:
     """Such as labels.csv or y_train.npy."""
-    return _LABEL_FILE.fullmatch(fold(file.stem)) is not None
+    return _LABELS.fullmatch(fold(file.stem)) is not None
 
 
 def annotated_pair(files: Sequence[Path]) -> tuple[Path, Path] | None:

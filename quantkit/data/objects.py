@@ -64,6 +64,8 @@ def _is_table(parts: Mapping[Any, Any], rank: int, ports: Sequence[Port], settin
     if settings.column or settings.drop_column or settings.length or settings.tokenizer:
         return True
     needed = required(ports)
+    if len(needed) > 1 and all(hasattr(value, "iloc") for value in parts.values()):  # dict(frame)
+        return True
     if len(needed) != 1 or sum(not is_label_key(key) for key in parts) < 2 or not needed[0].shape:
         return False
     is_wide = len(needed[0].shape) > 1 and needed[0].shape[-1] not in (1, None)

@@ -44,6 +44,8 @@ class Described:
 def given_options(arguments: Mapping[str, Any]) -> dict[str, object]:
     """Those of a call's arguments that are options for reading, checked."""
     flags = {name: arguments[name] for name in READING_OPTIONS if arguments.get(name) is not None}
+    # NumPy's numbers and a DataFrame's columns become Python's own.
+    flags = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in flags.items()}
     if isinstance(flags.get("tokenizer"), os.PathLike):
         flags["tokenizer"] = os.fspath(flags["tokenizer"])
     if isinstance(flags.get("normalize"), str):

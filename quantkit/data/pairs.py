@@ -1,6 +1,7 @@
 """Tells a whole dataset given as (x, y) from a short list of samples."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 from quantkit.data.item import Warn, required
@@ -30,8 +31,7 @@ def without_targets(dataset: Any, ports: Sequence[Port], warn: Warn) -> Any:
         is_sample = isinstance(y, Mapping) and (y.keys() == x.keys() or not missing_inputs(y, ports))
         return dataset if is_sample else x
     if isinstance(x, tuple | list):
-        is_pair = len(x) > 0 and all(map(is_array, x)) and is_array(y) and isinstance(dataset, tuple)
-        return x if is_pair else dataset
+        return x if isinstance(dataset, tuple) and _is_listed_pair(x, y, len(needed)) else dataset
     if is_frame(x) and (not is_frame(y) or list(x.columns) != list(y.columns)):
         return x
     if len(needed) != 1 or not is_array(x) or not len(x.shape):
@@ -57,6 +57,17 @@ def without_targets(dataset: Any, ports: Sequence[Port], warn: Warn) -> Any:
             "Give the inputs alone, or for two batches an iterator: iter(data)."
         )
     return dataset
+
+
+def _is_listed_pair(x: Sequence[object], y: Any, inputs: int) -> bool:
+    """Whether x lists the inputs' stacks or the samples, and is not itself the first sample."""
+    if x and all(map(is_array, x)) and is_array(y):
+        return True
+    if not x or not (isinstance(y, list) or (is_array(y) and len(y.shape))) or len(x) != len(y):
+        return False
+    if all(isinstance(label, Number) for label in y):
+        return not any(isinstance(sample, Number) for sample in x)
+    return inputs == 1 and len(x) > 1 + MAX_EXTRAS and all(map(is_array, x))
 
 
 def _is_whole(array: Any, port: Port) -> bool:

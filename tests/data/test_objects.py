@@ -52,6 +52,9 @@ FORMS = {
     "stacked dict": lambda: {"x": X},
     "stacked dict with labels": lambda: {"features": X, "labels": Y},
     "stacked pair with labels": lambda: (X, Y),
+    "lists of rows and of labels": lambda: (X.tolist(), Y.tolist()),
+    "lists of rows and of targets": lambda: (list(X), list(X + 100)),
+    "keys of a split": lambda: {"x_train": X, "y_train": Y},
     "list of rows": lambda: list(X),
     "nested lists": X.tolist,
     "generator of dicts": lambda: ({"x": row[None]} for row in X),
@@ -355,3 +358,8 @@ def test_count_is_of_samples_and_not_of_kerass_batches():
 
     np.testing.assert_array_equal(column(Batches([(X[:2], Y[:2])] * 4), count=3)[:2], X[:2, None])
     assert len(column(Batches([(X[:2], Y[:2])] * 4), count=3)) == 3
+
+
+def test_an_array_of_strings_holds_a_sample_in_each():
+    found = column(np.array(["good", "bad"]), port(shape=(None,), dtype=object))
+    assert [each.tolist() for each in found] == [["good"], ["bad"]]

@@ -87,3 +87,7 @@ def test_threads_that_read_images_leave_the_warning_filters_alone(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(read, range(8))) == {30}
     assert warnings.filters == before
+
+
+def test_an_option_may_be_one_of_numpys_numbers():
+    assert quantkit.calibrate("model.onnx", "a.npy", count=np.int64(17)).samples == 17

@@ -130,3 +130,15 @@ def test_a_set_settles_the_header_and_the_decimal_mark(tmp_path):
 def test_a_number_in_any_locale(cents, marks):
     cell = f"{cents / 100:,.2f}".translate(str.maketrans(",.", marks))
     assert as_numbers(pa.array([cell]), "a", ["line 1"], marks[1], "").tolist() == [cents / 100]
+
+
+def test_a_number_that_is_a_columns_name():
+    with pytest.raises(DataError, match="of that name, or the one at that place"):
+        rows(pd.DataFrame(np.eye(4)), drop_column=3)
+    np.testing.assert_array_equal(rows(pd.DataFrame(np.eye(4)), drop_column="3"), np.eye(4)[:, :3])
+    np.testing.assert_array_equal(rows(FRAME.assign(**{"2020": 1}), drop_column=2020), ROWS)
+
+
+def test_narrow_integers_in_a_frames_columns_are_no_pixels():
+    columns = dict(FRAME.astype({"age": "uint8"}))
+    assert column(columns, port("age", (None, 1)), port("width", (None, 1)), name="age")[0].item() == 31

@@ -33,7 +33,7 @@ class TableSamples:
         self._table = table
         self._settings = settings
         if not table.height:
-            raise DataError(f"{table.origin} has no rows, so the data is empty. Give some samples.")
+            raise DataError(f"There are no rows in {table.origin}, so it is empty. Give some samples.")
         _refuse_text_for_ids(table, ports, settings)
         self._uses = assign(table, ports, settings)
         self._columns = [place for use in self._uses for place in use.columns]

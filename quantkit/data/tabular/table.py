@@ -38,7 +38,13 @@ def head(table: Table, columns: Sequence[int]) -> list[list[Any]]:
 def find_column(origin: str, names: Sequence[str], wanted: int | str) -> int:
     """By its name, or its number from 1."""
     if isinstance(wanted, int):
-        found = [wanted - 1] if wanted <= len(names) else []
+        named = [place for place, name in enumerate(names) if name == str(wanted)]
+        found = [wanted - 1] if wanted <= len(names) else named
+        if named and named != found:
+            raise DataError(
+                f"In {origin}, {wanted} may be the column of that name, or the one at that place from 1. "
+                f'Give a name as a string, "{wanted}", in Python or in a calibration set.'
+            )
     else:
         found = [place for place, name in enumerate(names) if name == wanted]
         found = found or [place for place, name in enumerate(names) if fold(name) == fold(wanted)]
