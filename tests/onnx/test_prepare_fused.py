@@ -16,6 +16,7 @@ LEVELS = onnxruntime.GraphOptimizationLevel
 def standard(model, *feeds, **options):
     result = prepared(model, *feeds, **options)
     assert not [node.op_type for node in result.graph.all_nodes() if node.domain]
+    assert list(result.opset_imports) == [""]
     return result
 
 

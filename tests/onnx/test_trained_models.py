@@ -67,6 +67,23 @@ def test_a_batch_norm_goes_into_the_trained_scales(between):
     assert_rounds_once(outcome)
 
 
+@pytest.mark.parametrize("with_data", [True, False])
+def test_a_batch_norm_between_two_quantizers(with_data):
+    """PyTorch writes this where the modules were not fused before training."""
+    text = f"""(float[N,8,6,6] x) => (float[N,16,?,?] y) {{ {fake("x", "a", ROUNDED)} {fake_weights("W")}
+        raw = Conv(a, w) {fake("raw", "c", ROUNDED)} [norm] n = {NORM} {fake("n", "y", ROUNDED)} }}"""
+    outcome = quantized(spell(text, **CONSTANTS, **KERNELS), IMAGES if with_data else None, eval_data=IMAGES)
+    assert outcome.kernels["QLinearConv"] == 2 and outcome.modes["norm"] == "static"
+
+
+def test_activations_that_were_trained_on_a_narrower_range():
+    text = f"""(float[N,8,6,6] x) => (float[N,16,?,?] y) {{ {fake("x", "a", ROUNDED)} {fake_weights("W")} c = Conv(a, w)
+        q = QuantizeLinear(c, {ROUNDED}) narrow = Clip(q, low, high) b = DequantizeLinear(narrow, {ROUNDED})
+        {fake_weights("V")} y = Conv(b, v) }}"""
+    outcome = quantized(spell(text, low=np.int8(-16), high=np.int8(15), **CONSTANTS, **KERNELS), IMAGES, close=0.05)
+    assert (outcome.kernels["QLinearConv"], outcome.kernels["QuantizeLinear"]) == (2, 1)
+
+
 def test_weights_whose_quantizer_the_exporter_folded():
     stored = "w = DequantizeLinear<axis=0>(codes, W_scale, W_zero)"
     outcome = quantized(network("r = Relu(n)", stored, codes=codes_of(KERNELS, "W").astype(np.int8)), IMAGES)

@@ -51,5 +51,6 @@ def prepare(model: ir.Model, *, contrib_ops: bool, rewrites: Rewrites | None = N
     if contrib_ops:
         editor.rewrite(residuals.HIDE_RULES)
     remove_dead_code(prepared)
+    fused.drop_unused_domains(prepared)
     restore_ports(prepared, model)
     return prepared

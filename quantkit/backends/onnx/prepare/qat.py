@@ -6,7 +6,7 @@ import onnx_ir as ir
 from quantkit.backends.onnx.lift.qat import INT_TYPES, qparams_of, zero_point_of
 from quantkit.backends.onnx.ops import constant
 from quantkit.backends.onnx.prepare.editor import Editor, made_only_for
-from quantkit.backends.onnx.storage import graphs_of
+from quantkit.backends.onnx.prepare.sizes import scalar
 from quantkit.model.arithmetic import IntType
 
 
@@ -31,22 +31,31 @@ def store_trained_weights(model: ir.Model) -> int:
 
 def unsign_activations(model: ir.Model) -> None:
     """Respells pairs of i8 quantizers as u8, which means the same numbers and which x86 runs on integer kernels."""
-    names = {name for graph in graphs_of(model) for name in graph.initializers}
+    editor = Editor(model)
     for node in list(model.graph.all_nodes()):
         qparams = qparams_of(node)
-        codes = node.outputs[0]
-        if node.op_type != "QuantizeLinear" or not qparams or qparams.type is not IntType.I8 or codes.is_graph_output():
+        if node.op_type != "QuantizeLinear" or not qparams or qparams.type is not IntType.I8:
             continue
-        readers = list(codes.consumers())
-        name = f"{codes.name}/zero_point"
-        if name not in names and all(r.op_type == "DequantizeLinear" and qparams_of(r) == qparams for r in readers):
-            zero_point = ir.val(name, const_value=ir.tensor(np.array(qparams.zero_point + 128, np.uint8)))
-            model.graph.register_initializer(zero_point)
-            node.attributes.pop("output_dtype", None)
-            codes.dtype = ir.DataType.UINT8
-            for quantizer in (node, *readers):
-                quantizer.resize_inputs(3)
-                quantizer.replace_input_with(2, zero_point)
+        clips = [reader for reader in node.successors() if _has_constant_limits(reader)]  # to a narrower range
+        codes = [writer.outputs[0] for writer in (node, *clips)]
+        readers = [reader for value in codes for reader in value.consumers() if reader not in clips]
+        are_pairs = all(reader.op_type == "DequantizeLinear" and qparams_of(reader) == qparams for reader in readers)
+        if not are_pairs or any(value.is_graph_output() for value in codes):
+            continue
+        zero_point = editor.constant(np.array(qparams.zero_point + 128, np.uint8), f"{codes[0].name}/zero_point")
+        node.attributes.pop("output_dtype", None)
+        for value in codes:
+            value.type = ir.TensorType(ir.DataType.UINT8)
+        for quantizer in (node, *readers):
+            editor.set_input(quantizer, 2, zero_point)
+        for clip in clips:
+            for position, limit in enumerate(map(scalar, clip.inputs[1:]), 1):
+                if limit is not None:
+                    editor.set_input(clip, position, editor.constant(np.array(limit + 128, np.uint8), "limit"))
+
+
+def _has_constant_limits(node: ir.Node) -> bool:
+    return node.op_type == "Clip" and all(scalar(limit) is not None for limit in node.inputs[1:] if limit)
 
 
 def clamp_after_rounding(model: ir.Model) -> None:

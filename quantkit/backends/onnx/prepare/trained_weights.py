@@ -1,7 +1,8 @@
-"""A rule that turns a layer's weights behind a trained quantizer into the float values that they stand for.
+"""Rules that give the layers of a model from quantization-aware training (QAT) float weights.
 
-Other rules then fold batch norms and transposes into them as into any weights. Their scales go along, in the tensor's
-`TRAINED_SCALES`, so the plan gives them the same codes again.
+Weights behind a trained quantizer become the values that they stand for. Other rules then fold batch norms and
+transposes into them as into any weights. Their scales go along, in the tensor's `TRAINED_SCALES`, so the plan gives
+them the same codes again.
 """
 
 import numpy as np
@@ -9,12 +10,12 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.lift.qat import INT_TYPES, is_dequantized_constant, zero_point_of
 from quantkit.backends.onnx.ops import SHAPE_READERS, constant
-from quantkit.backends.onnx.prepare.editor import Editor, Rule, made_by
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, is_read, made_by
 from quantkit.backends.onnx.prepare.layout import RESHAPES
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
-from quantkit.backends.onnx.prepare.sizes import scalar
+from quantkit.backends.onnx.prepare.sizes import array, rank, scalar
 from quantkit.backends.onnx.storage import TRAINED_SCALES, computed
-from quantkit.model.arithmetic import Array
+from quantkit.model.arithmetic import Array, IntType
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _WEIGHT_USES = {("Gather", 0), *((op, 1) for op in _LAYERS)}
@@ -53,7 +54,30 @@ def _restore_weights(editor: Editor, node: ir.Node) -> bool:
         restored = computed(values, ir.DataType.FLOAT, shape)
         restored.meta[TRAINED_SCALES] = computed(lambda: np.broadcast_to(read[0], shape), ir.DataType.FLOAT, shape)
         known[key] = editor.constant(restored, f"{source.name}/rounded")
+    editor.model.meta["trained"] = True
     return editor.replace(output, known[key])
+
+
+def _batch_norm_to_conv(editor: Editor, node: ir.Node) -> bool:
+    """A quantizer before it keeps it out of the layer's weights. As a depthwise Conv it has an integer kernel too."""
+    axes = rank(node.inputs[0]) or 0
+    if not editor.model.meta.get("trained") or not made_by(node.inputs[0], "DequantizeLinear") or axes < 3:
+        return False
+    statistics = [values for values in map(array, node.inputs[1:]) if values is not None and values.ndim == 1]
+    is_training = node.attributes.get_int("training_mode") or any(map(is_read, node.outputs[1:]))
+    if len(statistics) != 4 or is_training or node.outputs[0].dtype != ir.DataType.FLOAT:
+        return False
+    gain, bias, mean, variance = (values.astype(np.float64) for values in statistics)
+    with np.errstate(all="ignore"):
+        factors = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        kernel = factors.astype(np.float32).reshape(-1, *[1] * (axes - 1))
+        shifts = (bias - mean * factors).astype(np.float32)
+    if not np.isfinite(kernel).all() or not np.isfinite(shifts).all():
+        return False
+    weights = ir.tensor(kernel)
+    weights.meta[TRAINED_SCALES] = ir.tensor(kernel / np.float32(IntType.I8.high))  # one weight to a scale is exact
+    operands = editor.constant(weights, f"{node.name}/weights"), editor.constant(shifts, f"{node.name}/bias")
+    return editor.replace(node.outputs[0], editor.add("Conv", node.inputs[0], *operands, group=len(kernel)))
 
 
 def _grid(quantizer: ir.Node, shape: tuple[int, ...]) -> Grid | None:
@@ -128,4 +152,4 @@ def _is_unfinished(model: ir.Model) -> bool:
     return bool(model.meta["unfinished"])
 
 
-RULES = (Rule({"DequantizeLinear"}, _restore_weights),)
+RULES = (Rule({"DequantizeLinear"}, _restore_weights), Rule({"BatchNormalization"}, _batch_norm_to_conv))
