@@ -283,8 +283,8 @@ def test_long_chains_on_a_constant_neither_recurse_nor_grow():
     assert OnnxArtifact(prepare(load(model).model, contrib_ops=False)).size < 20_000
 
 
-def test_quantized_constants_are_not_folded():
-    text = f"{ROWS} {{ q = QuantizeLinear(w, half, point) d = DequantizeLinear(q, half, point) y = MatMul(x, d) }}"
+def test_quantized_constants_other_than_weights_are_not_folded():
+    text = f"{ROWS} {{ q = QuantizeLinear(w, half, point) d = DequantizeLinear(q, half, point) y = MatMul(d, w) }}"
     result = prepared(spell(text, point=np.int8(0), **CONSTANTS))
     assert operators(result) == ["QuantizeLinear", "DequantizeLinear", "MatMul"]
 
