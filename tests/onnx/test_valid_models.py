@@ -115,3 +115,19 @@ def test_a_sparse_constant_is_read():
     model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["s"], sparse_value=sparse))
     expected = DATA[0]["x"] @ normal(16, 16) + np.bincount([0, 3], [5, 9], 16)
     assert decibels([expected], run(result_of(model).model, DATA[0])) > 28
+
+
+@pytest.mark.parametrize("direction", [0, 1])
+def test_a_scan_of_opset_8_runs_over_each_row_of_the_batch(direction):
+    model = spell(
+        f"""(float[N,16] start, float[N,5,16] x) => (float[N,16] last, float[N,5,16] y) {{
+            last, y = Scan <num_scan_inputs = 1, directions = [{direction}],
+                body = step (float[16] state, float[16] row)
+                => (float[16] next, float[16] out) {{ h = MatMul(state, W) next = Add(h, row) out = Tanh(next) }}
+            > ("", start, x) }}""",
+        8,
+        W=normal(16, 16) / 8,
+    )
+    feeds = {"start": normal(3, 16), "x": normal(3, 5, 16)}
+    result = result_of(model, [feeds])
+    assert decibels(run(model, feeds)[1:], run(result.model, feeds)[1:]) > 28

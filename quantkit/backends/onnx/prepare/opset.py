@@ -174,7 +174,25 @@ def _group_norm(editor: Editor, node: ir.Node) -> None:
 
 
 def _scan(editor: Editor, node: ir.Node) -> None:
-    raise ModelError(f"The Scan {node.name!r} is of opset 8, whose form was withdrawn. Export with a later opset.")
+    """Each operand used to have a batch axis. A second Scan now runs over that."""
+    lengths, *operands = node.inputs
+    if lengths is not None:
+        raise ModelError(
+            f"The Scan {node.name!r} takes sequence_lens, which opset 9 withdrew. Export with a later one."
+        )
+    attributes = {name: node.attributes.pop(name) for name in ("body", "num_scan_inputs")}
+    directions = node.attributes.get_ints("directions")
+    rows = [ir.Value(name=editor.names.for_value(f"{node.name}/row")) for _ in operands]
+    results = [ir.Value(name=editor.names.for_value(f"{node.name}/result")) for _ in node.outputs]
+    inner = ir.node("Scan", rows, attributes, outputs=results, name=editor.names.for_node(f"{node.name}/row"))
+    if directions:
+        inner.attributes.add(ir.AttrInt64s("scan_input_directions", directions))
+    node.attributes.clear()
+    node.attributes.add(ir.AttrGraph("body", ir.Graph(rows, results, nodes=[inner], name=f"{node.name}/batch")))
+    node.attributes.add(ir.AttrInt64("num_scan_inputs", len(operands)))
+    for position, value in enumerate(operands):
+        node.replace_input_with(position, value)
+    node.resize_inputs(len(operands))
 
 
 def _renamed(op_type: str) -> Upgrade:
