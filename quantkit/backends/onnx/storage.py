@@ -125,6 +125,16 @@ def graphs_of(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *model.graph.subgraphs()]
 
 
+def graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [*model.functions, model.graph]
+    while pending:
+        graph = pending.pop()
+        yield graph
+        for node in graph.node:
+            for attribute in node.attribute:
+                pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
 def values_of(graph: ir.Graph) -> list[ir.Value]:
     """The inputs, the initializers and the nodes' outputs of one graph, without those of its bodies."""
     values = [*graph.inputs, *graph.initializers.values()]

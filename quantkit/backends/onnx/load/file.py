@@ -28,6 +28,7 @@ from quantkit.backends.onnx.storage import (
     Layout,
     StoredTensor,
     computed,
+    graph_protos,
     graphs_of,
     root_cause,
 )
@@ -137,19 +138,9 @@ def _content(file: BinaryIO) -> AbstractContextManager[wire.Content]:
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _graph_protos(model: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [*model.functions, model.graph]
-    while pending:
-        graph = pending.pop()
-        yield graph
-        for node in graph.node:
-            for attribute in node.attribute:
-                pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
 def _tensor_protos(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """All tensors, starting with the main graph's initializers in their order."""
-    for graph in _graph_protos(model):
+    for graph in graph_protos(model):
         attributes = [attribute for node in graph.node for attribute in node.attribute]
         if isinstance(graph, onnx.GraphProto):
             yield from graph.initializer
@@ -188,7 +179,7 @@ def _densify(model: onnx.ModelProto, label: str) -> None:
             ) from error
         return onnx.numpy_helper.from_array(whole, sparse.values.name)
 
-    for graph in _graph_protos(model):
+    for graph in graph_protos(model):
         constants = [node for node in graph.node if node.op_type == "Constant"]
         for attribute in (attribute for node in constants for attribute in node.attribute):
             if attribute.HasField("sparse_tensor"):

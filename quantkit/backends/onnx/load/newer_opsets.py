@@ -11,7 +11,7 @@ from quantkit.backends.onnx.prepare.inference import annotated
 NEWEST_OPSET = 27  # ONNX Runtime has no QuantizeLinear kernel at 28, and loads nothing later
 _DOMAIN = "quantkit.older"
 
-# ONNX has no function for a float Mod, and the runtime lacks a kernel that its function for Celu needs.
+# ONNX has no function for a float Mod or a signed BitShift. That for Celu needs a kernel that the runtime lacks.
 _FLOORED_MOD = """Mod (a, b) => (c) {
     rest = Mod <fmod = 1> (a, b)
     nought = Constant <value_float = 0.0> ()
@@ -37,6 +37,27 @@ _CELU = """Celu <alpha: float = 1.0> (x) => (y) {
     tail = Mul (less_one, scale)
     y = Add (positive, tail)
 }"""
+# A count that is negative or too large shifts every bit out.
+_SIGNED_SHIFT = """BitShift (x, y) => (z) {{
+    zero = Constant <value_int = 0> ()
+    most = Constant <value_int = 63> ()
+    wide = Cast <to = 7> (x)
+    count = Cast <to = 7> (y)
+    capped = Clip (count, zero, most)
+    is_negative = Less (wide, zero)
+    sign = Cast <to = 7> (is_negative)
+    shifted_in = Constant <value_int = {negative_fill}> ()
+    fill = Mul (sign, shifted_in)
+    bits = BitwiseXor (wide, fill)
+    unsigned_bits = Cast <to = 13> (bits)
+    unsigned_count = Cast <to = 13> (capped)
+    unsigned = BitShift <direction = "{direction}"> (unsigned_bits, unsigned_count)
+    shifted = Cast <to = 7> (unsigned)
+    fits = Equal (count, capped)
+    kept = Where (fits, shifted, zero)
+    filled = BitwiseXor (kept, fill)
+    z = CastLike (filled, x)
+}}"""
 
 
 def lower_opset(model: ir.Model) -> None:
@@ -59,6 +80,10 @@ def _older_form(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
     if node.op_type == "Mod":
         is_floored = not node.attributes.get_int("fmod") and not (dtype and dtype.is_integer())
         return _parsed(_FLOORED_MOD) if is_floored else None
+    if node.op_type == "BitShift" and dtype and dtype.is_signed():
+        is_right = node.attributes.get_string("direction") == "RIGHT"
+        direction, negative_fill = ("RIGHT", -1) if is_right else ("LEFT", 0)
+        return _parsed(_SIGNED_SHIFT.format(direction=direction, negative_fill=negative_fill))
     if node.op_type == "Celu":
         return None if dtype == ir.DataType.FLOAT else _parsed(_CELU)
     if onnx.defs.has(node.op_type, NEWEST_OPSET):

@@ -25,7 +25,7 @@ from quantkit.backends.onnx.runtimes.kernels import (
 )
 from quantkit.backends.onnx.runtimes.session import open_session, session_options
 from quantkit.backends.onnx.runtimes.taps import INTEGER_SUFFIXES
-from quantkit.backends.onnx.storage import LARGE_BYTES, MAP_OUTPUTS, graphs_of, values_of
+from quantkit.backends.onnx.storage import LARGE_BYTES, MAP_OUTPUTS, graph_protos, graphs_of, values_of
 from quantkit.model.backend import Execution, Inspection
 from quantkit.model.graph import Graph, Kind, Mode, Unit
 from quantkit.model.signature import Sample
@@ -156,6 +156,10 @@ def _optimize(
     saved.graph.ClearField("value_info")  # onnx_ir cannot read every type, and none of these is needed
     for output in saved.graph.output:
         output.ClearField("type")
+    for body in graph_protos(saved):  # the runtime can write a body's constant as a node and as an initializer
+        for position in reversed(range(len(body.node))):
+            if body.node[position].op_type == "Constant":
+                del body.node[position]
     optimized = ir.from_proto(saved)
     return optimized, _least_seconds(events)
 
