@@ -85,7 +85,8 @@ def test_awkward_names_survive_the_paste(follow_advice):
 
 def test_the_worst_tensor_is_plotted_with_its_range():
     samples = rows(2)
-    report = quantkit.quantize(chain_with_a_wide_channel(), samples, recipe="minmax", eval_data=samples).report
+    model = chain_with_a_wide_channel()
+    report = quantkit.quantize(model, iter(samples), recipe="minmax", eval_data=iter(samples)).report
     plot = report.distributions[0]
     wide = 300 * (np.concatenate(samples) @ rotations(2)[0] @ rotations(2)[1])[:, 0]
     assert plot.tensor == "fc2 out"
