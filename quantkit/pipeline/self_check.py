@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 from quantkit.errors import ModelError, RuntimeRefusal
 from quantkit.model.backend import Backend
-from quantkit.model.signature import Sample
 from quantkit.pipeline.reference import Reference
 from quantkit.quantizer.tuning import Tuning
-from quantkit.recipe.settings import Recipe
 
 # How a rewrite fails on a graph that its author did not foresee.
 _SLIPS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -23,25 +21,8 @@ class _Verdict:
     cause: Exception | None = None  # where the model does not run at all
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Checked:
-    backend: Backend  # without the faulty rewrites
-    warnings: Sequence[str]
-    other_calls: Sequence[Sample]  # of other sizes than the samples have, which the source takes
-
-
-def check_prepare(backend: Backend, samples: Sequence[Sample], recipe: Recipe, tuning: Tuning) -> Checked:
-    reference = Reference(backend, samples, recipe.timing_shapes, tuning)
-    backend, warnings = _without_faults(backend, reference, tuning)
-    return Checked(backend=backend, warnings=warnings, other_calls=reference.other_calls)
-
-
-def readable(backend: Backend, tuning: Tuning) -> Backend:
-    """For a look at the graph alone. Nothing is run, so only a rewrite that fails outright is left out."""
-    return _without_faults(backend, None, tuning)[0]
-
-
-def _without_faults(backend: Backend, reference: Reference | None, tuning: Tuning) -> tuple[Backend, list[str]]:
+def without_faulty_rewrites(backend: Backend, reference: Reference | None, tuning: Tuning) -> tuple[Backend, list[str]]:
+    """With a warning for each that is left out. Without a `reference`, nothing is run."""
     verdict = _judge(backend, reference)
     if verdict.db >= tuning.same_answer_db:
         return backend, []

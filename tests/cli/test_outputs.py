@@ -12,7 +12,6 @@ import onnxruntime_extensions
 import pytest
 
 import quantkit
-from quantkit import pipeline
 from quantkit.backends.onnx import storage
 from quantkit.cli import main
 from tests.cli.small_models import images, save_classifier, save_model
@@ -87,7 +86,7 @@ def test_statistics_replace_their_own_file_and_no_other_kind(folder, outputs, tm
 
 @pytest.mark.parametrize("name", ["weights.bin", "samples/3.npy"])
 def test_the_command_refuses_before_its_long_work(folder, tmp_path, monkeypatch, capsys, name):
-    monkeypatch.setattr(pipeline, "gather", lambda *_: pytest.fail("it calibrates"))
+    monkeypatch.setattr("quantkit.pipeline.opened.gather", lambda *_: pytest.fail("it calibrates"))
     monkeypatch.chdir(tmp_path)
     Path("r.json").symlink_to(folder / name)
     words = ["quantize", f"{folder}/model.onnx", "--data", f"{folder}/set.toml", "-o", "q.onnx", "--report", "r.json"]

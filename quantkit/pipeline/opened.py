@@ -1,0 +1,76 @@
+"""A user's model, opened for one target under one recipe."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Self
+
+from quantkit.backends.formats import identify, open_backend
+from quantkit.calibration.cluster import Workers, open_cluster
+from quantkit.calibration.runner import gather
+from quantkit.calibration.stats import Stats
+from quantkit.data.spool import Spool
+from quantkit.model.backend import Backend, ModelSource
+from quantkit.model.signature import Sample
+from quantkit.model.target import Target
+from quantkit.pipeline.reference import Reference
+from quantkit.pipeline.self_check import without_faulty_rewrites
+from quantkit.quantizer.job import Job
+from quantkit.quantizer.needs import stats_request
+from quantkit.quantizer.tuning import Tuning
+from quantkit.recipe.load import resolve_recipe
+from quantkit.recipe.rules import settings_by_unit
+from quantkit.recipe.settings import Recipe
+from quantkit.report.measure.timing import check_timing_shapes
+from quantkit.targets.catalog import target_for_model
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Opened:
+    source: ModelSource
+    backend: Backend
+    target: Target
+    recipe: Recipe
+    tuning: Tuning
+    # What the check of the rewrites found.
+    warnings: Sequence[str] = ()
+    other_calls: Sequence[Sample] = ()  # of other sizes than the samples have, which the source takes
+
+    @classmethod
+    def of(
+        cls, model: object, recipe: str | os.PathLike[str] | Recipe | None, target: str | None, tuning: Tuning
+    ) -> Self:
+        source, settings = identify(model), resolve_recipe(recipe)
+        chosen = replace(target_for_model(source.format, target), integer_only=settings.integer_only)
+        backend = open_backend(source, chosen)
+        check_timing_shapes(backend.signatures, settings.timing_shapes)
+        return cls(source=source, backend=backend, target=chosen, recipe=settings, tuning=tuning)
+
+    def checked(self, samples: Sequence[Sample]) -> Self:
+        """Without the rewrites that change its answers. With no samples, inputs are made up."""
+        reference = Reference(self.backend, samples, self.recipe.timing_shapes, self.tuning)
+        backend, warnings = without_faulty_rewrites(self.backend, reference, self.tuning)
+        return replace(self, backend=backend, warnings=warnings, other_calls=reference.other_calls)
+
+    def readable(self) -> Self:
+        """For a look at the graph alone. Nothing is run, so only a rewrite that fails outright is left out."""
+        backend, warnings = without_faulty_rewrites(self.backend, None, self.tuning)
+        return replace(self, backend=backend, warnings=warnings)
+
+    @cached_property
+    def job(self) -> Job:
+        graph = self.backend.graph
+        settings = settings_by_unit(self.recipe, graph)
+        return Job(graph=graph, target=self.target, recipe=self.recipe, settings=settings, tuning=self.tuning)
+
+    def workers(self, cluster: object, *, progress: bool) -> AbstractContextManager[Workers | None]:
+        return open_cluster(cluster, partial(open_backend, self.source, self.target), self.backend, progress=progress)
+
+    def gather(self, dataset: object, samples: Spool, fit: Spool, workers: Workers | None, *, progress: bool) -> Stats:
+        """The statistics of `fit`, a part of the `samples` that were read from `dataset`."""
+        request = stats_request(self.job)
+        if workers:
+            return replace(workers, backend=self.backend).gather_fit(dataset, samples, fit, request)
+        return gather(self.backend, fit, request, progress)
