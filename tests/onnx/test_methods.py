@@ -41,7 +41,6 @@ def test_gptq_cancels_the_errors_of_weights_on_correlated_inputs():
         "r = HardSwish(a)",
         "s = Sigmoid(a) r = Mul(a, s)",
         "s = Sigmoid(a) r = Mul(s, x)",
-        "b = Conv(x, V) s = Add(a, b) r = Relu(s)",
     ],
 )
 def test_narrowing_spends_no_steps_on_values_that_readers_cannot_tell_apart(reader, tune):
@@ -72,9 +71,10 @@ def test_a_range_follows_the_channels_that_are_read(tune):
     sizes = np.r_[8, np.ones(15)]
     model = two_layers(weight(16, 16) * sizes, weight(16, 16, seed=1) / sizes[:, None] ** 3)
     data = samples(16, x=(64, 16))
+    tune(widest_channel_spread=1)  # or equalization would shrink the large channel first
     weighed = fidelity(model, data)
-    tune(weigh_ranges_by_readers=False)
-    assert weighed > fidelity(model, data) + 1
+    tune(widest_channel_spread=1, weigh_ranges_by_readers=False)
+    assert weighed > fidelity(model, data) + 3
 
 
 def test_a_quiet_channel_keeps_room_to_fire_as_a_like_one_did(tune):

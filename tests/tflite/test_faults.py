@@ -240,9 +240,10 @@ def test_metadata_and_packed_labels_stay():
 def test_statistics_outlast_new_metadata_but_not_new_weights():
     net = Net()
     output = net.dense(net.input((1, 8)))
-    stats = quantkit.calibrate(net.build(output), net.samples())
+    data = net.samples()
+    stats = quantkit.calibrate(net.build(output), data)
     stamped = net.build(output, metadata=[(b"commit", np.arange(5, dtype=np.uint8))], description=b"stamped")
-    assert_close(stamped, quantkit.quantize(stamped, stats=stats).model, net.samples())
+    assert_close(stamped, quantkit.quantize(stamped, stats=stats).model, data)
     with pytest.raises(quantkit.QuantkitError, match="another model"):
         quantkit.quantize(net.build(net.dense(output)), stats=stats)
 
