@@ -208,3 +208,16 @@ def test_what_a_float16_model_keeps_in_float_does_not_grow():
     text = "(float16[32,64] x) => (float16[32,64] y) { y = Div(x, C) }"
     outcome = quantized(spell(text, C=np.float16(normal(32, 64))), preset="weight_only")
     assert [(constant.name, constant.bytes) for constant in outcome.report.float_constants] == [("C", 4096)]
+
+
+def test_a_constant_output_is_stored_in_the_type_of_its_port():
+    text = "(float[32,64] x) => (float[32,64] y, float[40,64] C) { y = MatMul(x, W) }"
+    report = quantized(spell(text, C=normal(40, 64), W=weight(64, 64)), X, close=None, io="uint8").report
+    assert report.shrink > 3 and report.outputs["C"] > 35
+
+
+@pytest.mark.parametrize(("line", "shape", "least"), [("Gemm(x, W, B)", (2, 2000), 1), ("MatMul(W, x)", (2000, 2), 3)])
+def test_scales_do_not_outweigh_a_thin_matrix(line, shape, least):
+    constants = {"W": normal(*shape)} | ({"B": normal(2000)} if "B" in line else {})
+    outcome = quantized(spell(f"(float[2,2] x) => (float[?,?] y) {{ y = {line} }}", **constants), samples(x=(2, 2)))
+    assert outcome.report.shrink > least and "falls back" not in outcome.warnings

@@ -145,8 +145,10 @@ def _give_integers(builder: Builder, name: str, qparams: QParams) -> None:
     graph = builder.model.graph
     old = builder.values[name]
     codes = ir.Value(name=builder.fresh())
-    graph.append(
-        ir.node("QuantizeLinear", [old, *builder.scale_and_zero_point(qparams)], outputs=[codes], name=builder.fresh())
-    )
+    if old.const_value is None:
+        op, operands = "QuantizeLinear", [old, *builder.scale_and_zero_point(qparams)]
+    else:
+        op, operands = "Identity", [builder.codes(old, qparams)]
+    graph.append(ir.node(op, operands, outputs=[codes], name=builder.fresh()))
     graph.outputs[:] = [codes if value is old else value for value in graph.outputs]
     _integer_port(old, codes, qparams, builder.fresh())

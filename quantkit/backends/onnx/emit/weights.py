@@ -9,6 +9,7 @@ from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
 from quantkit.model.plan import UnitPlan
 
 _LEAST_DERIVED = 32  # channels; fewer take less room than the nodes that would work them out
+_THIN = 4  # weights for each channel, which take no more bytes than one scale
 
 
 def stored_codes(builder: Builder, weights: QuantizedWeights, laid_out: Array, layout: str) -> ir.Value:
@@ -63,13 +64,18 @@ def static_bias(builder: Builder, plan: UnitPlan) -> ir.Value | None:
 def bias_operands(builder: Builder, plan: UnitPlan) -> tuple[Operand, Operand]:
     """The codes and their scale. Both follow the input's scale, so each step of an unrolled layer has its own.
 
-    After the first step, they are worked out from the one float bias as the model loads.
+    After the first step, they are worked out from the one float bias as the model loads. So is a thin layer's scale.
     """
     assert plan.weights
     input_scale, weight_scale = np.float32(plan.inputs[0].scale), channel_qparams(plan.weights)[0]
     bias = plan.bias
-    if bias is None or bias.size < _LEAST_DERIVED or not builder.is_repeat((plan.weights, bias.tobytes())):
+    if bias is None or bias.size < _LEAST_DERIVED:
+        return plan.bias_codes, input_scale * weight_scale
+    is_repeat = builder.is_repeat((plan.weights, bias.tobytes()))
+    if not is_repeat and plan.weights.codes.shape[2] > _THIN:
         return plan.bias_codes, input_scale * weight_scale
     scale = builder.op("Mul", input_scale, builder.constant(weight_scale, key=(plan.weights, "scales")))
+    if not is_repeat:
+        return plan.bias_codes, scale
     steps = builder.op("Round", builder.op("Div", bias.astype(np.float32), scale))
     return builder.op("Cast", steps, to=ir.DataType.INT32), scale

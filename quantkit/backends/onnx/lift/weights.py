@@ -13,7 +13,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Weights, Window
 from quantkit.quantizer.tuning import TUNING
 
-_LEAST_COLUMNS = 8  # of a table with a scale for each row; a narrower one is stored as any other constant is
+_LEAST_COLUMNS = 8  # for a scale on each row; a narrower table or operand is stored as any other constant is
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -171,6 +171,8 @@ def _constant_operand(node: ir.Node) -> Weighted | None:
         return None
     *stack, rows, columns = tensor.shape.numpy()
     shape = (math.prod(stack), columns, rows) if position else (math.prod(stack), rows, columns)
+    if shape[2] < _LEAST_COLUMNS:
+        return None
 
     def read() -> Array:
         matrices = tensor.numpy().reshape(-1, rows, columns)
