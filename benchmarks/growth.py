@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from benchmarks.cost import Cost
-from benchmarks.graphs import conv_chain, noise
+from benchmarks.graphs import conv_chain, dense_layers, function_calls, noise, residual_blocks
 from benchmarks.markdown import print_machine, print_table
 from benchmarks.tools import run_tool
 from benchmarks.workspace import folder, save_samples
@@ -30,6 +30,22 @@ def more_samples_and_layers(home: Path) -> Iterator[Sequence[object]]:
         yield _row(f"{recipe}: {LAYERS} to {10 * LAYERS} layers", base, cost(tool, 10 * LAYERS, SAMPLES))
 
 
+def deeper_graphs(home: Path) -> Iterator[Sequence[object]]:
+    """Their layers are small, so that the work on the graph shows."""
+    kinds = (
+        ("residual blocks", residual_blocks, 20, (1, 16, 8, 8)),
+        ("small dense layers", dense_layers, 200, (1, 16)),
+        ("calls of a local function", function_calls, 600, (1, 16)),
+    )
+    for parts, build, count, shape in kinds:
+        data = save_samples(noise(shape, SAMPLES), home / "samples")
+        small, large = (
+            run_tool("quantkit", build(home / "float.onnx", size, shape), data, home / "out.onnx")
+            for size in (count, 10 * count)
+        )
+        yield _row(f"default: {count} to {10 * count:,} {parts}", small, large)
+
+
 def more_large_samples(home: Path) -> Iterator[Sequence[object]]:
     model = conv_chain(home / "float.onnx", 1, MAP_OF_4_MB, kernel=1)
     folders = [save_samples(noise(MAP_OF_4_MB, count), home / f"{count} samples") for count in (10, 500)]
@@ -48,7 +64,7 @@ def _row(label: str, small: Cost, large: Cost) -> Sequence[object]:
     )
 
 
-PARTS = {"tenfold": more_samples_and_layers, "ranges": more_large_samples}
+PARTS = {"tenfold": more_samples_and_layers, "depth": deeper_graphs, "ranges": more_large_samples}
 
 
 def main() -> None:

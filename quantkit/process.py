@@ -1,5 +1,6 @@
 """Borrows settings that belong to the whole process, so that calls in several threads give them back as they were."""
 
+import gc
 import importlib
 import threading
 import warnings
@@ -54,9 +55,23 @@ def one_blas_thread() -> Iterator[None]:
 
 
 @contextmanager
+def _with_rare_collections() -> Iterator[None]:
+    """A full collection walks every node of every graph. At the usual pace that is a quarter of a deep run."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 10 * old)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+_rare_collections = shared(_with_rare_collections)
+
+
+@contextmanager
 def as_a_run() -> Iterator[None]:
     """Surrounds each public call, and each task on a cluster."""
-    with cleaning_up(), needing_room(), recording(), one_blas_thread():
+    with cleaning_up(), needing_room(), recording(), one_blas_thread(), _rare_collections():
         yield
 
 

@@ -1,5 +1,6 @@
 """Lets a search try plans on a few samples, in the stock runtime."""
 
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -22,6 +23,7 @@ from quantkit.report.measure.timing import median_ratio, resized, time_in_turns
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 64
 _MOST_MULTIPLIES = 25e9  # for one plan: under half a second in float
 _MOST_ANSWER_VALUES = 16e6
+_MOST_DROPPED_WEIGHTS = 32e6  # in the graphs of earlier plans, which only a full collection frees
 
 
 class RuntimeEvaluator:
@@ -45,11 +47,23 @@ class RuntimeEvaluator:
         step = math.ceil(len(samples) / max(count, _FEWEST_SAMPLES))
         self._samples = samples[::step]
         self._last: tuple[Plan, Artifact] | None = None
+        self._dropped_weights = 0
 
     def emit(self, plan: Plan) -> Artifact:
         if not self._last or self._last[0] is not plan:
+            self._drop_last()
             self._last = plan, self._backend.emit(plan)
         return self._last[1]
+
+    def _drop_last(self) -> None:
+        if self._last:
+            self._dropped_weights += sum(
+                unit.weights.codes.size for unit in self._last[0].units.values() if unit.weights
+            )
+            self._last = None
+        if self._dropped_weights > _MOST_DROPPED_WEIGHTS:
+            self._dropped_weights = 0
+            gc.collect()
 
     @cached_property
     def expected(self) -> Answers:

@@ -1,5 +1,6 @@
 """What a call from Python does to the process around it, and to its temporary folder."""
 
+import gc
 import logging
 import os
 import signal
@@ -169,3 +170,14 @@ def test_the_temporary_folder_holds_the_float_model_once(wide, tmp_path, monkeyp
     samples = np.random.default_rng(0).normal(size=(24, 512)).astype(np.float32)
     report = quantkit.quantize(onnx.load(wide) if in_memory else wide, samples, recipe="minmax").report
     assert report.float_bytes < max(used) < 1.05 * (report.float_bytes + report.quantized_bytes + samples.nbytes)
+
+
+def test_the_garbage_collector_gets_its_own_pace_back(model):
+    before, during = gc.get_threshold(), []
+
+    def samples():
+        during.append(gc.get_threshold())
+        yield from images()
+
+    quantkit.calibrate(model, samples(), progress=False)
+    assert gc.get_threshold() == before != during[0]

@@ -21,8 +21,8 @@ from quantkit.model.arithmetic import Array
 LARGE_BYTES = 4096  # smaller tensors, such as shapes and scales, stay inside the graph
 MOST_FILE_BYTES = 2**31 - 2**20  # a protobuf's limit, less some room
 MAP_OUTPUTS = "map_outputs"  # in a graph's `meta`: the declared types, by name, that onnx_ir cannot hold
-_ALIGNMENT = 64
 TRAINED_SCALES = "trained_scales"  # in the `meta` of weights from QAT: a like tensor, with the scale of each weight
+ALIGNMENT = 64
 _MOST_CHANGES = 8
 _CHUNK_BYTES = 1 << 22
 
@@ -230,7 +230,7 @@ class Layout:
         offsets = []
         end = 0
         for tensor in self.tensors:
-            offsets.append(end + -end % _ALIGNMENT)
+            offsets.append(end + -end % ALIGNMENT)
             end = offsets[-1] + tensor.nbytes
         return [*offsets, end]
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
-from quantkit.backends.onnx.storage import Layout
+from quantkit.backends.onnx.runtimes.working_copy import write_working_copy
 from quantkit.errors import DataError, RuntimeRefusal
 from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Sample
@@ -84,7 +84,7 @@ def open_session(model: ir.Model, options: Any, custom_ops: Sequence[Path]) -> I
     model = _without_bfloat16_ports(model)
     with scratch_folder() as folder:
         path = folder / "model.onnx"
-        Layout(model).write_split(path)
+        write_working_copy(model, path)
         session = Session(path, options, custom_ops, model.graph.inputs)
         try:
             yield session
