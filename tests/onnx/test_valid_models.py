@@ -97,6 +97,7 @@ def test_weights_that_an_export_lists_as_inputs_are_folded_at_any_ir_version():
         (28, "y = Mod(h, divisors)"),
         (28, "d = Cast<to=11>(h) c = Celu<alpha=2.0>(d) y = Cast<to=1>(c)"),
         (28, 'i = Reshape(h, image) s = SpaceToDepth<blocksize=2, mode="CRD">(i) y = Flatten(s)'),
+        (6, "y = Relu(h)"),
         (17, "n = LayerNormalization(h, divisors, wide) y = Mul(n, divisors)"),
     ],
 )

@@ -63,7 +63,7 @@ def check_tensor_size(tensor: onnx.TensorProto, raw_bytes: int | None, label: st
 def check_graph(model: ir.Model, *, has_custom_ops: bool) -> None:
     """Sorts the nodes, and refuses cycles, loose ends and operators that nothing implements."""
     opset = model.opset_imports.get("", OLDEST_OPSET)
-    if opset < OLDEST_OPSET:
+    if opset < OLDEST_OPSET and not _means_the_same_in_oldest(model, opset):
         raise ModelError(
             f"The model has opset {opset}, and ONNX Runtime runs {OLDEST_OPSET} and later. "
             "Export it again, or lift it with onnx.version_converter."
@@ -85,6 +85,13 @@ def check_graph(model: ir.Model, *, has_custom_ops: bool) -> None:
                 _check_against_schema(node, model.opset_imports.get(node.domain, 1))
     for value in model.graph.inputs:
         _check_input(value)
+
+
+def _means_the_same_in_oldest(model: ir.Model, opset: int) -> bool:
+    """The runtime still runs an older model whose operators have not changed since."""
+    operators = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
+    known = [name for name in operators if onnx.defs.has(name, OLDEST_OPSET)]
+    return all(onnx.defs.get_schema(name, OLDEST_OPSET).since_version <= opset for name in known)
 
 
 def _check_text(*names: object) -> None:
