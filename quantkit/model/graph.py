@@ -125,7 +125,7 @@ class Unit:
     gates_itself: bool = False  # it is x * gate(x), and the emitter writes `UnitPlan.gate_channel_scales`
     # The slope and shift of clip(slope * x + shift, 0, 1), where the emitter builds that gate from other kernels.
     hard_gate: tuple[float, float] | None = None
-    any_width: bool = False  # a convolution that is also run at widths other than its input's declared one
+    most_cells: int | None = None  # of a convolution that is also run at other widths: how many may be folded into one
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
     read_by: tuple[str, ...] = ()  # of a constant: the names of the units that read it

@@ -71,6 +71,12 @@ class Job:
         names = (*self.activations(unit), *unit.outputs)
         return [name for name in names if not self.graph.tensors[name].qat_qparams]
 
+    def is_shared_widely(self, unit: Unit) -> bool:
+        """Of its weights: as in an unrolled recurrent layer, where a bias for each step would outweigh them."""
+        assert unit.weights
+        others = len(self.sharers[unit.weights.key]) - 1
+        return others > 1 and 4 * others > self.tuning.most_bias_copies * unit.weights.shape[2]
+
     @cached_property
     def sharers(self) -> Mapping[str, list[Unit]]:
         """The units that read each stored weight, by its key."""

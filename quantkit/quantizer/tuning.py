@@ -74,6 +74,7 @@ class Tuning:
     most_channel_growth: float = 2.0
     most_layout_growth: float = 0.5  # of all weights, for padding and folding: they still shrink to 3/8 of float
     most_bias_copies: float = 0.25  # of a shared weight's bytes, for a corrected bias at each of its uses
+    shared_scale_spread: float = 1.25  # past that, inputs this near take one scale and one bias, for about 1 dB
     fold_stems: bool = True  # a first convolution reads several pixels as one, which fills the fast kernel's lanes
 
     # Large constants that are no layer's weights

@@ -27,6 +27,7 @@ _KERNELS = {
     Kind.MATMUL: _WEIGHTED,
     Kind.EMBEDDING: replace(_WEIGHTED, modes=(Mode.STATIC, Mode.WEIGHT_ONLY)),
     Kind.RECURRENT: Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY)),
+    Kind.CONSTANT: Kernel(modes=(Mode.WEIGHT_ONLY,)),
     Kind.PRODUCT: replace(_FREE, symmetric_inputs=(1,)),  # or XNNPACK refuses it
     **dict.fromkeys((Kind.ADD, Kind.SUB, Kind.MUL, Kind.MEAN, Kind.LEAKY_RELU), _FREE),
     **dict.fromkeys((Kind.CONCAT, Kind.MOVE, Kind.PAD, Kind.MAX_POOL, Kind.RESIZE, Kind.MAXIMUM, Kind.STATE), _SAME),

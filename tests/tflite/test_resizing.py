@@ -34,8 +34,8 @@ def test_a_fully_convolutional_model_takes_any_size(mode):
 def test_a_classifier_keeps_its_folded_stem_at_other_sizes(channels):
     net = Net()
     x = padded_conv(net, net.input((1, 16, 16, 3)), channels)
-    model = net.build(net.dense(net.op("MEAN", padded_conv(net, x, 8), [1, 2], table="Reducer")))
-    result = quantize(model, net.samples(64))
+    model = net.build(net.dense(net.op("MEAN", padded_conv(net, x, 64), [1, 2], table="Reducer")))
+    result = quantize(model, net.samples(64, -1.5, 1.5))
     assert nodes_of(result.model, "CONV_2D")[0].inputs[1].dims[-1] > 3
     for shape in [(1, 32, 32, 3), (1, 8, 32, 3), (3, 15, 20, 3)]:
         assert_same_at(shape, net, model, result.model)
@@ -60,3 +60,13 @@ def test_a_sequence_that_is_squeezed_keeps_its_length_open():
     x = net.conv(net.op("EXPAND_DIMS", net.input((None, 12, 16)), 1), 8)
     model = net.build(net.op("SQUEEZE", x, table="Squeeze", squeezeDims=[1]))
     assert_same_at((2, 24, 16), net, model, quantize(model, net.samples()).model)
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic", "weight_only"])
+def test_a_classifier_with_an_open_batch_size_takes_an_empty_batch(mode):
+    net = Net()
+    x = net.conv(net.input((None, 16, 16, 3)), 8, stride=2)
+    model = net.build(net.dense(net.op("MEAN", net.conv(x, 16), [1, 2], table="Reducer")))
+    quantized = quantize(model, net.samples(4), mode=mode).model
+    for plain in (False, True):
+        assert run(quantized, [net.normal(0, 16, 16, 3)], plain)[0].shape == (0, 8)

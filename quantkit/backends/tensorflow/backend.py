@@ -157,7 +157,8 @@ class TensorFlowBackend:
 
     @cached_property
     def _lifted(self) -> Lifted:
-        lifted = lift(prepare(restored(self._program, self._meta), self.rewrites), self._kernels.limits)
+        program = prepare(restored(self._program, self._meta), self.rewrites)
+        lifted = lift(program, self._kernels.limits, integer_only=self._target.integer_only)
         if self._target.suffix == ".mlir":
             check_writable(lifted)
         return lifted

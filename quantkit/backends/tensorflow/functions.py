@@ -1,8 +1,11 @@
 """Moves nodes out of FunctionDefs and into them."""
 
+import hashlib
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from quantkit.backends.tensorflow.flow import Flow, Node, attribute, node_of, output_index, tensor_name, tf
@@ -13,7 +16,8 @@ MAX_CALL_DEPTH = 200
 MAX_GRAPH_BYTES = 2**31 - 1  # of a protocol buffer
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 MUST_COMPILE = "_XlaMustCompile"
-_LARGEST_INNER_CONSTANT = 16384  # bytes; larger ones are arguments, so that functions can share them
+_LARGEST_INNER_CONSTANT = 16384  # bytes; larger ones are arguments
+_LARGEST_COPIED_CONSTANT = 128  # and so are these if others read them too: a copy would take more than an argument
 _PLACEMENT = ("_class", "_has_manual_control_dependencies")
 
 
@@ -96,6 +100,18 @@ def _call_attrs(name: str, arguments: Sequence[Any], results: Sequence[Any]) -> 
     }
 
 
+def merge_equal_constants(flow: Flow) -> None:
+    """Those that are large enough to be worth sharing."""
+    first: dict[tuple[object, ...], str] = {}
+    moved = {}
+    for node in flow.nodes.values():
+        if node.value is not None and not _is_setting(node) and not node.controls:
+            content = hashlib.sha256(node.value.tobytes()).digest()
+            moved[node.name] = first.setdefault((node.value.dtype, node.value.shape, content), node.name)
+    flow.redirect(moved)
+    flow.prune()
+
+
 def outline(flow: Flow, groups: Mapping[str, Sequence[Node]], attrs: Mapping[str, Mapping[str, object]]) -> list[Node]:
     """Moves each group of nodes into a function, and returns the calls. `attrs` go on the calls."""
     home = {node.name: label for label, members in groups.items() for node in members}
@@ -105,12 +121,17 @@ def outline(flow: Flow, groups: Mapping[str, Sequence[Node]], attrs: Mapping[str
         for tensor in node.inputs
         if home.get(node_of(tensor)) != home.get(node.name)
     }
+    readers: dict[str, set[str | None]] = defaultdict(set)
+    for node in flow.nodes.values():
+        for tensor in node.inputs:
+            readers[tensor].add(home.get(node.name))
+    shared = {tensor for tensor, homes in readers.items() if len(homes) > 1}
     calls = []
     moved: dict[str, str] = {}
     for label, members in groups.items():
         outputs = (tensor_name(node.name, index) for node in members for index in range(len(node.output_slots())))
         results = [tensor for tensor in outputs if tensor in leaving]
-        function, arguments = _function(flow, members, results)
+        function, arguments = _function(flow, members, results, shared)
         name = "quantkit_" + re.sub(r"\W", "_", label, flags=re.ASCII)
         while name in flow.library:
             name = f"{name}_{len(flow.library)}"
@@ -134,27 +155,40 @@ def node_name(text: str) -> str:
     return re.sub(r"^[^A-Za-z0-9]+", "", re.sub(r"[^\w./-]", "_", text, flags=re.ASCII)) or "tensor"
 
 
-def _function(flow: Flow, members: Collection[Node], results: Sequence[str]) -> tuple[Any, list[str]]:
+def _is_setting(node: Node) -> bool:
+    return node.value is not None and node.value.nbytes <= _LARGEST_COPIED_CONSTANT
+
+
+def _function(
+    flow: Flow, members: Collection[Node], results: Sequence[str], shared: Collection[str]
+) -> tuple[Any, list[str]]:
     inside = {node.name: node for node in members}
     read = dict.fromkeys(tensor for node in members for tensor in node.inputs if node_of(tensor) not in inside)
     arguments: dict[str, str] = {}
     for tensor in read:
         value = flow.value(tensor)
-        if value is not None and value.nbytes <= _LARGEST_INNER_CONSTANT:
+        largest = _LARGEST_COPIED_CONSTANT if tensor in shared else _LARGEST_INNER_CONSTANT
+        if value is not None and value.nbytes <= largest:
             inside[tensor] = Node.constant(tensor, value)
         else:
             arguments[tensor] = f"quantkit_input_{len(arguments)}"
 
+    # The function's name tells the unit, so what an emitter made needs no scope, which would outweigh small weights.
+    names = {
+        name: f"{node.op.lstrip('_')}.{index}" if node.group or _is_setting(node) else name
+        for index, (name, node) in enumerate(inside.items())
+    }
+
     def inner(tensor: str) -> str:
         if tensor in arguments:
             return arguments[tensor]
-        return f"{node_of(tensor)}:{flow.producer(tensor).output_slots()[output_index(tensor)][0]}"
+        return f"{names[node_of(tensor)]}:{flow.producer(tensor).output_slots()[output_index(tensor)][0]}"
 
     function = tf.compat.v1.GraphDef().library.function.add()
     for tensor, name in arguments.items():
         function.signature.input_arg.add(name=name, type=flow.dtype(tensor).as_datatype_enum)
     for node in inside.values():
-        node.write(function.node_def.add(), [inner(tensor) for tensor in node.inputs])
+        replace(node, name=names[node.name]).write(function.node_def.add(), [inner(tensor) for tensor in node.inputs])
     for index, tensor in enumerate(results):
         result = function.signature.output_arg.add(name=f"output_{index}", type=flow.dtype(tensor).as_datatype_enum)
         function.ret[result.name] = inner(tensor)

@@ -32,7 +32,7 @@ _MICRO_NOTE = "It was verified in LiteRT. TFLite Micro's kernels round different
 
 
 def open_model(source: ModelSource, target: Target) -> Backend:
-    return TfliteBackend(source, for_micro=target.name == MICRO.name)
+    return TfliteBackend(source, for_micro=target.name == MICRO.name, integer_only=target.integer_only)
 
 
 def open_artifact(source: ModelSource) -> Artifact:
@@ -42,9 +42,10 @@ def open_artifact(source: ModelSource) -> Artifact:
 
 
 class TfliteBackend:
-    def __init__(self, source: ModelSource, *, for_micro: bool) -> None:
+    def __init__(self, source: ModelSource, *, for_micro: bool, integer_only: bool) -> None:
         self._source = source
         self._for_micro = for_micro
+        self._integer_only = integer_only
         self._file = model_file(source)
         program = self._file.program
         self.signatures = [
@@ -86,7 +87,7 @@ class TfliteBackend:
             prepare(program, for_micro=self._for_micro, rewrites=self.rewrites)
             if self._for_micro:
                 check_for_micro(program)
-            return lift(program, for_micro=self._for_micro)
+            return lift(program, for_micro=self._for_micro, integer_only=self._integer_only)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             self.original.inspect(Graph(units=(), tensors={}, inputs=(), outputs=()), None)  # the runtime says why
             raise

@@ -42,6 +42,10 @@ class ActivationQParams:
         }
         self._spans: dict[tuple[int, IntType, bool], QParams] = {}
         self._least_scales: dict[tuple[int, int], float] = {}  # by family and bits
+        for units in job.sharers.values():
+            if job.is_shared_widely(units[0]):
+                biased = [unit for unit in units if unit.bias is not None or unit.window]
+                self._share_input_scales(list(filter(self._is_static, biased)))
         for _ in range(2):  # the second round is for families that reach back along a loop
             for unit in static:
                 self._widen_output(unit)
@@ -183,6 +187,18 @@ class ActivationQParams:
         if unit.kind is Kind.CONCAT:  # rounding once, with the joint scale, beats rounding twice
             return [*unit.outputs, *(name for name in free if len(self._job.graph.readers(name)) == 1)]
         return []
+
+    def _share_input_scales(self, units: list[Unit]) -> None:
+        """A bias is stored at its input's scale. Uses with equal scales have equal biases, which a file holds once."""
+        anchored = {self._family_of[name] for name in self._anchors}
+        free = [unit for unit in units if self._family_of[unit.inputs[0]] not in anchored]
+        scales = {unit: self._for_unit(unit.inputs[0], unit).scale for unit in free}
+        shared = math.inf
+        for unit in sorted(free, key=lambda unit: -scales[unit]):
+            if scales[unit] * self._job.tuning.shared_scale_spread < shared:
+                shared = scales[unit]
+            key = (self._family_of[unit.inputs[0]], self._job.activation_type(unit).bits)
+            self._least_scales[key] = max(self._least_scales.get(key, 0), shared)
 
     def _widen_output(self, unit: Unit) -> None:
         """Keeps the multiplier of a kernel's requantization within what the runtime accepts."""

@@ -200,11 +200,4 @@ def _is_per_channel(job: Job, uses: Sequence[Use]) -> bool:
 def _corrects_bias(job: Job, use: Use) -> bool:
     """Only a static kernel gets a new bias for free."""
     has_room = use.unit.bias is not None or use.centre is not None or (use.unit.takes_bias and use.mode is Mode.STATIC)
-    return has_room and job.settings[use.unit.name].bias_correction and not _is_shared_widely(job, use.unit)
-
-
-def _is_shared_widely(job: Job, unit: Unit) -> bool:
-    """As in an unrolled recurrent layer, where a bias for each step would outweigh the weights."""
-    assert unit.weights
-    others = len(job.sharers[unit.weights.key]) - 1
-    return others > 1 and 4 * others > job.tuning.most_bias_copies * unit.weights.shape[2]
+    return has_room and job.settings[use.unit.name].bias_correction and not job.is_shared_widely(use.unit)

@@ -96,8 +96,6 @@ def _cells_that_fill_lanes(job: Job, unit: Unit, plan: UnitPlan) -> int:
     lanes, window = job.kernel(unit).lanes, unit.window
     if not (lanes and unit.weights and window and window.pads and plan.inputs and plan.inputs[0].type.bits == 8):
         return 1
-    if unit.any_width:
-        return 1
     input_lanes, output_lanes = lanes
     groups, outputs, _ = unit.weights.shape
     stride = window.strides[-1]
@@ -107,6 +105,10 @@ def _cells_that_fill_lanes(job: Job, unit: Unit, plan: UnitPlan) -> int:
     if not (width and alone and window.dilations[-1] == 1 and unit.input_channels * stride <= input_lanes):
         return 1
     made = max(1, output_lanes // outputs)
+    if unit.most_cells:
+        made = min(made, unit.most_cells // stride)
+    if not made:
+        return 1
     divides_evenly = width % (stride * made) == 0 and _output_width(window, width) % made == 0
     return stride * made if divides_evenly and window.size[-1] > stride else 1
 

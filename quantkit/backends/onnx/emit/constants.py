@@ -6,10 +6,10 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.constants import constant_layout
 from quantkit.backends.onnx.emit.builder import Builder
 from quantkit.backends.onnx.emit.conv import float_weights
 from quantkit.backends.onnx.emit.weights import channel_qparams, folded_at_load, offsets, stored_codes
-from quantkit.backends.onnx.lift.constants import constant_layout
 from quantkit.backends.onnx.lift.packing import FLOATS, packing_of
 from quantkit.backends.onnx.lift.qat import is_integer_operator
 from quantkit.backends.onnx.lift.weights import has_outputs_in_rows

@@ -6,12 +6,21 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.lift.packing import FLOATS, LEAST_VALUES, packing_of
+from quantkit.backends.constants import (
+    LEAST_VALUES,
+    MINOR,
+    Need,
+    as_rows,
+    minor_constants,
+    obstacle_in_needs,
+    obstacle_in_values,
+    scale_axis,
+)
+from quantkit.backends.onnx.lift.packing import FLOATS, packing_of
 from quantkit.backends.onnx.lift.qat import holds_integers, is_integer_operator
 from quantkit.backends.onnx.ops import op_of
-from quantkit.model.arithmetic import MIN_SCALE, Array, IntType
+from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Unit, Weights
-from quantkit.quantizer.tuning import TUNING
 
 _PASSING = frozenset({"Identity", "Where", "GatherElements", "GatherND", "Neg", "Abs", "Cast", "Concat", "Pad"})
 # The operands that take a rounded value badly, by their position. None stands for all.
@@ -36,7 +45,9 @@ def constant_units(
     `loose` gives each constant the nodes that read it otherwise than as weights or a bias. `owners` gives their units.
     """
     large = {value: value.const_value for value in loose if value.const_value is not None and _is_large(value)}
-    minor = _minor(model, large)
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    all_values = sum(tensor.size for tensor in tensors if tensor is not None)
+    minor = minor_constants({value: tensor.size for value, tensor in large.items()}, all_values)
     came_quantized = bool(large) and holds_integers(model)
     layers: dict[str, list[Unit]] = {}
     for unit in units:
@@ -47,14 +58,14 @@ def constant_units(
     for value, tensor in large.items():
         name = value.name or ""
         if value in minor:
-            reasons[name] = "it is too small a part of the file to be worth any error"
+            reasons[name] = MINOR
             continue
         if came_quantized and max(tensor.shape.numpy()) == tensor.size:
             reasons[name] = "the model came with integer weights, and this may hold their scales or their bias"
             continue
         values = _as_float32(tensor)
-        axis = _scale_axis(values)
-        obstacle = _obstacle_in_values(values, axis) or _obstacle_in_readers(value, values)
+        axis = scale_axis(values)
+        obstacle = obstacle_in_values(values, axis) or obstacle_in_needs(_needs(value), values)
         if obstacle:
             reasons[name] = obstacle
             continue
@@ -79,13 +90,6 @@ def constant_units(
     return found, reasons
 
 
-def constant_layout(view: Array, shape: Sequence[int], axis: int) -> Array:
-    """From [1, out, k] to a constant's `shape`, where `axis` has the rows unless there is only one."""
-    if view.shape[1] == 1:
-        return view.reshape(shape)
-    return np.moveaxis(view.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]), 0, axis)
-
-
 def _is_large(value: ir.Value) -> bool:
     """What can be stored in few bytes without any loss is not."""
     tensor = value.const_value
@@ -95,42 +99,9 @@ def _is_large(value: ir.Value) -> bool:
     return math.prod(packing.shape) >= LEAST_VALUES and not packing.holds_integers
 
 
-def _minor(model: ir.Model, large: Mapping[ir.Value, ir.TensorProtocol]) -> set[ir.Value]:
-    """The smallest constants, as many as together do not show in the file's size."""
-    tensors = [value.const_value for value in model.graph.initializers.values()]
-    room = TUNING.minor_constant_share * sum(tensor.size for tensor in tensors if tensor is not None)
-    minor = set()
-    for value in sorted(large, key=lambda value: large[value].size):
-        room -= large[value].size
-        if room >= 0:
-            minor.add(value)
-    return minor
-
-
 def _as_float32(tensor: ir.TensorProtocol) -> Array:
     with np.errstate(over="ignore"):
         return np.asarray(tensor.numpy(), np.float32)
-
-
-def _rows(values: Array, axis: int | None) -> Array:
-    return values.reshape(1, -1) if axis is None else np.moveaxis(values, axis, 0).reshape(values.shape[axis], -1)
-
-
-def _peaks(values: Array, axis: int | None) -> Array:
-    others = tuple(other for other in range(values.ndim) if other != axis)
-    return np.asarray(np.maximum(values.max(others, keepdims=True), -values.min(others, keepdims=True)))
-
-
-def _scale_axis(values: Array) -> int | None:
-    """The axis along which a scale for each index gains the most bits over what the scales take. None: one scale."""
-
-    def bits(axis: int | None) -> float:
-        peaks = _peaks(values, axis)
-        steps = np.log2(peaks[peaks > 0])
-        return float(steps.sum() / max(steps.size, 1)) + TUNING.bits_per_scale * peaks.size / values.size
-
-    axes = [axis for axis, size in enumerate(values.shape) if 1 < size <= values.size // TUNING.least_values_per_scale]
-    return min([None, *axes], key=bits)
 
 
 def _weights(name: str, tensor: ir.TensorProtocol, axis: int | None) -> Weights:
@@ -138,7 +109,7 @@ def _weights(name: str, tensor: ir.TensorProtocol, axis: int | None) -> Weights:
     return Weights(
         key=f"{name}|constant",
         shape=(1, rows, tensor.size // rows),
-        read=lambda: _rows(_as_float32(tensor), axis)[None],
+        read=lambda: as_rows(_as_float32(tensor), axis)[None],
         source=name,
     )
 
@@ -148,34 +119,16 @@ def _layer_weights(layers: Sequence[Unit]) -> Weights | None:
     return next((unit.weights for unit in layers if unit.window or unit.kind in (Kind.MATMUL, Kind.EMBEDDING)), None)
 
 
-def _obstacle_in_values(values: Array, axis: int | None) -> str | None:
-    low, high = values.min(), values.max()
-    if not np.isfinite([low, high]).all():
-        return "it holds infinity, NaN or values beyond float32"
-    if low <= -TUNING.mask_sentinel and high < -low / IntType.I8_NARROW.high:
-        return "it holds a mask, beside which its other values would round to zero"
-    if (values == np.rint(values)).all():
-        return "it holds whole numbers, such as indices, which rounding would change"
-    steps = np.maximum(_peaks(values, axis) / IntType.I8_NARROW.high, MIN_SCALE)
-    if np.count_nonzero(np.abs(values) > steps / 2) < TUNING.least_surviving_share * np.count_nonzero(values):
-        return "its values differ so much in size that most would round to zero"
-    return None
-
-
-def _obstacle_in_readers(value: ir.Value, values: Array) -> str | None:
-    """These hold without any samples, and also where the samples would not show the harm."""
-    sizes = np.abs(values)
-    least, peak = float(sizes.min()), float(sizes.max())
+def _needs(value: ir.Value) -> Iterator[tuple[str, Need]]:
     for node, position in _final_uses(value):
         to_integers = node.op_type == "Cast" and node.outputs[0].dtype not in FLOATS
         is_scale = is_integer_operator(node) and (position > 0 or node.op_type != "QuantizeLinear")
         if to_integers or is_scale or _is_listed(_EXACT, node, position):
-            return f"{node.op_type} needs its exact values"
-        if _is_listed(_RELATIVE, node, position) and peak > TUNING.widest_divisor_spread * least:
-            return f"{node.op_type} would magnify the error of its small values"
-        if _is_listed(_ABSOLUTE, node, position) and peak > TUNING.largest_exponent:
-            return f"{node.op_type} needs finer steps than 8 bits give over its range"
-    return None
+            yield node.op_type, Need.EXACT
+        if _is_listed(_RELATIVE, node, position):
+            yield node.op_type, Need.RELATIVE
+        if _is_listed(_ABSOLUTE, node, position):
+            yield node.op_type, Need.ABSOLUTE
 
 
 def _is_listed(table: Mapping[str, Collection[int] | None], node: ir.Node, position: int) -> bool:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.constants import LEAST_VALUES
 from quantkit.model.arithmetic import Array
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-LEAST_VALUES = 1024  # a smaller constant saves less than the nodes that decode it take
 _LEAST_REPEATED = 128  # one Expand takes fewer bytes than those nodes
 _MOST_DISTINCT = 1024  # grids and masks have fewer values than this; trained weights in 16 bits have more
 _GLANCE = 4096  # so many values tell that a trained constant has no such form

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.lift.packing import LEAST_VALUES
+from quantkit.backends.constants import LEAST_VALUES
 from quantkit.backends.onnx.ops import constant, rank
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Weights, Window

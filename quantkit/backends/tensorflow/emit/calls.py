@@ -6,7 +6,7 @@ from collections.abc import Collection
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.emit.units import Emitted
 from quantkit.backends.tensorflow.flow import Flow, Node, node_of
-from quantkit.backends.tensorflow.functions import MUST_COMPILE, outline
+from quantkit.backends.tensorflow.functions import MUST_COMPILE, merge_equal_constants, outline
 from quantkit.backends.tensorflow.program import Program
 
 UNITS = "_quantkit_units"
@@ -17,6 +17,7 @@ _FUSIBLE = frozenset({*ops.KINDS, "Shape", "Pack", "Prod", "GatherV2", "Cast", "
 def as_functions(emitted: Emitted, *, compiled: bool, merged: bool) -> Program:
     """`merged`: XLA compiles each unbroken run of integer units as a whole, not each unit alone."""
     flow = emitted.program.flow
+    merge_equal_constants(flow)
     groups = defaultdict(list)
     for node in flow.nodes.values():
         if node.group:

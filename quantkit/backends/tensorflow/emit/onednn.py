@@ -106,14 +106,37 @@ class OneDnnKernels(Kernels):
             fused_ops=[*fused, "Requantize"] if qparams else fused,
             **_geometry(window),
         )
+        result = _result(build, product, result, cells, window)
         if not qparams:
-            sums = build.cast(build("Bitcast", result, type=tf.int32), tf.float32)
+            sums = build.cast(result, tf.float32)
             return clamped(build, build("Mul", sums, product.scales.astype(np.float32)), product.clamp)
-        result = build("Bitcast", result, type=tf.uint8)
         low, high = clamp_codes(qparams, product.clamp)
         if low > 0:
             result = build("Maximum", result, np.uint8(low))
         return build("Minimum", result, np.uint8(high)) if high < 255 else result
+
+
+def _result(build: Builder, product: Product, typed: str, cells: str, window: Window) -> str:
+    """A kernel's result in a plain type. For an empty batch it has the shape of the input, which is put right here."""
+    dtype = tf.uint8 if product.output else tf.int32
+    channels, shape = product.scales.size, product.output_shape
+    is_fixed = None not in (product.input_shape or (None,))
+    has_one_open_size = shape is not None and shape.count(None) == 1
+    if is_fixed or (has_one_open_size and cells == product.codes and shape == product.input_shape):
+        return build("Bitcast", typed, type=dtype)
+    # TensorFlow drops a Reshape to the shape that it has inferred, so this one goes by way of rows.
+    result = build("Bitcast", build("Reshape", typed, ints([-1, channels])), type=dtype)
+    if not product.unit.window:
+        return result
+    if shape and has_one_open_size:
+        return build("Reshape", result, ints([size or -1 for size in shape]))
+    extra = np.array(window.strides) - 1
+    if window.pads is not None:
+        extra += np.sum(window.pads, 1) - (np.array(window.size) - 1) * window.dilations
+    sizes = build(
+        "FloorDiv", build("AddV2", build("Shape", cells), ints([0, *extra, 0])), ints([1, *window.strides, 1])
+    )
+    return build("Reshape", result, build("AddV2", build("Mul", sizes, ints([1, 1, 1, 0])), ints([0, 0, 0, channels])))
 
 
 def _typed(build: Builder, codes: str) -> str:

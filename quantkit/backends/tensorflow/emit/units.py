@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantkit.backends.constants import constant_layout
 from quantkit.backends.tensorflow import ops
-from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, clamped
+from quantkit.backends.tensorflow.emit.arithmetic import Kernels, Product, clamped, signed
 from quantkit.backends.tensorflow.emit.residuals import fusible_sums
 from quantkit.backends.tensorflow.flow import Builder, Node, node_of, tf
 from quantkit.backends.tensorflow.lift.units import Lifted
 from quantkit.backends.tensorflow.program import Entry, Program
-from quantkit.model.arithmetic import QParams
+from quantkit.model.arithmetic import QParams, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan
 
@@ -57,7 +58,9 @@ class _Emitter:
         sums = fusible_sums(graph, plan, [*graph.outputs, *taps]) if fuse and self.kernels.adds_in_place else {}
         deferred = {conv.name for conv in sums.values()}
         for unit in graph.units:
-            if unit.name in sums:
+            if unit.kind is Kind.CONSTANT:
+                self._constant(unit)
+            elif unit.name in sums:
                 self._static_sum(unit, sums[unit.name])
             elif plan.units[unit.name].mode is not Mode.FLOAT and unit.name not in deferred:
                 self._unit(unit)
@@ -138,6 +141,35 @@ class _Emitter:
                 self._wrote(tensor, result, qparams)
             else:
                 self.floats[tensor] = result
+
+    def _constant(self, unit: Unit) -> None:
+        """Its float readers get it decoded. A static one stores it anew, with an activation's qparams."""
+        weights, site = self.plan.units[unit.name].weights, self.lifted.sites[unit.name]
+        if not weights:
+            return
+        assert site.stored is not None
+        constant, *readers = (self.flow.nodes[node.name] for node in site.nodes)
+        codes = constant_layout(signed(weights)[0], site.stored.shape, unit.channel_axis)
+        stored = Builder(self.flow, unit.name).constant(codes, "codes")
+        along_axis = (-1,) + (1,) * (codes.ndim - unit.channel_axis - 1) if weights.scale.size > 1 else ()
+        whole = self._decoded(unit, weights, stored, along_axis)
+        for reader in readers:
+            if reader.op == "GatherV2":  # TensorFlow decodes in each call, so only what is picked
+                picked = replace(reader.copy(), name=f"{reader.name}/codes", inputs=[stored, *reader.inputs[1:]])
+                picked.set(Tparams=tf.int8)
+                reader.inputs = [self._decoded(unit, weights, self.flow.add(picked), along_axis)]
+                reader.op, reader.attrs = "Identity", {"T": reader.attrs["Tparams"]}
+            else:
+                reader.inputs = [whole if tensor == constant.name else tensor for tensor in reader.inputs]
+
+    def _decoded(self, unit: Unit, weights: QuantizedWeights, codes: str, along_axis: tuple[int, ...]) -> str:
+        build = self._builder(f"{unit.name}/decode", unit)
+        self.float_groups.add(build.group or "")
+        values = build.cast(codes, tf.float32)
+        zero_points = weights.zero_point - weights.type.middle
+        if zero_points.any():
+            values = build("Sub", values, zero_points.astype(np.float32).reshape(along_axis))
+        return build("Mul", values, weights.scale.reshape(along_axis))
 
     def _scaled_input(self, build: Builder, unit: Unit) -> str:
         values = self._float(unit.inputs[0])

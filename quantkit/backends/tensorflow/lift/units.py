@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.backends.tensorflow import ops
 from quantkit.backends.tensorflow.flow import Node, tensor_name, tf
+from quantkit.backends.tensorflow.lift.constants import lift_constants
 from quantkit.backends.tensorflow.prepare.state import CAPTURED
 from quantkit.backends.tensorflow.program import Program
 from quantkit.backends.tensorflow.shapes import Shapes, infer_shapes
@@ -23,7 +24,7 @@ _IN_BODY = "it lies in a loop or a branch, where activations stay float"
 class Site:
     """Where a unit lies in the graph."""
 
-    nodes: Sequence[Node]  # the kernel, then its bias and clamps
+    nodes: Sequence[Node]  # the kernel, then its bias and clamps; or a constant, then its readers
     stored: Array | None = None  # the float weights
     layout: ops.Layout = "rows"
     position: int = 1  # of the weights among the kernel's inputs
@@ -37,9 +38,9 @@ class Lifted:
     sites: Mapping[str, Site]
 
 
-def lift(program: Program, static_limits: Mapping[str, str]) -> Lifted:
+def lift(program: Program, static_limits: Mapping[str, str], *, integer_only: bool = False) -> Lifted:
     """`static_limits` has the target's reason for each form that its integer kernels lack: an operator, or "groups"."""
-    return _Lifter(program, static_limits).lift()
+    return _Lifter(program, static_limits).lift(integer_only)
 
 
 class _Lifter:
@@ -57,7 +58,7 @@ class _Lifter:
         self.sites: dict[str, Site] = {}
         self.qat_qparams: dict[str, QParams] = {}
 
-    def lift(self) -> Lifted:
+    def lift(self, integer_only: bool) -> Lifted:
         flow = self.flow
         entries = self.program.distinct_entries.values()
         units = []
@@ -70,8 +71,13 @@ class _Lifter:
         inputs = self._floats([node for entry in entries for node in entry.inputs.values()])
         outputs = self._floats([flow.nodes[node].inputs[0] for entry in entries for node in entry.outputs.values()])
         names = [*inputs, *(name for unit in units for name in (*unit.inputs, *unit.outputs)), *outputs]
+        owners = {node.name: unit for unit in units for node in self.sites[unit.name].nodes}
+        constants, kept = ({}, {}) if integer_only else lift_constants(flow, self.readers, owners, self.program.init)
+        for unit, (constant, readers) in constants.items():
+            self.sites[unit.name] = Site(nodes=[constant, *readers], stored=constant.value)
         graph = Graph(
-            units=tuple(units),
+            units=(*constants, *units),
+            kept_constants=kept,
             tensors={name: self._tensor(name) for name in dict.fromkeys(names)},
             inputs=tuple(dict.fromkeys(inputs)),
             outputs=tuple(dict.fromkeys(outputs)),

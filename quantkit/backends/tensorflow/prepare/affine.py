@@ -77,6 +77,8 @@ def fold_affine(rewriter: Rewriter, node: Node) -> str | None:
     if node.op in ("Mul", "RealDiv"):
         gains = amounts if node.op == "Mul" else 1 / amounts
         position = WEIGHTED[kernel.op].weights
+        if not rewriter.may_scale(kernel.inputs[position], gains):
+            return None
         spread = per_output(gains, layout, weights.shape)
         trained = flow.producer(kernel.inputs[position]).trained_scale
         scaled = rewriter.set_constant(kernel, position, weights * spread)

@@ -14,12 +14,17 @@ class Rewriter:
         self.uses = flow.uses()
         self.shapes = infer_shapes(flow)
         self.fixed = guarded_nodes(flow) | set(flow.roots)
+        self._gains: dict[str, bytes] = {}
 
     def sole(self, tensor: str, *ops: str) -> Node | None:
         """The producer of a tensor with one reader, if it may be changed and, given `ops`, is one of them."""
         node = self.flow.producer(tensor)
         free = node.name == tensor and self.uses[tensor] <= 1 and node.name not in self.fixed
         return node if free and (not ops or node.op in ops) else None
+
+    def may_scale(self, weights: str, gains: Array) -> bool:
+        """Shared weights take one set of gains. Each further one would store them once more."""
+        return self.uses[weights] <= 2 or self._gains.setdefault(weights, gains.tobytes()) == gains.tobytes()
 
     def rank(self, tensor: str) -> int | None:
         shape = self.shapes.get(tensor)

@@ -59,7 +59,8 @@ def executions_by_function(meta: Any, graph: Graph) -> dict[str, Execution]:
 def stored_floats(meta: Any, graph: Graph) -> list[StoredFloats]:
     units = {unit.name for unit in graph.units}
     found = []
-    for protos in (meta.graph_def.node, *(body.node_def for body in meta.graph_def.library.function)):
+    bodies = [(body.node_def, _reason_in(body)) for body in meta.graph_def.library.function]
+    for protos, reason in ((meta.graph_def.node, ""), *bodies):
         readers: dict[str, str] = {}
         for proto in protos:
             names = [name.decode() for name in proto.attr[UNITS].list.s] if UNITS in proto.attr else [proto.name]
@@ -69,8 +70,14 @@ def stored_floats(meta: Any, graph: Graph) -> list[StoredFloats]:
             if proto.op == "Const" and tf.as_dtype(proto.attr["dtype"].type).is_floating:
                 tensor = proto.attr["value"].tensor
                 size = len(tensor.tensor_content) or tensor.ByteSize()
-                found.append(StoredFloats(name=proto.name, bytes=size, reader=readers.get(proto.name, "")))
+                reader = readers.get(proto.name, "")
+                found.append(StoredFloats(name=proto.name, bytes=size, reader=reader, reason=reason))
     return found
+
+
+def _reason_in(function: Any) -> str:
+    is_emitted = function.signature.name.startswith("quantkit_")
+    return "" if is_emitted else "it is written into the body of a loop or a branch, which is kept as it is"
 
 
 def _saturates(function: Any, call: Any, constants: Mapping[str, Any]) -> bool:

@@ -13,11 +13,14 @@ Form = QParams | None  # None is float
 class Forms:
     """Collects the nodes of one new body. It knows tensors by the prepared program's values."""
 
-    def __init__(self, ports: Mapping[Value, Form]) -> None:
+    def __init__(self, ports: Mapping[Value, Form], coded: Mapping[Value, Value]) -> None:
+        """`coded` has the int8 form of each constant that is decoded for those who read it in float."""
+        self._coded = coded
         self.nodes: list[Node] = []
         self._ports = ports
         self._written: dict[Value, Value] = {}
         self._forms: dict[tuple[Value, Form], Value] = {}
+        self._dequantized: dict[Value, Value] = {}
 
     def write(self, value: Value, form: Form) -> Value:
         """The tensor for a kernel, or the body's caller, to write `value` into."""
@@ -50,6 +53,8 @@ class Forms:
         return self._written.get(value, value)
 
     def read(self, value: Value, form: Form) -> Value:
+        if form is None and value in self._coded:
+            return self.dequantize(self._coded[value])
         if not value.is_float or (form is None and value not in self._written):
             return self.as_written(value)
         if (value, form) not in self._forms:
@@ -77,7 +82,9 @@ class Forms:
         return result
 
     def dequantize(self, source: Value) -> Value:
-        return source if source.is_float else self.convert(source, source.with_qparams(f"{source.name};float", None))
+        if not source.is_float and source not in self._dequantized:
+            self._dequantized[source] = self.convert(source, source.with_qparams(f"{source.name};float", None))
+        return self._dequantized.get(source, source)
 
     def multiply(self, source: Value, channel_scales: Value | Array, result: Value) -> Value:
         if not isinstance(channel_scales, Value):

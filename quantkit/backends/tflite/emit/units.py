@@ -8,12 +8,12 @@ import numpy as np
 
 from quantkit.backends.tflite.emit.convolutions import with_folded_width, with_own_pads
 from quantkit.backends.tflite.emit.forms import Form, Forms
-from quantkit.backends.tflite.emit.weights import as_stored
+from quantkit.backends.tflite.emit.weights import as_stored, coded_constant
 from quantkit.backends.tflite.lift.edges import Slot
 from quantkit.backends.tflite.lift.units import BORDER_OPS, Lifted, operands
 from quantkit.backends.tflite.ops import SHAPE_READERS, Row, row_of
 from quantkit.backends.tflite.program import Body, Node, Program, Scales, Value
-from quantkit.model.arithmetic import Array, IntType
+from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
 
@@ -29,13 +29,18 @@ def emit(lifted: Lifted, plan: Plan) -> Program:
         form = next(iter((*decided.outputs, *decided.inputs)), None)
         slots |= dict.fromkeys(edge.sources, form)
         arrivals |= dict.fromkeys(edge.targets, form)
+    coded = {}
+    for value, unit in lifted.constants.items():
+        weights = plan.units.get(unit.name, _FLOAT).weights
+        if weights:
+            coded[value] = coded_constant(value, unit, weights)
     program = lifted.program
     entered = {entry.body for entry in program.entries}
     bodies = list(program.bodies)
     for index in program.reached():
         body = bodies[index]
         ports = {v: plan.ports.get(v.name) for v in (*body.inputs, *body.outputs)} if index in entered else {}
-        bodies[index] = _Emitter(lifted.units, plan, slots, arrivals, ports).body(body)
+        bodies[index] = _Emitter(lifted.units, plan, slots, arrivals, ports, coded).body(body)
     return replace(program, bodies=bodies)
 
 
@@ -47,13 +52,15 @@ class _Emitter:
         slots: Mapping[Slot, Form],
         arrivals: Mapping[Value, Form],
         ports: Mapping[Value, Form],
+        coded: Mapping[Value, Value],
     ) -> None:
         self._units = units
         self._plan = plan
         self._slots = slots
         self._arrivals = arrivals
         self._ports = ports
-        self._forms = Forms(ports)
+        self._forms = Forms(ports, coded)
+        self._stored: dict[tuple[QuantizedWeights, str], dict[int, Value]] = {}
 
     def body(self, old: Body) -> Body:
         forms = self._forms
@@ -83,7 +90,7 @@ class _Emitter:
             self._quantized(node, unit, row, plan)
         else:
             for place, value in enumerate(old.inputs):
-                if value:
+                if value and not _is_parameter(value, unit):
                     node.inputs[place] = forms.read(value, self._slots.get((old, place)))
             node.outputs = [forms.write(value, self._arrivals.get(value)) for value in old.outputs]
             forms.nodes += with_own_pads(node)
@@ -103,7 +110,7 @@ class _Emitter:
     def _quantized(self, node: Node, unit: Unit, row: Row, plan: UnitPlan) -> None:
         forms = self._forms
         results = node.outputs
-        weights = dict(as_stored(node, row, plan, unit.name)) if plan.weights else {}
+        weights = self._weights(node, unit, row, plan)
         places = operands(node, unit)
         wanted: dict[int, Form] = dict(zip(places, plan.inputs, strict=False))
         for place, value in enumerate(node.inputs):
@@ -114,7 +121,7 @@ class _Emitter:
                 node.inputs[place] = (
                     forms.convert(scaled, scaled.with_qparams(f"{scaled.name};int", qparams)) if qparams else scaled
                 )
-            elif value:
+            elif value and not _is_parameter(value, unit):
                 node.inputs[place] = forms.read(value, wanted.get(place))
         if unit.kind is Kind.EMBEDDING:
             self._lookup(node, plan, weights[0])
@@ -137,6 +144,15 @@ class _Emitter:
         if plan.output_channel_scales is not None:
             unscaled = forms.dequantize(forms.nodes[-1].outputs[0])
             forms.multiply(unscaled, plan.output_channel_scales, forms.write(results[0], None))
+
+    def _weights(self, node: Node, unit: Unit, row: Row, plan: UnitPlan) -> dict[int, Value]:
+        """Operators of one kind that share weights read one tensor. A lookup gives its table other scales."""
+        if not plan.weights:
+            return {}
+        key = plan.weights, repr((node.op, [value and value.dims for value in node.inputs[1:]]))
+        if key not in self._stored or unit.kind is Kind.EMBEDDING:
+            self._stored[key] = dict(as_stored(node, row, plan, unit.name))
+        return self._stored[key]
 
     def _lookup(self, node: Node, plan: UnitPlan, table: Value) -> None:
         """Rows are looked up as codes. With a scale for each row, the scales are looked up too."""
@@ -167,13 +183,20 @@ class _Emitter:
             rows = forms.multiply(forms.dequantize(rows), multiplier, product)
 
 
+def _is_parameter(value: Value, unit: Unit | None) -> bool:
+    """A layer's weights and bias follow its own plan, even where another operator reads them as a constant."""
+    return bool(unit and unit.weights and value.data is not None and value.name not in unit.inputs)
+
+
 def _bias(unit: Unit, plan: UnitPlan, weights: Value) -> Value | None:
     name = f"{unit.name};b"
     if plan.mode is not Mode.STATIC:
         return None if plan.bias is None else Value.constant(name, plan.bias.astype(np.float32))
     assert weights.scales and plan.weights
     codes = plan.bias_codes
-    if codes is None:  # the convolutions' integer kernels need one
+    if codes is None and unit.kind is Kind.MATMUL and plan.inputs[0].type.bits == 8:
+        return None
+    if codes is None:  # the convolutions' integer kernels need one, and with 16 bits its type chooses the accumulator's
         dtype = np.int64 if plan.inputs[0].type is IntType.I16 else np.int32
         codes = np.zeros(math.prod(plan.weights.codes.shape[:2]), dtype)
     return Value.constant(name, codes, Scales.symmetric(np.float32(plan.inputs[0].scale) * weights.scales.scale))

@@ -5,11 +5,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from quantkit.backends.constants import constant_layout
 from quantkit.backends.tflite.lift.weights import stored_weights
 from quantkit.backends.tflite.ops import Row
 from quantkit.backends.tflite.program import Node, Scales, Value
-from quantkit.model.graph import Kind
+from quantkit.model.arithmetic import QuantizedWeights
+from quantkit.model.graph import Kind, Unit
 from quantkit.model.plan import UnitPlan
+
+
+def coded_constant(value: Value, unit: Unit, weights: QuantizedWeights) -> Value:
+    """The int8 form of a constant that is no layer's weights."""
+    codes = constant_layout(weights.codes.reshape(1, weights.scale.size, -1), value.dims, unit.channel_axis)
+    scale = weights.scale.ravel()
+    scales = Scales.symmetric(scale if weights.per_channel else scale[:1], unit.channel_axis)
+    return Value.constant(f"{value.name};codes", codes, scales)
 
 
 def as_stored(node: Node, row: Row, plan: UnitPlan, name: str) -> Iterator[tuple[int, Value]]:

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from quantkit.backends.constants import is_narrow_table
+from quantkit.backends.tflite.lift.constants import lift_constants
 from quantkit.backends.tflite.lift.edges import EDGE_OPS, Edge, find_edges
 from quantkit.backends.tflite.lift.weights import stored_weights, view_of
 from quantkit.backends.tflite.lift.windows import window_of
 from quantkit.backends.tflite.names import Namer
-from quantkit.backends.tflite.ops import CLAMP_OF_OP, CLAMPS, SHAPE_READERS, Layout, Row, row_of
+from quantkit.backends.tflite.ops import CLAMP_OF_OP, CLAMPS, ROWS, SHAPE_READERS, TABLE_ROW, Layout, Row, row_of
 from quantkit.backends.tflite.program import Body, Node, Program, Value
 from quantkit.backends.tflite.schema import schema
 from quantkit.errors import ModelError
@@ -23,6 +25,7 @@ class Lifted:
     graph: Graph
     units: Mapping[Node, Unit]
     edges: Mapping[str, Edge]  # by unit name
+    constants: Mapping[Value, Unit]
 
 
 def operands(node: Node, unit: Unit) -> dict[int, Value]:
@@ -31,12 +34,12 @@ def operands(node: Node, unit: Unit) -> dict[int, Value]:
     return {place: value for place, value in enumerate(node.inputs) if value and value.name in names}
 
 
-def lift(program: Program, *, for_micro: bool) -> Lifted:
+def lift(program: Program, *, for_micro: bool, integer_only: bool = False) -> Lifted:
     reached = program.reached()
     unique = Namer()
     _refuse_other_floats(program)
     units = {
-        node: replace(_unit(node, unique, for_micro), any_width=_takes_any_width(node, program.bodies[index]))
+        node: replace(_unit(node, unique, for_micro), most_cells=_most_cells(node, program.bodies[index]))
         for index in reached
         for node in program.bodies[index].nodes
         if node.op not in EDGE_OPS | SHAPE_READERS and _floats([*node.operands, *node.outputs])
@@ -61,8 +64,15 @@ def lift(program: Program, *, for_micro: bool) -> Lifted:
         for value in body.values()
         if value.name in shown
     }
-    graph = Graph(units=tuple(ordered), tensors=tensors, inputs=inputs, outputs=tuple(dict.fromkeys(outputs)))
-    return Lifted(program=program, graph=graph, units=units, edges=edges)
+    constants, kept = ({}, {}) if integer_only else lift_constants(program, units, edges, for_micro=for_micro)
+    graph = Graph(
+        units=(*dict.fromkeys(constants.values()), *ordered),
+        tensors=tensors,
+        inputs=inputs,
+        outputs=tuple(dict.fromkeys(outputs)),
+        kept_constants=kept,
+    )
+    return Lifted(program=program, graph=graph, units=units, edges=edges, constants=constants)
 
 
 def _refuse_other_floats(program: Program) -> None:
@@ -73,10 +83,15 @@ def _refuse_other_floats(program: Program) -> None:
             raise ModelError(f"The model computes {node.op} in {others.pop().lower()}. Export it in float32.")
 
 
-def _takes_any_width(node: Node, body: Body) -> bool:
+def _most_cells(node: Node, body: Body) -> int | None:
     """Apps run a model whose answers grow with the image, such as a segmenter, at whatever size the image has."""
-    is_open = node.op == "CONV_2D" and 2 in node.operands[0].open_axes
-    return is_open and any(_grows_with_image(value) for value in body.outputs)
+    if node.op != "CONV_2D" or 2 not in node.operands[0].open_axes:
+        return None
+    if any(map(_grows_with_image, body.outputs)):
+        return 1
+    # To unfold a result of open width, XNNPACK must hand it out, and it fails to do that with an empty batch.
+    declared = node.operands[0].shape or (None,)
+    return int(node.options.strideW) if declared[0] is None else None
 
 
 def _grows_with_image(output: Value) -> bool:
@@ -127,6 +142,8 @@ def _in_running_order(units: list[Unit], states: list[Unit], inputs: tuple[str, 
 def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
     op = node.custom or node.op
     row = row_of(node)
+    if row is TABLE_ROW and not for_micro and is_narrow_table(node.operands[0].dims):
+        row = ROWS[node.op]
     unit = Unit(
         name=unique(node.outputs[0].name if node.outputs else op),
         kind=Kind.OTHER,

@@ -21,6 +21,7 @@ class Editor:
         self.unique = unique
         self._uses = body.uses()
         self._producers: dict[Value, Node] = {}
+        self._gains: dict[Value, bytes] = {}
 
     def apply(self, rules: Mapping[str, Sequence[Rule]]) -> None:
         nodes: list[Node] = []
@@ -40,6 +41,10 @@ class Editor:
         if value and value.is_float and self._uses[value] == 1 and not value.qat_qparams:
             return self.producer(value, *ops)
         return None
+
+    def may_scale(self, weights: Value, gains: Array) -> bool:
+        """Shared weights take one set of gains. Each further one would store them once more."""
+        return self._uses[weights] <= 2 or self._gains.setdefault(weights, gains.tobytes()) == gains.tobytes()
 
     def take_over(self, producer: Node, node: Node) -> list[Node]:
         """Lets the producer write what `node` wrote, which then goes."""

@@ -46,7 +46,7 @@ def fold_affine(node: Node, editor: Editor) -> list[Node] | None:
         gains, offsets = sign * gains, numbers
     if (gains != 1).any():
         qat_scales = weights.qat_scales
-        if qat_scales and not gains.all():
+        if (qat_scales and not gains.all()) or not editor.may_scale(weights, gains):
             return None
         channels_last = np.moveaxis(weights.floats, layout.axis, -1)
         scaled = editor.constant(weights, np.moveaxis(channels_last * gains, -1, layout.axis))

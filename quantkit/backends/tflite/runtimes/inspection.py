@@ -23,6 +23,12 @@ def executions(
     dequantized = {value for node in program.nodes() if node.op == "DEQUANTIZE" for value in node.operands}
     found = {}
     for unit in graph.units:
+        if unit.kind is Kind.CONSTANT:
+            stored = values.get(unit.weights.source or unit.name) if unit.weights else None
+            if stored:
+                mode = Mode.WEIGHT_ONLY if stored.floats is None else Mode.FLOAT
+                found[unit.name] = Execution(mode=mode, kernel=unit.op)
+            continue
         output = unit.outputs[0] if unit.outputs else unit.name
         edge = carried.get(unit.name) or carried.get(output)
         if unit.kind is Kind.STATE and edge:
