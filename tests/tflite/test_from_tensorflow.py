@@ -86,13 +86,15 @@ def test_a_recurrent_layer_is_quantized_inside_its_loop(layer, stateful):
     assert_close(flatbuffer, quantize(flatbuffer, samples, integer_only=True).model, samples, 0.06)
 
 
-def test_recurrent_layers_with_an_open_batch_size_and_a_mixed_policy_convert():
+def test_recurrent_layers_with_an_open_batch_size_and_a_mixed_policy_convert(tmp_path):
     keras.utils.set_random_seed(0)
     layers, mixed = keras.layers, {"dtype": "mixed_float16"}
     over_time = layers.TimeDistributed(layers.GRU(8, **mixed), **mixed)
     model = keras.Sequential([keras.Input((2, 5, 3)), over_time, layers.LSTM(8, **mixed), layers.Dense(4, **mixed)])
-    result = quantize(model, draw((4, 2, 5, 3)))
+    model.export(tmp_path / "model", verbose=False)
+    result = quantize(tmp_path / "model", draw((4, 2, 5, 3)))
     runtime = interpreter(result.model)
+    assert sorted(runtime.get_signature_list()) == ["serve", "serving_default"]
     assert runtime.get_input_details()[0]["shape_signature"].tolist() == [1, 2, 5, 3]
     assert runtime.get_output_details()[0]["dtype"] == np.float32
     assert {node.inputs[1].type for node in nodes_of(result.model, "FULLY_CONNECTED")} == {"INT8"}

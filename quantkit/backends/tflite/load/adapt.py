@@ -1,5 +1,7 @@
 """Rewrites a SavedModel that the converter would refuse or get wrong. Any other goes to the converter as it is."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ from quantkit.backends.tensorflow.flow import tf
 from quantkit.backends.tensorflow.functions import CALLS
 from quantkit.backends.tensorflow.load.checkpoint import restored
 from quantkit.backends.tensorflow.ops import WEIGHTED
-from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing
+from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_duplicate_signatures
 from quantkit.backends.tensorflow.prepare.precision import HALVES, compute_in_float32
 from quantkit.backends.tensorflow.prepare.state import freeze_unwritten
 from quantkit.backends.tensorflow.program import read_meta_graph, read_program, write_program
@@ -20,14 +22,25 @@ _ONLY_PASSING_ON = ("Identity", "IdentityN", *CALLS)
 _TYPE_ATTRS = {"GatherV2": "Tparams", "GatherNd": "Tparams", "ResourceGather": "dtype"}  # the others call it T
 
 
-def adapt(folder: Path, scratch: Path, *, single_rows: bool) -> tuple[Path, list[str]]:
-    """The folder to convert, and the report's notes. With `single_rows`, a signature with a loop gets a batch of 1."""
+@dataclass(frozen=True)
+class Adapted:
+    folder: Path
+    notes: Sequence[str] = ()  # for the report
+    # Signatures that the folder lacks, each with one that computes the same. Converted apart, they would differ in the
+    # order of their operators, and then each would need data.
+    duplicates: Mapping[str, str] = field(default_factory=dict)
+
+
+def adapt(folder: Path, scratch: Path, *, single_rows: bool) -> Adapted:
+    """With `single_rows`, a signature with a loop gets a batch of 1."""
     meta = read_meta_graph(folder)
     protos = all_nodes(meta)
     other_floats = _other_floats(protos)
     if not (single_rows or other_floats or any(proto.op == FIND for proto in protos)):
-        return folder, []
-    program = freeze_unwritten(restored(read_program(folder, meta), meta))
+        return Adapted(folder)
+    program = read_program(folder, meta)
+    drop_plumbing(program.flow)
+    program = freeze_unwritten(restored(merge_duplicate_signatures(program), meta))
     drop_plumbing(program.flow)
     respell_lookups(program.flow)
     notes = []
@@ -43,8 +56,11 @@ def adapt(folder: Path, scratch: Path, *, single_rows: bool) -> tuple[Path, list
             f"The batch size of {', '.join(map(repr, fixed))} is now fixed at 1, since TFLite cannot "
             "leave it open in a recurrent layer. For another, build the model with that batch size."
         )
-    write_program(program, infer_shapes(program.flow), scratch)
-    return scratch, notes
+    distinct = program.distinct_entries
+    write_program(replace(program, entries=distinct), infer_shapes(program.flow), scratch)
+    first = {id(entry): name for name, entry in distinct.items()}
+    duplicates = {name: first[id(entry)] for name, entry in program.entries.items() if name not in distinct}
+    return Adapted(scratch, notes, duplicates)
 
 
 def _other_floats(protos: list[Any]) -> list[Any]:

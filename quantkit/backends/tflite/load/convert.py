@@ -5,7 +5,7 @@ import gc
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ _LAYERS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul"})
 class Conversion:
     signatures: Sequence[Signature]  # the source's, whose order the converter does not keep
     notes: Sequence[str]  # on what the format could not keep
+    duplicates: Mapping[str, str]  # signatures that the file lacks, each with one that computes the same
 
 
 def convert(source: ModelSource, path: Path) -> Conversion:
@@ -42,7 +43,7 @@ def convert(source: ModelSource, path: Path) -> Conversion:
             converted = worker.call(_convert, source, scratch, path)
         finally:
             worker.stop()  # it holds a gigabyte
-    return Conversion(signatures or converted.signatures, converted.notes)
+    return dataclasses.replace(converted, signatures=signatures or converted.signatures)
 
 
 def _convert(source: ModelSource, scratch: Path, path: Path) -> Conversion:
@@ -58,15 +59,16 @@ def _convert(source: ModelSource, scratch: Path, path: Path) -> Conversion:
     signatures = loaded.signatures
     del loaded  # the converter loads a copy of its own
     gc.collect()
-    adapted, notes = adapt(folder, scratch / "adapted", single_rows=False)
+    adapted = adapt(folder, scratch / "adapted", single_rows=False)
+    names = [name for name in names if name not in adapted.duplicates]
     try:
-        content = _flatbuffer(adapted, names)
+        content = _flatbuffer(adapted.folder, names)
     except _OpenList:
-        adapted, notes = adapt(folder, scratch / "single_rows", single_rows=True)
-        content = _flatbuffer(adapted, names)
+        adapted = adapt(folder, scratch / "single_rows", single_rows=True)
+        content = _flatbuffer(adapted.folder, [name for name in names if name not in adapted.duplicates])
     shutil.rmtree(scratch)  # the exported copy makes room for the converted one
     path.write_bytes(content)
-    return Conversion(signatures, notes)
+    return Conversion(signatures, adapted.notes, adapted.duplicates)
 
 
 class _OpenList(ModelError):

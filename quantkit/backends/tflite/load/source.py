@@ -54,7 +54,10 @@ def _converted(source: ModelSource) -> ModelFile:
     file = ModelFile.temporary(lambda path: done.append(convert(source, path)), _CONVERTED)
     signatures = done[0].signatures
     program = file.load()
-    if _restore_order(program, signatures):
+    is_reordered = _restore_order(program, signatures)
+    entries = {entry.name: entry for entry in program.entries}
+    program.entries += [replace(entries[same], name=name) for name, same in done[0].duplicates.items()]
+    if is_reordered or done[0].duplicates:
         file = ModelFile.temporary(lambda path: write_program(program, path), _CONVERTED)
     file.unordered = frozenset(signature.name for signature in signatures if not stated_order(signature.inputs))
     file.notes = done[0].notes
