@@ -85,6 +85,7 @@ def ends_at_step(step, number, save):
             os.kill(os.getpid(), number)
 
     try:
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup has it ignored
         sys.addaudithook(watch)
         save()
         os._exit(0)
