@@ -89,6 +89,7 @@ def test_weights_that_an_export_lists_as_inputs_are_folded_at_any_ir_version():
     result = result_of(spell(text, W=normal(16, 16), B=normal(16)))
     assert [port.name for port in result.model.graph.input] == ["x"]
     assert result.report.units[0].mode != "float"
+    assert any("lists its weights as inputs, 2 in all" in note for note in result.report.notes)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from quantkit.backends.onnx.defaults import has_default, with_defaults
+from quantkit.backends.onnx.defaults import about_defaults, with_defaults
 from quantkit.backends.onnx.emit.units import emit
 from quantkit.backends.onnx.lift.qat import holds_integers
 from quantkit.backends.onnx.lift.units import lift
@@ -19,7 +19,7 @@ from quantkit.backends.onnx.prepare.qat import clamp_after_rounding, store_train
 from quantkit.backends.onnx.prepare.split import split_channels
 from quantkit.backends.onnx.runtimes.aggregate import observe
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
-from quantkit.errors import ModelError, RecipeError
+from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
 from quantkit.model.graph import Graph, Kind
@@ -29,8 +29,6 @@ from quantkit.model.signature import Signature
 from quantkit.model.target import Target
 
 __all__ = ["open_artifact", "open_model"]
-
-_WIDE_AND_NARROW_TYPES_OPSET = 21
 
 
 def open_model(source: ModelSource, target: Target) -> Backend:
@@ -88,20 +86,12 @@ class _OnnxBackend:
     def emit(self, plan: Plan) -> Artifact:
         prepared = self._prepared[0]
         types = {qparams.type for unit in plan.units.values() for qparams in unit.inputs}
-        types |= {unit.weights.type for unit in plan.units.values() if unit.weights}
-        if types & {IntType.I4, IntType.I16} and prepared.opset_imports[""] < _WIDE_AND_NARROW_TYPES_OPSET:
-            raise RecipeError("4 and 16 bits need opset 21, to which this model does not convert. Export it again.")
         notes = []
         if IntType.I16 in types:
             notes.append("ONNX Runtime's CPU runs units with 16-bit activations in float.")
         if not self._for_onnxruntime:
             notes.append("ONNX Runtime judged this file. It runs some i8 patterns in float that other runtimes fuse.")
-        optional = [repr(value.name) for value in prepared.graph.inputs if has_default(value)]
-        if optional:
-            notes.append(
-                f"The inputs {', '.join(optional)} stay optional. A sample without them was run with their defaults,"
-                " so put the other values that you use into the samples."
-            )
+        notes += about_defaults(self._loaded.model)
         if self._for_onnxruntime and not self._integer_only:
             notes += unfused_notes(prepared)
         model = emit(prepared, self.graph, plan, for_onnxruntime=self._for_onnxruntime)

@@ -18,6 +18,20 @@ def optional_inputs(model: ir.Model) -> list[ir.Value]:
     return listed if 2 * listed_size <= sum(tensor.size for tensor in held if tensor is not None) else []
 
 
+def about_defaults(source: ir.Model) -> list[str]:
+    """The report's note on the inputs that a caller of the source could leave out."""
+    listed = [value for value in source.graph.inputs if value.is_initializer()]
+    if not listed or source.ir_version < _FIRST_IR_VERSION:
+        return []
+    if not optional_inputs(source):
+        return [f"The model lists its weights as inputs, {len(listed)} in all. They are constants in the result."]
+    names = ", ".join(repr(value.name) for value in listed)
+    return [
+        f"The inputs {names} stay optional. A sample without them was run with their defaults,"
+        " so put the other values that you use into the samples."
+    ]
+
+
 def set_defaults_aside(model: ir.Model) -> None:
     """Optional inputs become plain ones, which no rewrite takes for constants. Listed weights stop being inputs."""
     graph = model.graph
