@@ -98,7 +98,7 @@ class Plan:
     ports: Mapping[str, QParams] = field(default_factory=dict)  # the model's inputs and outputs that turn integer
     # Tensors that hold the float model's values divided per channel by these. The weights already account for it.
     channel_scales: Mapping[str, Array] = field(default_factory=dict)
-    # Tensors that may clip at these undivided values, since no reader can tell.
-    limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    # Tensors that may clip at these undivided values, scalars or one for each channel, since no reader can tell.
+    limits: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
     form: Literal["qdq", "operators"] = "qdq"  # how ONNX spells a static unit
     warnings: tuple[str, ...] = ()

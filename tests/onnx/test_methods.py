@@ -41,6 +41,7 @@ def test_gptq_cancels_the_errors_of_weights_on_correlated_inputs():
         "r = HardSwish(a)",
         "s = Sigmoid(a) r = Mul(a, s)",
         "s = Sigmoid(a) r = Mul(s, x)",
+        "b = Conv(x, V) s = Add(a, b) r = Relu(s)",
     ],
 )
 def test_narrowing_spends_no_steps_on_values_that_readers_cannot_tell_apart(reader, tune):

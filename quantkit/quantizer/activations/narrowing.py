@@ -11,35 +11,37 @@ import numpy as np
 
 from quantkit.calibration.stats import Stats
 from quantkit.calibration.summary import TensorStats
+from quantkit.model.arithmetic import Array
 from quantkit.model.graph import UNCLAMPED, Kind, Unit
 from quantkit.quantizer.job import Job
+from quantkit.quantizer.noise import reach
 
-Limits = tuple[float, float]
+Limits = tuple[Array | float, Array | float]
 
 
-def useful_limits(job: Job, stats: Stats) -> dict[str, Limits]:
-    """For each tensor that may clip for free, where."""
+def useful_limits(job: Job, stats: Stats) -> dict[str, tuple[Array, Array]]:
+    """For each tensor that may clip for free, where: two scalars, or a number for each channel."""
     graph = job.graph
-    found: dict[str, Limits] = {}
+    found: dict[str, tuple[Array, Array]] = {}
     if not job.tuning.narrow_ranges:
         return found
     for name in stats.tensors:
         writer = graph.producers.get(name)
         if not writer or name in graph.outputs or job.settings[writer.name].ranges != "mse":
             continue
-        limits = [_told_apart(job, reader, name) for reader in graph.readers(name)]
-        if limits and UNCLAMPED not in limits:
+        limits = [_told_apart(job, stats, reader, name) for reader in graph.readers(name)]
+        if limits and not any(map(_is_unlimited, limits)):
             lows, highs = zip(*limits, strict=True)
-            found[name] = min(lows), max(highs)
+            found[name] = np.min(np.broadcast_arrays(*lows), 0), np.max(np.broadcast_arrays(*highs), 0)
     return found
 
 
-def narrowed(stats: Stats, limits: Mapping[str, Limits]) -> Stats:
+def narrowed(stats: Stats, limits: Mapping[str, tuple[Array, Array]]) -> Stats:
     clipped = {name: _clipped(stats.tensors[name], *ends) for name, ends in limits.items()}
     return dataclasses.replace(stats, tensors={**stats.tensors, **clipped})
 
 
-def _told_apart(job: Job, reader: Unit, tensor: str) -> Limits:
+def _told_apart(job: Job, stats: Stats, reader: Unit, tensor: str) -> Limits:
     """The values of `tensor` outside which the reader's result stays the same."""
     tuning = job.tuning
     if reader.kind is Kind.CLAMP:
@@ -54,10 +56,19 @@ def _told_apart(job: Job, reader: Unit, tensor: str) -> Limits:
     gate = job.graph.producers.get(others[0])
     if reader.kind is Kind.MUL and gate and gate.kind is Kind.SIGMOID and gate.inputs == (tensor,):  # SiLU
         return -tuning.sigmoid_reach, math.inf
+    if reader.kind is Kind.ADD and reader.clamp[0] == 0 and reader.keeps_channels and others[0] in stats.tensors:
+        # Under a Relu, a summand that the other one cannot lift over zero might as well be any lower.
+        mine, other = stats.tensors[tensor].histogram, stats.tensors[others[0]].histogram
+        if mine and other and mine.low.shape == other.low.shape:
+            return -reach(other, tuning), math.inf
     return UNCLAMPED
 
 
-def _clipped(seen: TensorStats, low: float, high: float) -> TensorStats:
+def _is_unlimited(limits: Limits) -> bool:
+    return np.isscalar(limits[0]) and limits == UNCLAMPED
+
+
+def _clipped(seen: TensorStats, low: Array, high: Array) -> TensorStats:
     histogram = seen.histogram
     if not histogram:
         return seen

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from quantkit.calibration.patches import by_channel
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Artifact, Backend
 from quantkit.model.fidelity import decibels
@@ -72,7 +73,7 @@ def probe(
         return {}
     count = max(_FEWEST_PICKS, _MOST_KEPT // (len(names) * len(samples)))
     with backend.observe(names, ()) as observe:
-        picked = [_picks(_within_limits(observe(sample), plan), graph, count) for sample in samples]
+        picked = [_picks(_within_limits(observe(sample), graph, plan), graph, count) for sample in samples]
     with quantized.open(taps=names) as runner:
         for sample, probes in zip(samples, picked, strict=True):
             probes |= _with_actual(probes, runner.tap(sample), plan)
@@ -99,11 +100,13 @@ def _worth_tapping(graph: Graph, sizes: Mapping[str, int]) -> list[str]:
     return chosen
 
 
-def _within_limits(tensors: Mapping[str, Array], plan: Plan) -> dict[str, Array]:
+def _within_limits(tensors: Mapping[str, Array], graph: Graph, plan: Plan) -> dict[str, Array]:
     """Clipping that no reader can tell is not an error."""
     clipped = dict(tensors)
     for name in plan.limits.keys() & tensors.keys():
-        clipped[name] = np.clip(tensors[name], *plan.limits[name])
+        channels = by_channel(tensors[name], graph.tensors[name].channel_axis)
+        low, high = (np.asarray(end, np.float32).reshape(-1, 1) for end in plan.limits[name])
+        clipped[name] = np.clip(channels, low, high).reshape(tensors[name].shape)
     return clipped
 
 
@@ -141,7 +144,7 @@ def _with_actual(probes: Mapping[str, Probe], tensors: Mapping[str, Array], plan
         if values.shape == found.shape:
             actual = np.take(values, found.places) * found.per_pick(plan.channel_scales.get(name, np.ones(1)))
             if name in plan.limits:
-                actual = np.clip(actual, *plan.limits[name])
+                actual = np.clip(actual, *map(found.per_pick, plan.limits[name]))
             compared[name] = replace(found, actual=actual)
     return compared
 
