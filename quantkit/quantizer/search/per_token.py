@@ -27,7 +27,7 @@ def per_token_choices(planner: Planner, choices: Choices, costs: Costs, *, thrif
     for tensor, units in readers.items():
         share_of_time = (costs.of(with_scales, units) - costs.of(choices, units)) / all_time
         price = tuning.db_per_doubled_time / _DB_PER_HALVED_NOISE * share_of_time * all_noise
-        pays = before[tensor] - after[tensor] > price
+        pays = tuning.per_token_worth * (before[tensor] - after[tensor]) > price
         if before[tensor] > tuning.gain_for_per_token * after[tensor] and (pays or not thrifty):
             picked |= {unit.name: _PER_TOKEN for unit in units}
     return picked
