@@ -62,22 +62,26 @@ def constant_units(
         weights = _weights(constant, axis, exact)
         if constant.layer and not exact:
             weights, axis = constant.layer
-        name = constant.name
-        while name in names:
-            name += "/constant"
-        names.add(name)
-        units[constant] = Unit(
-            name=name,
-            kind=Kind.CONSTANT,
-            op="Constant",
-            inputs=(),
-            outputs=(),
-            weights=weights,
-            takes_bias=False,
-            channel_axis=axis or 0,
-            read_by=tuple(dict.fromkeys(constant.read_by)),
-        )
+        units[constant] = constant_unit(constant.name, names, weights, axis, constant.read_by)
     return units, reasons
+
+
+def constant_unit(name: str, taken: set[str], weights: Weights, axis: int | None, read_by: Iterable[str]) -> Unit:
+    """Under a name that no other unit has, which is added to `taken`."""
+    while name in taken:
+        name += "/constant"
+    taken.add(name)
+    return Unit(
+        name=name,
+        kind=Kind.CONSTANT,
+        op="Constant",
+        inputs=(),
+        outputs=(),
+        weights=weights,
+        takes_bias=False,
+        channel_axis=axis or 0,
+        read_by=tuple(dict.fromkeys(read_by)),
+    )
 
 
 def _weights(constant: Loose, axis: int | None, exact: float | None) -> Weights:

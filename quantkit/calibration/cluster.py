@@ -36,9 +36,9 @@ SAME_DATA = "Workers read the data themselves, so put the same files at the same
 
 class Gathered(NamedTuple):
     stats: Stats
+    notes: Notes  # of reading files
     records: Sequence[Record] = ()
     warnings: Sequence[str] = ()
-    notes: Notes | None = None  # of reading files
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Workers:
         note_read(notes.files)
         tasks = (partial(_gather_files, self._open, *shard, request, held) for shard in shards)
         found = self._merge(tasks, len(shards))
-        notes.absorb(found.notes or Notes())
+        notes.absorb(found.notes)
         return found._replace(warnings=review(found.records, signatures, notes), notes=notes)
 
     @property
@@ -86,8 +86,8 @@ class Workers:
         for part in tqdm(parts, "Calibrating", count, unit="shard", leave=False, disable=hidden):
             stats = stats.merge(part.stats)
             records += part.records
-            notes.absorb(part.notes or Notes())
-        return Gathered(stats, records, notes=notes)
+            notes.absorb(part.notes)
+        return Gathered(stats, notes, records)
 
 
 @contextmanager
@@ -141,12 +141,12 @@ def _gather_files(
     copying = copy_items(items, [signature], notes, progress=False, model=backend.original)
     with _reading(file for file, _ in shard.places), copying as samples:
         fit = samples.subset(index for index, seed in enumerate(samples.seeds) if seed not in held)
-        return Gathered(gather(backend, fit, request, False), samples.records, notes=notes)
+        return Gathered(gather(backend, fit, request, False), notes, samples.records)
 
 
 @as_a_run()
 def _gather_samples(open_model: Callable[[], Backend], shard: Sequence[Sample], request: StatsRequest) -> Gathered:
-    return Gathered(gather(open_model(), shard, request, False))
+    return Gathered(gather(open_model(), shard, request, False), Notes())
 
 
 @contextmanager

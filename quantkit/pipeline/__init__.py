@@ -117,8 +117,7 @@ def calibrate(
         if workers and paths:
             opened = opened.checked(())  # the samples may lie on the workers alone
             workers = replace(workers, backend=opened.backend)
-            stats, _, noted, notes = workers.gather_files(paths, stats_request(opened.job))
-            assert notes is not None
+            stats, notes, _, noted = workers.gather_files(paths, stats_request(opened.job))
             refuse_idle(flags, notes.applied)
             notes.show_first_samples(progress=progress)
         else:

@@ -78,7 +78,7 @@ class _OnnxBackend:
         return OnnxArtifact(with_defaults(self._prepared[0]), custom_ops=self._loaded.custom_ops, in_float=True)
 
     def with_rewrites(self, allowed: Collection[str]) -> Backend:
-        return unprepared(self, allowed, "_prepared", "graph")
+        return unprepared(self, allowed, "_prepared", "graph", "_notes_on_the_float_model")
 
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
         return observe(with_defaults(self._prepared[0]), whole, extremes, self._loaded.custom_ops)
@@ -91,9 +91,7 @@ class _OnnxBackend:
             notes.append("ONNX Runtime's CPU runs units with 16-bit activations in float.")
         if not self._for_onnxruntime:
             notes.append("ONNX Runtime judged this file. It runs some i8 patterns in float that other runtimes fuse.")
-        notes += about_defaults(self._loaded.model)
-        if self._for_onnxruntime and not self._integer_only:
-            notes += unfused_notes(prepared)
+        notes += self._notes_on_the_float_model
         model = emit(prepared, self.graph, plan, for_onnxruntime=self._for_onnxruntime)
         return OnnxArtifact(with_defaults(model), custom_ops=self._loaded.custom_ops, notes=notes)
 
@@ -103,6 +101,14 @@ class _OnnxBackend:
         wider._prepared = split_channels(model, splits), trained_weights
         wider.graph = lift(wider._prepared[0], integer_only=self._integer_only)
         return wider
+
+    @cached_property
+    def _notes_on_the_float_model(self) -> list[str]:
+        """They are the same for all the plans of a search."""
+        notes = about_defaults(self._loaded.model)
+        if self._for_onnxruntime and not self._integer_only:
+            notes += unfused_notes(self._prepared[0])
+        return notes
 
     @cached_property
     def _prepared(self) -> tuple[ir.Model, int]:

@@ -6,10 +6,16 @@ _FIRST_IR_VERSION = 4  # before it, every initializer had to be listed as an inp
 _DEFAULT = "default"
 
 
+def _overridable(model: ir.Model) -> list[ir.Value]:
+    if model.ir_version < _FIRST_IR_VERSION:
+        return []
+    return [value for value in model.graph.inputs if value.is_initializer()]
+
+
 def optional_inputs(model: ir.Model) -> list[ir.Value]:
     """None of a model that lists most of its weights as inputs: old exporters did, and no caller feeds those."""
-    listed = [value for value in model.graph.inputs if value.is_initializer()]
-    if not listed or model.ir_version < _FIRST_IR_VERSION:
+    listed = _overridable(model)
+    if not listed:
         return []
     held = [value.const_value for value in model.graph.initializers.values()]
     for node in model.graph.all_nodes():
@@ -20,8 +26,8 @@ def optional_inputs(model: ir.Model) -> list[ir.Value]:
 
 def about_defaults(source: ir.Model) -> list[str]:
     """The report's note on the inputs that a caller of the source could leave out."""
-    listed = [value for value in source.graph.inputs if value.is_initializer()]
-    if not listed or source.ir_version < _FIRST_IR_VERSION:
+    listed = _overridable(source)
+    if not listed:
         return []
     if not optional_inputs(source):
         return [f"The model lists its weights as inputs, {len(listed)} in all. They are constants in the result."]

@@ -11,6 +11,7 @@ from quantkit.backends.constants import (
     MINOR,
     Need,
     as_rows,
+    constant_unit,
     minor_constants,
     obstacle_in_needs,
     obstacle_in_values,
@@ -70,23 +71,8 @@ def constant_units(
             reasons[name] = obstacle
             continue
         weights = _layer_weights(layers.get(name, [])) or _weights(name, tensor, axis)
-        while name in taken:
-            name += "/constant"
-        taken.add(name)
-        readers = dict.fromkeys(owners[node].name for node in loose[value] if node in owners)
-        found.append(
-            Unit(
-                name=name,
-                kind=Kind.CONSTANT,
-                op="Constant",
-                inputs=(),
-                outputs=(),
-                weights=weights,
-                takes_bias=False,
-                channel_axis=axis or 0,
-                read_by=tuple(readers),
-            )
-        )
+        readers = (owners[node].name for node in loose[value] if node in owners)
+        found.append(constant_unit(name, taken, weights, axis, readers))
     return found, reasons
 
 

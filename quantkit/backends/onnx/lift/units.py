@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -11,6 +11,7 @@ from quantkit.backends.onnx.lift.constants import constant_units
 from quantkit.backends.onnx.lift.qat import QUANTIZERS, is_dequantized_constant, trained_qparams, with_trained_scales
 from quantkit.backends.onnx.lift.weights import Weighted, weights_of
 from quantkit.backends.onnx.ops import SHAPE_READERS, constant, op_of, rank
+from quantkit.backends.onnx.prepare.inference import bodies, in_running_order
 from quantkit.model.graph import UNCLAMPED, Graph, Kind, Mode, Tensor, Unit
 
 _NORMS = frozenset({"LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"})
@@ -19,7 +20,7 @@ _LARGEST_OPERAND = 1 << 24  # values of a constant that an Add or a Concat may h
 
 
 def lift(model: ir.Model, *, integer_only: bool) -> Graph:
-    nodes = list(_in_running_order(model.graph))
+    nodes = list(in_running_order(model.graph))
     weighted = {}
     for node in nodes:
         found = weights_of(node, integer_only=integer_only)
@@ -56,17 +57,6 @@ def lift(model: ir.Model, *, integer_only: bool) -> Graph:
     )
 
 
-def _in_running_order(graph: ir.Graph) -> Iterator[ir.Node]:
-    for node in graph:
-        for body in _bodies(node):
-            yield from _in_running_order(body)
-        yield node
-
-
-def _bodies(node: ir.Node) -> list[ir.Graph]:
-    return [attribute.as_graph() for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH]
-
-
 def _name(value: ir.Value) -> str:
     return value.name or ""
 
@@ -90,7 +80,7 @@ def _data(node: ir.Node, weighted: Weighted | None) -> Sequence[ir.Value | None]
         return weighted.data
     op = op_of(node)
     if op.kind is Kind.OTHER or _is_too_large(node):
-        results = [value for body in _bodies(node) for value in body.outputs]
+        results = [value for body in bodies(node) for value in body.outputs]
         return [value for value in (*node.inputs, *results) if value and value.const_value is None]
     parameters = node.inputs[op.data :] if op.data else ()
     return [*node.inputs[: op.data], *(value for value in parameters if value and value.const_value is None)]

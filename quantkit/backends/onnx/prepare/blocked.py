@@ -11,15 +11,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 
 from quantkit.backends.onnx.prepare.editor import Editor, Rule
+from quantkit.backends.onnx.prepare.evaluation import run_once
 from quantkit.backends.onnx.prepare.fused import has_known_activation, is_float
 from quantkit.backends.onnx.prepare.inference import CONTRIB
 from quantkit.backends.onnx.prepare.layout import POINTWISE
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import integers, scalar, sizes
-from quantkit.backends.onnx.runtimes.session import session_options
 from quantkit.backends.onnx.storage import derived
 from quantkit.model.arithmetic import Array
 
@@ -154,13 +153,8 @@ def _block_size() -> int:
         f'<ir_version: 8, opset_import: ["": 13, "{_NCHWC}": 1]> '
         f"probe (float[1,4,1,1] x) => (float[1,?,1,1] y) {{ y = {_NCHWC}.ReorderInput(x) }}"
     )
-    try:
-        session = onnxruntime.InferenceSession(
-            probe.SerializeToString(), session_options(1, plain=True), ["CPUExecutionProvider"], enable_fallback=False
-        )
-        return int(np.size(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0]))
-    except Exception:  # the runtime's exception classes have no base of their own
-        return 0
+    results = run_once(probe, {"x": np.zeros((1, 4, 1, 1), np.float32)})
+    return results[0].size if results else 0
 
 
 def _unblock(editor: Editor, node: ir.Node) -> bool:

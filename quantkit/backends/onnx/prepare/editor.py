@@ -230,3 +230,10 @@ def remove_dead_code(model: ir.Model) -> None:
         for name, value in list(graph.initializers.items()):
             if not is_read(value) and not value.is_graph_input():
                 del graph.initializers[name]
+
+
+def drop_unused_domains(model: ir.Model) -> None:
+    """ONNX Runtime's optimizer imports each domain that it knows, in its newest version. Other runtimes refuse some."""
+    used = {"", *(node.domain for node in model.graph.all_nodes())}
+    for domain in model.opset_imports.keys() - used:
+        del model.opset_imports[domain]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 
@@ -25,7 +26,11 @@ def evaluate(model: ir.Model, node: ir.Node, operands: Sequence[Array | None], *
     attributes: Mapping[str, ir.Attr | int] = {**node.attributes, **changed}
     nodes = [ir.node(node.op_type, inputs, attributes, outputs=outputs)]
     graph = ir.Graph(list(filter(None, inputs)), outputs, nodes=nodes, name="node", opset_imports=model.opset_imports)
-    proto = ir.serde.serialize_model(ir.Model(graph, ir_version=model.ir_version))
+    return run_once(ir.serde.serialize_model(ir.Model(graph, ir_version=model.ir_version)), feeds)
+
+
+def run_once(proto: onnx.ModelProto, feeds: Mapping[str, Array]) -> list[Array] | None:
+    """The outputs of a small model. None if the runtime refuses."""
     try:
         session = onnxruntime.InferenceSession(
             proto.SerializeToString(), session_options(1, plain=True), ["CPUExecutionProvider"], enable_fallback=False
@@ -47,9 +52,9 @@ def _input_like(name: str, values: Array | None) -> ir.Value | None:
 
 def sizes_as_run(model: ir.Model, node: ir.Node, inferred: Sequence[Entry] | None) -> Sequence[Entry] | None:
     """Corrects what ONNX infers for the few operators whose sizes the runtime rounds otherwise."""
-    source = sizes(operand(node, 0))
     if inferred is None or not _may_differ(node):
         return inferred
+    source = sizes(operand(node, 0))
     kept = 0 if node.op_type == "Resize" else 2  # the batch and the channels
     found: Sequence[int | None] = [None] * len(inferred)
     if source is not None and len(source) == len(inferred):

@@ -3,12 +3,12 @@
 onnx_ir's InlinePass gives the same names, but takes time quadratic in the calls and in the functions.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from quantkit.backends.onnx.prepare.editor import Names
-from quantkit.backends.onnx.prepare.inference import bodies
+from quantkit.backends.onnx.prepare.editor import Names, drop_unused_domains
+from quantkit.backends.onnx.prepare.inference import bodies, in_running_order
 from quantkit.errors import ModelError
 
 
@@ -18,9 +18,7 @@ def inline_functions(model: ir.Model) -> None:
         return
     _inline_calls(model, model.graph, Names(model))
     model.functions.clear()
-    used = {node.domain for node in model.graph.all_nodes()}
-    for domain in model.opset_imports.keys() - used - {""}:
-        del model.opset_imports[domain]
+    drop_unused_domains(model)
 
 
 def _inline_calls(model: ir.Model, graph: ir.Graph, names: Names) -> None:
@@ -46,7 +44,7 @@ def _instance(call: ir.Node, function: ir.Function, names: Names) -> ir.Graph:
     if any(attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for attribute in given.values()):
         raise ModelError(f"The local function {function.name!r} takes a graph as an attribute. Export it inlined.")
     copy = function.graph.clone()
-    for node in _inner_first(copy):
+    for node in in_running_order(copy):
         _resolve_attributes(node, given)
         node.name = names.for_node(node.name or "node")
         node.metadata_props.update({**call.metadata_props, **node.metadata_props})
@@ -58,13 +56,6 @@ def _instance(call: ir.Node, function: ir.Function, names: Names) -> ir.Graph:
         for reader, index in parameter.uses():
             reader.replace_input_with(index, operand)
     return copy
-
-
-def _inner_first(graph: ir.Graph) -> Iterator[ir.Node]:
-    for node in graph:
-        for body in bodies(node):
-            yield from _inner_first(body)
-        yield node
 
 
 def _resolve_attributes(node: ir.Node, given: Mapping[str, ir.Attr]) -> None:

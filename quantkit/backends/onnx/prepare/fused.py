@@ -187,13 +187,6 @@ def _slice_shape(editor: Editor, node: ir.Node) -> bool:
     return replace_outputs(editor, node, parts)
 
 
-def drop_unused_domains(model: ir.Model) -> None:
-    """The optimizer imports each domain that it knows, in its newest version. Other runtimes refuse some of those."""
-    used = {"", *(node.domain for node in model.graph.all_nodes())}
-    for domain in model.opset_imports.keys() - used:
-        del model.opset_imports[domain]
-
-
 def contrib(*operators: str) -> set[str]:
     return {f"{CONTRIB}.{name}" for name in operators}
 

@@ -44,6 +44,14 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attribute.as_graphs()
 
 
+def in_running_order(graph: ir.Graph) -> Iterator[ir.Node]:
+    """All nodes, with those of a body before the node that holds it."""
+    for node in graph:
+        for body in bodies(node):
+            yield from in_running_order(body)
+        yield node
+
+
 def annotated(model: ir.Model) -> ir.Model:
     """A clone with the types and shapes of its main graph inferred."""
     model = model.clone()

@@ -78,8 +78,8 @@ def _to_typed_inputs(*names: str | None) -> Upgrade:
     def upgrade(editor: Editor, node: ir.Node) -> None:
         for position, name in enumerate(names, 1):
             if name and name in node.attributes:
-                number = editor.constant(np.array(node.attributes.pop(name).value, np.float32))
-                editor.set_input(node, position, editor.add("CastLike", number, node.inputs[0]))
+                editor.set_input(node, position, _number(editor, node, name, 0))
+                del node.attributes[name]
 
     return upgrade
 

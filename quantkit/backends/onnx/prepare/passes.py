@@ -18,7 +18,7 @@ from quantkit.backends.onnx.prepare import (
     tokens,
     trained_weights,
 )
-from quantkit.backends.onnx.prepare.editor import Editor, Rule, remove_dead_code
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, drop_unused_domains, remove_dead_code
 from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
 from quantkit.backends.onnx.prepare.opset import lift_opset
 from quantkit.backends.onnx.prepare.precision import compute_in_float32
@@ -51,6 +51,6 @@ def prepare(model: ir.Model, *, contrib_ops: bool, rewrites: Rewrites | None = N
     if contrib_ops:
         editor.rewrite(residuals.HIDE_RULES)
     remove_dead_code(prepared)
-    fused.drop_unused_domains(prepared)
+    drop_unused_domains(prepared)
     restore_ports(prepared, model)
     return prepared
