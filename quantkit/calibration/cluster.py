@@ -19,6 +19,7 @@ from quantkit.calibration.runner import gather
 from quantkit.calibration.scheduler import connect, run_in_order
 from quantkit.calibration.stats import Stats
 from quantkit.data.datasets import paths_by_signature
+from quantkit.data.files.model_folder import ModelFolder
 from quantkit.data.files.paths import Selection, read_selection, select
 from quantkit.data.files.sets import DataPath
 from quantkit.data.review import Notes, Record, review
@@ -49,6 +50,7 @@ class Workers:
     backend: Backend
     progress: bool
     streams: bool = False  # the model may have state
+    folder: Path | None = None  # of the model's side files
 
     def paths_of(self, dataset: object) -> dict[str, DataPath]:
         """Those that the workers can read themselves. Where a stream begins, only the whole data tells."""
@@ -75,7 +77,8 @@ class Workers:
     ) -> Gathered:
         """Sends only the names of files. The statistics leave out the samples whose seeds are `held`."""
         signatures = self.backend.signatures
-        paths = {name: replace(data, metadata=self.backend.metadata) for name, data in paths.items()}
+        folder = ModelFolder(self.folder).for_model(signatures)
+        paths = {name: replace(data, metadata=self.backend.metadata, folder=folder) for name, data in paths.items()}
         ((shards, notes),) = run_in_order(self.client, [partial(_cut_files, paths, signatures)])
         note_read(notes.files)
         tasks = (partial(_gather_files, self._open, *shard, request, held) for shard in shards)
@@ -100,13 +103,19 @@ class Workers:
 
 @contextmanager
 def open_cluster(
-    cluster: object, reopen: Callable[[], Backend], backend: Backend, *, progress: bool, streams: bool = False
+    cluster: object,
+    reopen: Callable[[], Backend],
+    backend: Backend,
+    *,
+    progress: bool,
+    streams: bool = False,
+    folder: Path | None = None,
 ) -> Iterator[Workers | None]:
     if cluster is None:
         yield None
         return
     with connect(cluster) as client:
-        yield Workers(client, reopen, backend, progress, streams)
+        yield Workers(client, reopen, backend, progress, streams, folder)
 
 
 def _slices(samples: Spool) -> Iterator[Spool]:

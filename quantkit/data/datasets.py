@@ -88,7 +88,8 @@ def _items(
     path = _as_path(dataset, flags)
     if path is None:
         return object_items(dataset, ports, settings_of(flags), notes, suffix)
-    chosen = select(replace(path, metadata=metadata), ports, notes.warn, judged=notes.judged, streams=notes.streams)
+    path = replace(path, metadata=metadata, folder=notes.folder)
+    chosen = select(path, ports, notes.warn, judged=notes.judged, streams=notes.streams)
     notes.files |= chosen.files
     notes.applied |= chosen.applied
     return read_selection(chosen, ports, notes.warn)

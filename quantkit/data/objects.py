@@ -10,10 +10,11 @@ import numpy as np
 
 from quantkit.data.files.listing import Medium
 from quantkit.data.files.paths import DEFAULT_COUNT, DEFAULT_ROWS
+from quantkit.data.files.running_text import Windows
 from quantkit.data.files.sets import CalibrationSet
-from quantkit.data.files.texts import TextRow, record_texts, table_texts
+from quantkit.data.files.texts import TextRow, holds_text, record_texts, table_holds_text, table_texts
 from quantkit.data.files.tokenizer import tokenizer_files
-from quantkit.data.files.tokens import text_encoder
+from quantkit.data.files.tokens import continues_text, text_encoder, tokenizes_by_folder
 from quantkit.data.item import MAX_SAMPLES, Item, Survey, Warn, pick, required
 from quantkit.data.labelling import NOT_FOR_EACH_ROW, as_labels
 from quantkit.data.labels import OddLabels, dropping, is_label_key, target_key
@@ -38,13 +39,15 @@ def object_items(
         raise DataError(f"The data has the splits {list(dataset)}. Give one of them, such as dataset['train'].")
     if _has_a_stack_for_each(dataset, ports):
         ports = [replace(port, optional=port.optional and not port.is_state) for port in ports]
-    dataset, targets = inputs_and_targets(dataset, ports, notes.warn, tokenized=bool(settings.tokenizer))
+    by_folder = tokenizes_by_folder(ports, settings, notes.folder)
+    dataset, targets = inputs_and_targets(dataset, ports, notes.warn, tokenized=bool(settings.tokenizer) or by_folder)
     if isinstance(dataset, np.ndarray) and dataset.dtype.names:
         dataset = {name: dataset[name] for name in dataset.dtype.names}
-    if is_frame(dataset) or (isinstance(dataset, Mapping) and _is_table(dataset, 1, ports, settings)):
+    has_words = by_folder and _has_words(dataset, ports)
+    if is_frame(dataset) or (isinstance(dataset, Mapping) and (has_words or _is_table(dataset, 1, ports, settings))):
         yield from _table_items(dataset, targets, origin, ports, settings, notes)
         return
-    if not settings.tokenizer and _is_stacked(dataset, ports):
+    if not (settings.tokenizer or has_words) and _is_stacked(dataset, ports):
         yield Item(value=dataset, origin=origin, settings=settings, stacked=True, count=settings.count, labels=targets)
         return
     batched = _yields_batches(dataset)
@@ -57,6 +60,14 @@ def object_items(
         return
     survey = partial(_all_labels, dataset, labels)
     yield from (replace(item, survey=survey) for item in items)
+
+
+def _has_words(dataset: Any, ports: Sequence[Port]) -> bool:
+    """Of an array or of columns, whose first values can be looked at without spending them."""
+    if isinstance(dataset, Mapping):
+        return bool(missing_inputs(dataset, ports)) and any(_has_words(part, ports) for part in dataset.values())
+    has_rows = (is_array(dataset) and len(dataset.shape) > 0 and not is_frame(dataset)) or isinstance(dataset, list)
+    return has_rows and isinstance(next(iter(dataset), None), str | bytes)
 
 
 def _has_a_stack_for_each(dataset: Any, ports: Sequence[Port]) -> bool:
@@ -79,9 +90,14 @@ def _listed_items(
     origin = f"the data{suffix}"
     first = list(itertools.islice(values, 1))
     values = itertools.chain(first, values)
-    if first and settings.tokenizer and _holds_text(first[0][1]):
+    by_folder = tokenizes_by_folder(ports, settings, notes.folder)
+    if first and (
+        (settings.tokenizer and _holds_text(first[0][1]))
+        or ((settings.tokenizer or by_folder) and holds_text(first[0][1], ports))
+    ):
         by_origin = {f"sample {index}{suffix}": label for index, label in enumerate(() if labels is None else labels)}
-        texts = record_texts(((f"sample {index}{suffix}", value) for index, value in values), settings, notes.warn)
+        records = ((f"sample {index}{suffix}", value) for index, value in values)
+        texts = record_texts(records, settings, notes.warn, chats=continues_text(ports, notes.folder))
         texts = (row._replace(label=by_origin.get(row.origin, row.label)) for row in texts)
         yield from _text_items(texts, origin, ports, settings, notes)
     elif first and isinstance(first[0][1], Mapping) and _is_table(first[0][1], 0, ports, settings):
@@ -157,7 +173,8 @@ def _table_items(
 
     table = open_object(value, origin)
     labels = _for_each(targets, table.height, notes.warn)
-    if is_text(ports, settings):
+    by_folder = tokenizes_by_folder(ports, settings, notes.folder)
+    if is_text(ports, settings) or (by_folder and table_holds_text(table, ports)):
         texts = list(table_texts(table, settings, notes.warn, labels))
         chosen = choose(len(texts), settings.count, None if notes.judged else DEFAULT_COUNT, notes.warn)
         items = _text_items((texts[index] for index in chosen), origin, ports, settings, notes)
@@ -180,7 +197,11 @@ def _text_items(
     notes.applied |= applicable_keys(Medium.TEXT, ports)
     if settings.tokenizer:
         notes.files |= {file.absolute() for file in tokenizer_files(settings.tokenizer)}
-    return map(text_encoder(origin, ports, settings, notes.warn), texts)
+    notes.files |= notes.folder.files
+    if continues_text(ports, notes.folder):
+        windows = Windows(origin, ports, settings, notes.folder, notes.warn)
+        texts = windows.of_rows(texts, None if notes.judged else DEFAULT_COUNT)
+    return map(text_encoder(origin, ports, settings, notes.folder, notes.warn), texts)
 
 
 def _batch_items(batches: Iterable[tuple[int, object]], settings: CalibrationSet, suffix: str) -> Iterator[Item]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 
+from quantkit.data.files.model_folder import ModelFolder
 from quantkit.data.item import MAX_SAMPLES
 from quantkit.data.preview import tell
 from quantkit.errors import DataError
@@ -45,6 +46,7 @@ class Notes(list[str]):
 
     judged: bool = False  # the data only evaluates a result
     streams: bool = False  # the model has state, so the samples' order counts
+    folder: ModelFolder = ModelFolder()  # the model's side files
     files: frozenset[Path] = frozenset()  # that the readers opened or chose from
     applied: frozenset[str] = frozenset()  # the options that bore on the data
     first_samples: Mapping[str, str] = MappingProxyType({})  # described, by signature

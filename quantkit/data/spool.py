@@ -12,6 +12,7 @@ from tqdm import tqdm
 from quantkit.data.batching import Batcher
 from quantkit.data.datasets import read_dataset
 from quantkit.data.episodes import LOOKED_AT, with_optional_state, workload_of
+from quantkit.data.files.model_folder import ModelFolder
 from quantkit.data.frames import Framer
 from quantkit.data.item import MAX_SAMPLES, Call, Feeds, Item
 from quantkit.data.options import Described
@@ -83,13 +84,17 @@ def open_spool(
     model: Artifact | None = None,
     metadata: Mapping[str, str] | None = None,
     loops: Mapping[str, Loops] | None = None,
+    folder: Path | None = None,
+    continues_text: bool = False,
 ) -> Iterator[Spool]:
     """`judged` marks data that only evaluates a result. Readings are tried on the float `model`.
 
-    `loops` tell, by signature, what may carry its state.
+    `loops` tell, by signature, what may carry its state. The model's side files lie in `folder`, and they too may
+    say that it `continues_text`.
     """
     notes = Notes()
     notes.judged = judged
+    notes.folder = ModelFolder(folder, continues_text).for_model(signatures)
     loops = {name: each for name, each in (loops or {}).items() if each}
     signatures = [with_optional_state(each, loops.get(each.name, Loops())) for each in signatures]
     notes.streams = bool(loops)

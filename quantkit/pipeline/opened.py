@@ -11,6 +11,7 @@ from quantkit.backends.formats import identify, open_backend, open_runtime
 from quantkit.calibration.cluster import Workers, open_cluster
 from quantkit.calibration.runner import gather
 from quantkit.calibration.stats import Stats
+from quantkit.data.files.model_folder import side_folder
 from quantkit.data.spool import Spool, open_spool
 from quantkit.errors import ModelError, RecipeError, RuntimeRefusal
 from quantkit.judges.judge import Task
@@ -79,6 +80,7 @@ class Opened:
             model=backend.original,
             metadata=backend.metadata,
             loops=self.loops,
+            folder=side_folder(self.source),
         )
 
     def checked(self, samples: Sequence[Sample]) -> Self:
@@ -142,7 +144,8 @@ class Opened:
 
     def workers(self, cluster: object, *, progress: bool) -> AbstractContextManager[Workers | None]:
         reopen = partial(open_backend, self.source, self.target)
-        return open_cluster(cluster, reopen, self.backend, progress=progress, streams=any(self.loops.values()))
+        streams, folder = any(self.loops.values()), side_folder(self.source)
+        return open_cluster(cluster, reopen, self.backend, progress=progress, streams=streams, folder=folder)
 
     def gather(self, dataset: object, samples: Spool, fit: Spool, workers: Workers | None, *, progress: bool) -> Stats:
         """The statistics of `fit`, a part of the `samples` that were read from `dataset`."""

@@ -13,11 +13,13 @@ import numpy as np
 from quantkit.data.files.arrays import archive_labels, read_arrays
 from quantkit.data.files.file_labels import file_labels
 from quantkit.data.files.listing import Medium, list_samples
+from quantkit.data.files.model_folder import ModelFolder
+from quantkit.data.files.running_text import Windows
 from quantkit.data.files.sets import CalibrationSet, DataPath, is_of_version_1, resolve_set
 from quantkit.data.files.sound import SoundReader, is_rate, waveform_axes
-from quantkit.data.files.texts import read_texts
+from quantkit.data.files.texts import TextRow, file_holds_text, read_texts
 from quantkit.data.files.tokenizer import tokenizer_files
-from quantkit.data.files.tokens import takes_text, text_encoder
+from quantkit.data.files.tokens import continues_text, takes_text, text_encoder, tokenizes_by_folder
 from quantkit.data.item import FileLabel, Item, Survey, Warn, pick, required, show_ports
 from quantkit.data.masks import is_mask
 from quantkit.data.options import applicable_keys, choose, is_text
@@ -51,6 +53,8 @@ class Selection:
     remark: str = ""  # on the settings that came from the model's metadata
     labels: Mapping[Path, FileLabel] = field(default_factory=dict)
     offered: Sequence[Path] = ()  # all the files of samples, if only some of their samples were chosen
+    folder: ModelFolder = field(default_factory=ModelFolder)
+    windows: Sequence[TextRow] = ()  # of running text, one for each place: only tokenizing it shows where they lie
 
     @property
     def stacked(self) -> bool:
@@ -61,9 +65,8 @@ class Selection:
         if self.stacked:
             return replace(bare, rows=span)
         places = self.places[span]
-        return replace(
-            bare, places=places, labels={file: self.labels[file] for file, _ in places if file in self.labels}
-        )
+        labels = {file: self.labels[file] for file, _ in places if file in self.labels}
+        return replace(bare, places=places, labels=labels, windows=self.windows[span])
 
 
 def select(
@@ -78,16 +81,21 @@ def select(
             if not file.is_file():
                 raise DataError(f"{file} is a broken link, or not a plain file. Remove it.")
         is_plain_text = takes_text(ports) and files[0].suffix.lower() == ".txt"
-        if medium == Medium.TEXT and not (is_plain_text or is_text(ports, settings)):
+        if medium == Medium.TEXT and not (is_plain_text or _holds_text(files[0], ports, settings, data.folder)):
             medium = Medium.TABLES
         applied = applicable_keys(medium, ports)
         _check_keys(data, medium, settings, applied)
         settings, remark = _with_metadata(data, ports, settings) if medium == Medium.IMAGES else (settings, "")
-        places, is_whole = _choose_places(files, medium, ports, settings, warn, judged, streams)
+        is_running = medium == Medium.TEXT and continues_text(ports, data.folder)
+        windows = _choose_windows(path, files, ports, settings, data.folder, warn, judged) if is_running else []
+        places, is_whole = [(file, number) for number, (file, _) in enumerate(windows)], True
+        if not is_running:
+            places, is_whole = _choose_places(files, medium, ports, settings, warn, judged, streams)
         # The folders of tables are more often years or sources than classes.
-        has_file_labels = is_plain_text or medium not in (Medium.TEXT, Medium.TABLES)
+        has_file_labels = (is_plain_text and not is_running) or medium not in (Medium.TEXT, Medium.TABLES)
         labels = file_labels(path, files, dict(places), label_tables, warn) if has_file_labels else {}
         side_files = [data.path.expanduser(), *(tokenizer_files(settings.tokenizer) if settings.tokenizer else [])]
+        side_files += data.folder.files
         read = frozenset(file.absolute() for file in (*files, *filter(Path.is_file, (*side_files, *label_tables))))
     lead = places[0][0] if places else path
     if medium == Medium.ARRAYS:  # only reading them shows whether they need it
@@ -107,6 +115,8 @@ def select(
         remark=remark,
         labels=labels,
         offered=() if is_whole else files,
+        folder=data.folder,
+        windows=[row for _, row in windows],
     )
 
 
@@ -123,6 +133,35 @@ def _with_metadata(data: DataPath, ports: Sequence[Port], settings: CalibrationS
         # Such a set could be read before the metadata was, and must keep giving the same samples.
         settings = replace(settings, fit=settings.fit or "crop")
     return with_exported(settings, port, data.metadata)
+
+
+def _holds_text(table: Path, ports: Sequence[Port], settings: CalibrationSet, folder: ModelFolder) -> bool:
+    return is_text(ports, settings) or (tokenizes_by_folder(ports, settings, folder) and file_holds_text(table, ports))
+
+
+def _choose_windows(
+    path: Path,
+    files: Sequence[Path],
+    ports: Sequence[Port],
+    settings: CalibrationSet,
+    folder: ModelFolder,
+    warn: Warn,
+    judged: bool,
+) -> list[tuple[Path, TextRow]]:
+    """A .txt file is one running text, and so is each row of another file."""
+    windows, default = Windows(str(path), ports, settings, folder, warn), None if judged else DEFAULT_COUNT
+    plain = [file for file in files if file.suffix.lower() == ".txt" and not settings.column]
+    tables = sorted(set(files) - set(plain))
+    found = windows.of_files(plain, default)
+    if tables:
+
+        def rows() -> Iterator[TextRow]:
+            return itertools.chain.from_iterable(read_texts(file, settings, chats=True) for file in tables)
+
+        wanted = set(choose(sum(1 for _ in rows()), settings.count, default, warn))
+        chosen = (row for number, row in enumerate(rows()) if number in wanted)
+        found += ((tables[0], row) for row in windows.of_rows(chosen, default))
+    return [found[index] for index in pick(len(found), settings.count or default)]
 
 
 def _choose_places(
@@ -207,7 +246,10 @@ def _array_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterat
 
 
 def _text_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
-    encode = text_encoder(str(chosen.path), ports, chosen.settings, warn)
+    encode = text_encoder(str(chosen.path), ports, chosen.settings, chosen.folder, warn)
+    if chosen.windows:
+        yield from map(encode, chosen.windows)
+        return
     survey = _survey(chosen, lambda file: (row.label for row in read_texts(file, chosen.settings, warn)))
     for file, indices in _by_file(chosen):
         wanted = set(indices)

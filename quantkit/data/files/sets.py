@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from quantkit.data.files.model_folder import ModelFolder
 from quantkit.errors import DataError
 from quantkit.tables import convert_table, read_table
 
@@ -64,6 +65,7 @@ class DataPath:
     path: Path
     flags: Mapping[str, object] = dataclasses.field(default_factory=dict)
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the model's, which lies under both
+    folder: ModelFolder = dataclasses.field(default_factory=ModelFolder)  # and so do its side files
 
     def absolute(self) -> "DataPath":
         """The same data for a process that runs in another folder."""

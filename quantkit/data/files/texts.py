@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from quantkit.data.files.chats import Chat, chat_in
 from quantkit.data.files.lines import read_lines
 from quantkit.data.files.sets import CalibrationSet, listed
 from quantkit.data.item import Warn, fold, show_names
 from quantkit.data.labels import dropped_label, dropping, is_label_key, target_place
+from quantkit.data.naming import missing_inputs
 from quantkit.data.tabular.table import HEAD_ROWS, Table, describe_columns, find_column, head
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
+from quantkit.model.signature import Port
 
 Text = tuple[str, ...]  # one text, or a pair
 TEXT_NAMES = ("text", "sentence", "content", "prompt", "review", "question", "document")
@@ -25,13 +28,17 @@ class TextRow(NamedTuple):
     origin: str
     text: Text
     label: object = None
+    chat: Chat | None = None  # in place of a text
+    ids: Sequence[int] = ()  # where it is a window of running text
 
 
-def read_texts(path: Path, settings: CalibrationSet, warn: Warn | None = None) -> Iterator[TextRow]:
+def read_texts(
+    path: Path, settings: CalibrationSet, warn: Warn | None = None, *, chats: bool = False
+) -> Iterator[TextRow]:
     """Empty texts are left out. Labels are read only with a `warn`, which hears of odd ones."""
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
-        return record_texts(_json_records(path), settings, warn)
+        return record_texts(_json_records(path), settings, warn, chats=chats)
     if suffix == ".txt" and not settings.column:
         lines = enumerate(read_lines(path), 1)
         return record_texts(((f"line {number} of {path}", line) for number, line in lines), settings, warn)
@@ -43,6 +50,40 @@ def read_texts(path: Path, settings: CalibrationSet, warn: Warn | None = None) -
     header = False if wanted and not names and settings.header is None else settings.header
     expected = Expected(names=names, likely_names=() if wanted else TEXT_NAMES, header=header)
     return table_texts(open_file(path, expected), settings, warn)
+
+
+def file_holds_text(path: Path, ports: Sequence[Port]) -> bool:
+    """Whether a table has words, and not the token ids that were made of them."""
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        return any(holds_text(record, ports) for _, record in itertools.islice(_json_records(path), 1))
+    from quantkit.data.tabular.layout import Expected
+    from quantkit.data.tabular.sources import open_file
+
+    try:
+        return table_holds_text(open_file(path, Expected(likely_names=TEXT_NAMES)), ports)
+    except DataError:  # reading it for its text tells what is wrong, with the user's options
+        return True
+
+
+def table_holds_text(table: Table, ports: Sequence[Port]) -> bool:
+    if not missing_inputs(table.names, ports):
+        return False
+    columns = head(table, range(len(table.names)))
+    return any(
+        fold(name) in TEXT_NAMES
+        or _is_text(name, cells)
+        or any(isinstance(cell, list) and holds_text(cell, ports) for cell in cells)
+        for name, cells in zip(table.names, columns, strict=True)
+    )
+
+
+def holds_text(record: object, ports: Sequence[Port]) -> bool:
+    """Whether it is a text or a chat, or has one and lacks the model's inputs."""
+    if isinstance(record, Mapping):
+        return bool(missing_inputs(record, ports)) and any(holds_text(part, ports) for part in record.values())
+    if isinstance(record, tuple | list):
+        return bool(record) and holds_text(record[0], ports)
+    return isinstance(record, str | bytes)
 
 
 def table_texts(
@@ -71,15 +112,19 @@ def _column_of_labels(table: Table, texts: Sequence[int], settings: CalibrationS
 
 
 def record_texts(
-    records: Iterable[tuple[str, object]], settings: CalibrationSet, warn: Warn | None
+    records: Iterable[tuple[str, object]], settings: CalibrationSet, warn: Warn | None, *, chats: bool = False
 ) -> Iterator[TextRow]:
-    """Takes strings, or tuples and dicts that have a text among their values."""
+    """Takes strings, or tuples and dicts that have a text among their values. With `chats`, those too."""
     records = iter(records)
     top = list(itertools.islice(records, HEAD_ROWS))
     keys: list[str] = []
     label_key = None
     for origin, record in itertools.chain(top, records):
         label = None
+        chat = chat_in(record, origin) if chats and not settings.column else None
+        if chat:
+            yield from [TextRow(origin, (), chat=chat)] if chat["messages"] else []
+            continue
         if isinstance(record, Mapping):
             names = list(record)
             if not keys:
@@ -138,7 +183,8 @@ def _json_records(path: Path) -> Iterator[tuple[str, object]]:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             raise DataError(f"{where} is not valid JSON ({error}). Put one object on each line.") from error
-        if not isinstance(record, dict | str):
+        is_chat = isinstance(record, list) and all(isinstance(turn, dict) and "role" in turn for turn in record)
+        if not (isinstance(record, dict | str) or is_chat):
             raise DataError(f"{where} is not a JSON object or string. Put one on each line, with no array around them.")
         yield where, record
 

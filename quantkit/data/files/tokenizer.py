@@ -1,14 +1,17 @@
 """Loads a tokenizer.json, and pads and cuts as it says, or else as the files beside it say."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from quantkit.errors import DataError, missing_extra
+from quantkit.data.files.chats import token_text
+from quantkit.data.files.model_folder import MAX_BYTES, OLDER_VOCABULARIES, ModelFolder
+from quantkit.data.files.pretrained import failing_as, load_pretrained
+from quantkit.errors import DataError, QuantkitError, missing_extra
 
 DEFAULT_LENGTH = 256
-MAX_BYTES = 2**28
+MOST_DEFAULT_LENGTH = 512  # of what a model's folder allows: attention's cost grows with the square
 SIDE_FILES = ("special_tokens_map.json", "tokenizer_config.json")  # the last wins
 PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<PAD>", "<|endoftext|>")
 _MAX_CHARACTERS_PER_TOKEN = 100
@@ -22,42 +25,132 @@ def tokenizer_files(name: str) -> list[Path]:
     return [file, *filter(Path.is_file, (file.parent / side for side in SIDE_FILES))]
 
 
-class Tokenizer:
-    def __init__(self, name: str, stated: int | None, asked: int | None) -> None:
-        """The length that the model has `stated` wins, then the one that the user has `asked` for, then the file's."""
+class Source(NamedTuple):
+    file: Path
+    description: dict[str, Any]  # what a tokenizer.json holds
+    config: dict[str, Any]  # what its side files hold
+    longest: int | None = None  # the tokens that the model is served with, where its folder says
+    lowers: bool = False  # sentence-transformers turns texts into small letters first
+
+
+class Tokens(NamedTuple):
+    ids: Sequence[int]
+    attention_mask: Sequence[int]
+    type_ids: Sequence[int]
+
+
+def tokenizer_source(data: str, name: str | None, folder: ModelFolder) -> Source:
+    """The one that the user names, or else the folder's."""
+    if name:
+        file, *sides = tokenizer_files(name)
+        return Source(file, _read(file), _merged(sides))
+    if not folder.has_tokenizer:
+        raise DataError(f"{data} is text, and the model takes token ids. Give its tokenizer.json with `tokenizer=`.")
+    source = _source_in(folder)
+    sentences = folder.config("sentence_bert_config.json")
+    stated = [source.config.get("model_max_length"), folder.positions()]
+    stated = [sentences["max_seq_length"]] if sentences.get("max_seq_length") else stated
+    longest = min((value for value in stated if isinstance(value, int) and value > 0), default=_MAX_LENGTH)
+    return source._replace(longest=longest, lowers=sentences.get("do_lower_case") is True)
+
+
+def token_decoder(folder: Path | None) -> Callable[[Sequence[int]], str] | None:
+    """Turns token ids into their text, without special tokens. None if the folder has no tokenizer that opens."""
+    side_files = ModelFolder(folder)
+    try:
+        return WholeTokenizer(_source_in(side_files)).words if side_files.has_tokenizer else None
+    except QuantkitError:
+        return None
+
+
+def _source_in(folder: ModelFolder) -> Source:
+    file = folder.find("tokenizer.json", *OLDER_VOCABULARIES)
+    assert file
+    if file.name in OLDER_VOCABULARIES:
+        with failing_as(file):
+            converted = load_pretrained("AutoTokenizer", file)
+            description, named = json.loads(converted.backend_tokenizer.to_str()), converted.special_tokens_map
+    else:
+        description, named = _read(file), {}
+    config = {**named, **_merged([side for side in map(folder.find, SIDE_FILES) if side])}
+    # The file's padding and truncation are those of the last call before it was saved. transformers sets its own.
+    return Source(file, {**description, "padding": None, "truncation": None}, config)
+
+
+def _merged(sides: Sequence[Path]) -> dict[str, Any]:
+    return {key: value for side in sides for key, value in _read(side).items() if value is not None}
+
+
+class _Opened:
+    def __init__(self, source: Source, description: Mapping[str, Any]) -> None:
         try:
             import tokenizers
         except ImportError as error:
             raise missing_extra("text", "Reading text") from error
-        self.file, *sides = tokenizer_files(name)
-        description = _read(self.file)
-        config = {key: value for side in sides for key, value in _read(side).items() if value is not None}
+        self.file, self.config = source.file, source.config
         try:
-            self._set_truncation(description, config, stated or asked)
-            self._set_padding(description, config, stated)
             # Releases 0 and 1 of the library share the file format, but not the calls that set padding and truncation.
             native = tokenizers.Tokenizer.from_str(json.dumps(description))
             self._native = native.compile() if hasattr(native, "compile") else native
-        except DataError:
-            raise
         except Exception as error:  # the library raises no narrower type
             raise _not_a_tokenizer(self.file, error) from error
 
-    def encode(self, text: tuple[str, ...]) -> Any:
-        most = self.length * _MAX_CHARACTERS_PER_TOKEN
-        cut = tuple(part[-most:] if self._keeps_end else part[:most] for part in text)
-        try:
-            (tokens,) = self._native.encode_batch([cut if len(cut) > 1 else cut[0]])
-        except Exception as error:  # the library raises no narrower type
-            raise DataError(f"The tokenizer {self.file} failed on {text[0][:40]!r}: {error}.") from error
-        return tokens
-
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         """Empty for ids that it does not know."""
         try:
-            return str(self._native.decode(list(ids), skip_special_tokens=False))
+            return str(self._native.decode(list(map(int, ids)), skip_special_tokens=skip_special))
         except Exception:  # the library raises no narrower type
             return ""
+
+    def _encode(self, text: tuple[str, ...], *, add_special: bool) -> Any:
+        try:
+            return self._native.encode_batch([text if len(text) > 1 else text[0]], add_special_tokens=add_special)[0]
+        except Exception as error:  # the library raises no narrower type
+            raise DataError(f"The tokenizer {self.file} failed on {text[0][:40]!r}: {error}.") from error
+
+
+class WholeTokenizer(_Opened):
+    """It adds no token, and cuts none off."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, {**source.description, "padding": None, "truncation": None})
+
+    def encode(self, text: str) -> Sequence[int]:
+        return list(self._encode((text,), add_special=False).ids)
+
+    def words(self, ids: Sequence[int]) -> str:
+        return self.decode(ids, skip_special=True)
+
+    def start(self) -> Sequence[int]:
+        """The tokens that it would put before a text."""
+        bare, served = self.encode("a"), list(self._encode(("a",), add_special=True).ids)
+        return served[: served.index(bare[0])] if bare and bare[0] in served else []
+
+
+class Tokenizer(_Opened):
+    def __init__(self, source: Source, stated: int | None, asked: int | None) -> None:
+        """The length that the model has `stated` wins, then the one that the user has `asked` for, then the file's."""
+        self.file, description = source.file, dict(source.description)
+        self._lowers, self._stated = source.lowers, stated
+        served = source.longest and min(source.longest, MOST_DEFAULT_LENGTH)
+        try:
+            self._set_truncation(description, source.config, stated or asked or served)
+            self._set_padding(description, source.config, stated)
+            self._pad_id = int((description["padding"] or {}).get("pad_id", 0))
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
+            raise _not_a_tokenizer(self.file, error) from error
+        self.is_default_length |= not (stated or asked) and served != source.longest
+        super().__init__(source, description)
+
+    def encode(self, text: tuple[str, ...]) -> Any:
+        most = self.length * _MAX_CHARACTERS_PER_TOKEN
+        cut = (part[-most:] if self._keeps_end else part[:most] for part in text)
+        return self._encode(tuple(part.lower() if self._lowers else part for part in cut), add_special=True)
+
+    def padded(self, ids: Sequence[int]) -> Tokens:
+        """Of a window of running text. Padding at its end acts on no token of a causal model."""
+        spare = (self._stated or len(ids)) - len(ids)
+        return Tokens([*ids, *[self._pad_id] * spare], [1] * len(ids) + [0] * spare, [0] * (len(ids) + spare))
 
     def _set_truncation(self, description: dict[str, Any], config: Mapping[str, Any], length: int | None) -> None:
         side = str(config.get("truncation_side", "right")).capitalize()
@@ -76,8 +169,7 @@ class Tokenizer:
         self.knows_padding = True
         if padding is None and stated:
             ids = _token_ids(description)
-            named = config.get("pad_token")
-            tokens = [named["content"] if isinstance(named, dict) else named, *PAD_TOKENS]
+            tokens = [token_text(config.get("pad_token")), *PAD_TOKENS]
             token = next((token for token in tokens if token in ids), "")
             self.knows_padding = bool(token)
             side = str(config.get("padding_side", "right")).capitalize()

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from quantkit.data.files.model_folder import ModelFolder
 from quantkit.data.files.sets import CalibrationSet
 from quantkit.data.files.texts import TextRow
-from quantkit.data.files.tokenizer import Tokenizer
+from quantkit.data.files.tokenizer import Tokenizer, tokenizer_source
 from quantkit.data.item import TEXT_KINDS, Item, Warn, required, show_ports
 from quantkit.data.labelling import as_labels
 from quantkit.data.labels import OddLabels, dropping
@@ -36,10 +37,17 @@ def takes_strings(ports: Sequence[Port]) -> bool:
     return len(needed) == 1 and needed[0].dtype.kind in TEXT_KINDS and set((needed[0].shape or ())[1:]) <= {1, None}
 
 
-def text_encoder(source: str, ports: Sequence[Port], settings: CalibrationSet, warn: Warn) -> Encode:
+def tokenizes_by_folder(ports: Sequence[Port], settings: CalibrationSet, folder: ModelFolder) -> bool:
+    return settings.tokenizer is None and folder.has_tokenizer and takes_text(ports) and not takes_strings(ports)
+
+
+def continues_text(ports: Sequence[Port], folder: ModelFolder) -> bool:
+    return folder.continues_text and not takes_strings(ports)
+
+
+def stated_length(source: str, ports: Sequence[Port], settings: CalibrationSet) -> int | None:
+    """The tokens in a sample, where the model fixes them. It refuses a model that text cannot fill."""
     needed = required(ports)
-    if takes_strings(needed):
-        return lambda row: _as_string(row, needed[0], warn)
     roles = _roles(needed)
     if list(roles.values()).count("ids") != 1 or "unknown" in roles.values():
         raise DataError(
@@ -50,17 +58,25 @@ def text_encoder(source: str, ports: Sequence[Port], settings: CalibrationSet, w
     stated = ids.shape[-1] if ids.shape else None
     if stated and settings.length not in (None, stated):
         raise DataError(f"length is {settings.length}, and the model takes {show_ports([ids])}. Drop length.")
-    if settings.tokenizer is None:
-        raise DataError(f"{source} is text, and the model takes token ids. Give its tokenizer.json with `tokenizer=`.")
-    tokenizer = Tokenizer(settings.tokenizer, stated, settings.length)
+    return stated
+
+
+def text_encoder(
+    source: str, ports: Sequence[Port], settings: CalibrationSet, folder: ModelFolder, warn: Warn
+) -> Encode:
+    needed = required(ports)
+    if takes_strings(needed):
+        return lambda row: _as_string(row, needed[0], warn)
+    roles, stated = _roles(needed), stated_length(source, ports, settings)
+    tokenizer = Tokenizer(tokenizer_source(source, settings.tokenizer, folder), stated, settings.length)
     masks = tuple(name for name, role in roles.items() if role == "mask")
     encoding = Encoding(decode=tokenizer.decode)
 
     def encode(row: TextRow) -> Item:
         origin, text = row.origin, row.text
-        tokens = tokenizer.encode(text)
+        tokens = tokenizer.padded(row.ids) if row.ids else tokenizer.encode(text)
         real = tokens.attention_mask
-        if sum(real) == tokenizer.length and tokenizer.is_default_length:
+        if sum(real) == tokenizer.length and tokenizer.is_default_length and not row.ids:
             warn(f"Longer texts were cut to {tokenizer.length} tokens. The option length takes another number.")
         if not (all(real) or masks or tokenizer.knows_padding):
             raise DataError(
@@ -74,10 +90,27 @@ def text_encoder(source: str, ports: Sequence[Port], settings: CalibrationSet, w
         for port in needed:
             role = roles[port.name]
             feeds[port.name] = _empty_cache(port) if role == "cache" else _row(rows[role], port)
-        labels = _label(row, warn)
-        return Item(value=feeds, origin=origin, masks=masks, text=text, encoding=encoding, single=True, labels=labels)
+        return Item(
+            value=feeds,
+            origin=origin,
+            masks=masks,
+            text=text,
+            encoding=encoding,
+            remark=_remark(row, tokenizer, is_named=bool(settings.tokenizer)),
+            single=True,
+            labels=_label(row, warn),
+        )
 
     return encode
+
+
+def _remark(row: TextRow, tokenizer: Tokenizer, *, is_named: bool) -> str:
+    taken = [] if is_named else [tokenizer.file.name]
+    if row.ids:
+        taken.append("its chat template" if row.chat else "text is continued, so it is cut into windows")
+    elif not is_named:
+        taken.append(f"at most {tokenizer.length:,} tokens")
+    return f"from the model's folder: {', '.join(taken)}" if taken else ""
 
 
 def _label(row: TextRow, warn: Warn) -> Array | None:
