@@ -109,7 +109,7 @@ def _nanoseconds(files: Sequence[Artifact], sample: Sample) -> list[float]:
     """Each file runs three times in its turn, and the quickest counts: by then its weights are in the cache."""
     with ExitStack() as stack:
         runners = [stack.enter_context(file.open(threads=1)) for file in files]
-        seconds = np.array(time_in_turns([runner for runner in runners for _ in range(3)], sample, budget=0.2))
+        seconds = np.array(time_in_turns([runner for runner in runners for _ in range(3)], [sample], budget=0.2))
     return list(1e9 * np.percentile(seconds.reshape(len(files), 3, -1).min(1), 20, axis=1))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from types import ModuleType
 
+from quantkit.backends.folders import manifest
 from quantkit.errors import ModelError, missing_extra
 from quantkit.model.backend import Artifact, Backend, ModelSource
 from quantkit.model.runtime import HOME, Runtime
@@ -44,13 +45,15 @@ def identify(model: object) -> ModelSource:
 
 def open_backend(source: ModelSource, target: Target) -> Backend:
     _note_files(source)
-    backend: Backend = _module(_BACKENDS[target.suffix]).open_model(source, target)
+    backend: Backend = _module("folders" if source.gives_folder else _BACKENDS[target.suffix]).open_model(
+        source, target
+    )
     return backend
 
 
 def open_artifact(source: ModelSource) -> Artifact:
     _note_files(source)
-    artifact: Artifact = _module(source.format.lower()).open_artifact(source)
+    artifact: Artifact = _module("folders" if source.gives_folder else source.format.lower()).open_artifact(source)
     return artifact
 
 
@@ -64,6 +67,8 @@ def open_runtime(target: Target) -> Runtime:
 
 def earlier_files(path: Path, target: Target) -> frozenset[Path] | None:
     """The files that quantkit wrote into the folder `path`. None if the target's result is no folder."""
+    if target.writes_folder:
+        return manifest.earlier_files(path)
     if target.suffix != ".savedmodel":
         return None
     if not os.path.isfile(path / "saved_model.pb"):  # noqa: PTH113 - raises nothing
@@ -94,7 +99,8 @@ def _format_of_path(path: Path) -> ModelFormat:
     if not path.exists():
         raise ModelError(f"The model {path} does not exist. Check the path.")
     if path.is_dir():
-        return ModelFormat.TENSORFLOW
+        has_graphs = any(path.glob("*.onnx")) or any(path.glob("onnx/*.onnx")) or (path / "genai_config.json").exists()
+        return ModelFormat.ONNX if has_graphs and not any(path.glob("saved_model.pb*")) else ModelFormat.TENSORFLOW
     if path.suffix.lower() in _BY_SUFFIX:
         return _BY_SUFFIX[path.suffix.lower()]
     raise ModelError(f"The suffix of {path} names no model format. quantkit reads {_KNOWN}.")

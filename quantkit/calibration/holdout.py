@@ -1,12 +1,14 @@
 """Keeps a few samples out of the fit, so that the report judges on data that the plan has not seen."""
 
+import math
+
 from quantkit.data.review import Record, episode_of
 from quantkit.data.spool import Spool
 
 _FEWEST_FOR_HOLDOUT = 32
 _TELLING = 25  # samples that all agree put a share over its floor of 85%, with 95% confidence
 _MOST = 256
-_FEWEST_STREAMS = 4
+_FEWEST_EPISODES = 4
 
 
 def in_seed_order(samples: Spool) -> Spool:
@@ -20,14 +22,17 @@ def split(samples: Spool) -> tuple[Spool, Spool]:
     if any(record.later for record in ordered.records):
         return _split_streams(ordered)
     by_signature: dict[str, list[int]] = {}
+    worth: dict[int, int] = {}  # by seed, so that copies of a sample stay together
     for index, sample in enumerate(ordered):
         by_signature.setdefault(sample.signature, []).append(index)
+        worth[ordered.seeds[index]] = sample.workload.worth(sample)
     held = set[int]()
     for indices in by_signature.values():
-        seeds = sorted({ordered.seeds[index] for index in indices})  # copies of a sample stay together
-        if len(seeds) < _FEWEST_FOR_HOLDOUT:
+        seeds = sorted({ordered.seeds[index] for index in indices})
+        total = sum(worth[seed] for seed in seeds)
+        if total < _FEWEST_FOR_HOLDOUT or len(seeds) < _FEWEST_EPISODES:
             return ordered, ordered.subset(())
-        first_held = seeds[-_held_count(len(seeds))]
+        first_held = seeds[-math.ceil(_held_count(total) * len(seeds) / total)]
         held.update(index for index in indices if ordered.seeds[index] >= first_held)
     return ordered.subset(index for index in range(len(ordered)) if index not in held), ordered.subset(sorted(held))
 
@@ -39,7 +44,7 @@ def _split_streams(streams: Spool) -> tuple[Spool, Spool]:
         own = [record for record in streams.records if record.signature == signature]
         if sum(len(record.calls) for record in own) < _FEWEST_FOR_HOLDOUT:
             return streams, streams.subset(())
-        if len(own) >= _FEWEST_STREAMS:
+        if len(own) >= _FEWEST_EPISODES:
             count = min(len(own) // 4, _MOST)
             fit, held = fit + own[:-count], held + own[-count:]
             continue

@@ -1,8 +1,9 @@
 """Streams samples through a backend's aggregators."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Never
 
 import numpy as np
 from tqdm import tqdm
@@ -16,10 +17,11 @@ from quantkit.data.trials import float_runs, opened_if_needed
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Backend
 from quantkit.model.signature import Sample
+from quantkit.model.workload import Run
 
 
 def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, progress: bool) -> Stats:
-    count = count_calls(samples)
+    count, hidden = count_calls(samples), None if progress else True
     if not (request.tensors or request.moments):
         return Stats(digest=backend.digest, samples=count)
     whole = set(request.whole)
@@ -30,8 +32,9 @@ def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, p
     moments = {patching: MomentsCollector(patching, block) for patching, block in request.moments.items()}
     marks = _padding_marks(backend, samples) if whole else {}
     with backend.observe(request.whole, request.extremes) as observe, opened_if_needed(backend.original) as run:
-        calls = (call for episode in samples for call in episode.workload.calls(episode, run))
-        for sample in tqdm(calls, "Calibrating", count, unit="sample", leave=False, disable=None if progress else True):
+        for sample in _calls(
+            samples, run, tqdm(desc="Calibrating", total=count, unit="sample", leave=False, disable=hidden)
+        ):
             seen = {name: values for name, values in observe(sample).items() if values.size}
             mask = _real_tokens(sample, marks)
             real = {name: _without_padding(values, mask) if name in whole else values for name, values in seen.items()}
@@ -48,6 +51,15 @@ def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, p
         tensors={name: found for name, found in tensor_stats.items() if found},
         moments={key: found for key, found in moment_stats.items() if found},
     )
+
+
+def _calls(episodes: Sequence[Sample], run: Run, bar: "tqdm[Never]") -> Iterator[Sample]:
+    """The bar counts those that the data gives. A decoder adds its own."""
+    with bar:
+        for episode in episodes:
+            for number, call in enumerate(episode.workload.calls(episode, run)):
+                yield call
+                bar.update(number <= len(episode.later))
 
 
 def _padding_marks(backend: Backend, samples: Sequence[Sample]) -> dict[tuple[str, str], Marks | None]:

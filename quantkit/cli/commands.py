@@ -17,6 +17,7 @@ from quantkit.data.preview import collected
 from quantkit.errors import READING_OPTIONS, OutputError, QuantkitError
 from quantkit.files import check_writable
 from quantkit.model.backend import ModelSource
+from quantkit.model.target import Target
 from quantkit.report.render.terminal import printable
 from quantkit.report.report import Report, check_report_path
 from quantkit.sources import reserving
@@ -44,7 +45,7 @@ def run(options: Namespace) -> Outcome:
 
 
 def _quantize(options: Namespace) -> Outcome:
-    target = target_for_output(options.output, options.target)
+    target = _target(options)
     if options.data is None and options.eval_data is None:
         for flag in ("min_sqnr", "min_agreement", "task", *READING_OPTIONS):
             if getattr(options, flag) is not None:
@@ -99,6 +100,10 @@ def _compare(options: Namespace) -> Outcome:
 
 def _inspect(options: Namespace) -> Outcome:
     return Outcome(text=str(pipeline.inspect(_model(options), recipe=options.recipe, target=options.target)))
+
+
+def _target(options: Namespace) -> Target:
+    return target_for_output(options.output, options.target, is_folder=_model(options).gives_folder)
 
 
 def _model(options: Namespace) -> ModelSource:
@@ -168,7 +173,7 @@ def _checked_outputs(options: Namespace) -> list[Path]:
 
 
 def _check_result_path(options: Namespace, path: Path) -> None:
-    target = target_for_output(path, options.target)
+    target = _target(options)
     check_writable(path, earlier_files(path, target))
     if path.suffix.lower() == target.code_suffix:
         check_code_path(path, target)

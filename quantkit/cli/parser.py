@@ -91,7 +91,7 @@ def _add_main_flags(command: argparse.ArgumentParser, name: str) -> None:
         )
         add("--data", type=_path, action="append", required=name != "quantize", help=samples)
     if name == "quantize":
-        result = "the result: .onnx, .tflite, .cc, .savedmodel or .mlir"
+        result = "the result: .onnx, .tflite, .cc, .savedmodel, .mlir, or a folder for a Hugging Face model"
         add("-o", "--output", type=_path, required=True, metavar="OUT", help=result)
         add(
             "--stats", type=_path, nargs="+", action="extend", metavar="FILE", help="from calibrate; several are merged"

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import cast, overload
 
@@ -13,6 +14,7 @@ from quantkit.data.batching import Batcher
 from quantkit.data.datasets import read_dataset
 from quantkit.data.episodes import LOOKED_AT, with_optional_state, workload_of
 from quantkit.data.files.model_folder import ModelFolder
+from quantkit.data.files.tokenizer import token_decoder
 from quantkit.data.frames import Framer
 from quantkit.data.item import MAX_SAMPLES, Call, Feeds, Item
 from quantkit.data.options import Described
@@ -21,10 +23,11 @@ from quantkit.data.review import Notes, Record, episode_of, review
 from quantkit.data.store import Store
 from quantkit.data.trials import Run, float_runs
 from quantkit.model.backend import Artifact
-from quantkit.model.signature import Sample, Signature
+from quantkit.model.signature import Decode, Sample, Signature
 from quantkit.model.workload import Outputs
 from quantkit.sources import note_read
 from quantkit.workloads.feedback import Loops
+from quantkit.workloads.generation import Generation
 from quantkit.workloads.stream import with_empty_state
 
 _MOST_STREAMED_CALLS = 20_000  # to calibrate on, unless the user gives a count
@@ -61,6 +64,16 @@ class Spool(Sequence[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         return map(self._store.read, self.records)
 
+    def play_as(self, generation: Generation, model: Artifact, decode: Decode | None, progress: bool) -> None:
+        """Makes each sample an episode of the `generation`, whose course the float `model` sets."""
+        store, name = self._store, generation.data_signature.name
+        store.workloads[name] = generation
+        ordered = self.subset(sorted(range(len(self)), key=self.seeds.__getitem__))
+        bar = tqdm(ordered, "Running float", unit=" samples", leave=False, disable=None if progress else True)
+        with model.open() as runner, bar:
+            store.workloads[name] = generation.rehearsed(bar, runner.run)
+        store.encodings[name] = replace(store.encodings[name], decode=decode or store.encodings[name].decode)
+
     def subset(self, indices: Iterable[int]) -> "Spool":
         return self.of_records([self.records[index] for index in indices])
 
@@ -85,16 +98,18 @@ def open_spool(
     metadata: Mapping[str, str] | None = None,
     loops: Mapping[str, Loops] | None = None,
     folder: Path | None = None,
-    continues_text: bool = False,
+    generation: Generation | None = None,
 ) -> Iterator[Spool]:
     """`judged` marks data that only evaluates a result. Readings are tried on the float `model`.
 
-    `loops` tell, by signature, what may carry its state. The model's side files lie in `folder`, and they too may
-    say that it `continues_text`.
+    `loops` tell, by signature, what may carry its state. The model's side files lie in `folder`. For one that
+    runs in a loop, the data fills only what its `generation` begins with.
     """
     notes = Notes()
     notes.judged = judged
-    notes.folder = ModelFolder(folder, continues_text).for_model(signatures)
+    if generation:
+        signatures, loops = [generation.data_signature], None
+    notes.folder = ModelFolder(folder, bool(generation and generation.continues_text)).for_model(signatures)
     loops = {name: each for name, each in (loops or {}).items() if each}
     signatures = [with_optional_state(each, loops.get(each.name, Loops())) for each in signatures]
     notes.streams = bool(loops)
@@ -111,6 +126,8 @@ def open_spool(
         notes.warn(*(f"The option {name} does not apply to this data." for name in flags if name not in notes.applied))
         notes.show_first_samples(progress=progress)
         spool.warnings = review(spool.records, signatures, notes, judged=judged)
+        if generation and model:
+            spool.play_as(generation, model, None if generation.continues_text else token_decoder(folder), progress)
         yield spool
 
 

@@ -13,6 +13,7 @@ from quantkit.judges.figures import Figure, mean, of_sums, share
 from quantkit.judges.judge import Difference, Exhibit, Judge, Pair, Task
 from quantkit.judges.sqnr import Reading, View
 from quantkit.model.arithmetic import Array
+from quantkit.workloads.generation import READ
 
 # Many tokens are near ties. Good files keep 85 to 97 in 100 of them, and usable ones of 4 bits about 75.
 _FLOOR = 0.7
@@ -31,7 +32,7 @@ class Language(Judge):
         expected, actual = pair.both(self.output)
         real = pair.real_positions(expected.shape[:-1])
         following = np.full(real.shape, -1)
-        ids = pair.sample.feeds.get(self.tokens or "")
+        ids = self._ids(pair)
         if ids is not None and ids.shape == real.shape:
             following[:, :-1] = np.where(real[:, 1:] & (ids[:, 1:] < expected.shape[-1]), ids[:, 1:], -1)
         width, places = expected.shape[-1], np.flatnonzero(real)
@@ -59,7 +60,7 @@ class Language(Judge):
         real = pair.real_positions(both[0].shape[:-1]).reshape(len(both[0]), -1)
         expected, actual = (side.reshape(*real.shape, -1) for side in both)
         differs = real & (expected.argmax(-1) != actual.argmax(-1))
-        row, ids = worst_row(differs), sample.feeds.get(self.tokens or "")
+        row, ids = worst_row(differs), self._ids(pair)
 
         def context(place: int) -> str:
             if ids is None or ids.shape != real.shape:
@@ -78,6 +79,9 @@ class Language(Judge):
         first = "the next token" + (f" at each of {total:,} positions" if total > 1 else "")
         second = f"another at {changed:,} of them" if changed and total > 1 else "another" if changed else "the same"
         return Exhibit(answers=(first, second), row=row, label="", differences=differences)
+
+    def _ids(self, pair: Pair) -> Array | None:
+        return pair.expected.get(READ, pair.sample.feeds.get(self.tokens or ""))
 
 
 def _tally(expected: Array, actual: Array, following: Array) -> Array:
@@ -102,8 +106,9 @@ def recognize(clues: Clues) -> Iterator[Judge]:
         )
         # A table's rows can equal the hidden size by chance, but no norm writes logits.
         is_vocabulary &= output.is_named("logit") or not output.is_named("hidden|emb|state|pool|feat")
-        if (is_vocabulary or clues.is_stated) and width > 1 and output.form() in (None, Form.LOGITS):
-            if not clues.is_stated and _restores_its_input(clues, output):
+        is_known = clues.is_stated or clues.samples[0].workload.task == Task.LANGUAGE
+        if (is_vocabulary or is_known) and width > 1 and output.form() in (None, Form.LOGITS):
+            if not is_known and _restores_its_input(clues, output):
                 continue
             yield Language(
                 task=Task.LANGUAGE,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from quantkit.errors import RecipeError, did_you_mean
-from quantkit.judges import classification, ctc, embedding, language, regression, segmentation, spans
+from quantkit.judges import classification, ctc, embedding, language, regression, segmentation, spans, transcripts
 from quantkit.judges.clues import Clues, Output, has_operator
 from quantkit.judges.detection import recognize as detection
 from quantkit.judges.judge import Judge, Task
@@ -22,7 +22,10 @@ _TASKS: Mapping[Task, tuple[Callable[[Clues], Iterable[Judge]], str]] = {
     Task.DETECTION: (detection.recognize, "boxes with scores, in one output or in two"),
     Task.SEGMENTATION: (segmentation.recognize, "a class or scores for each pixel"),
     Task.QUESTION_ANSWERING: (spans.recognize, "two outputs of the shape [batch, tokens]"),
-    Task.LANGUAGE: (language.recognize, "logits of the shape [batch, tokens, vocabulary]"),
+    Task.LANGUAGE: (
+        lambda clues: list(transcripts.recognize(clues)) or language.recognize(clues),
+        "logits of the shape [batch, tokens, vocabulary]",
+    ),
     Task.CTC: (ctc.recognize, "scores of the shape [batch, frames, classes]"),
     Task.CLASSIFICATION: (classification.recognize, "class ids, or a score for each of several classes"),
     Task.EMBEDDING: (embedding.recognize, "a vector for each sample or token"),
@@ -76,13 +79,15 @@ def convene(
                 may_be_picked=may_be_picked,
             )
             for name in (answers[samples[0]] if samples else ())
+            if name not in samples[0].workload.records
         ]
         state = samples[0].workload.caches if samples else frozenset()
         read = [output for output in outputs if not (output.is_named(_CACHE) or output.name in state)] or outputs
         steady = [output for output in read if len({each.ndim for each in output.seen}) == 1]
         clues = Clues(outputs=steady, samples=samples, graph=graph, metadata=metadata, is_stated=task is not None)
-        judges[signature.name] = _judges(clues, task) if samples else []
-        taken = {name for judge in judges[signature.name] for name in judge.views}
+        if samples:
+            judges[signature.name] = _judges(clues, task)
+        taken = {name for judge in judges.get(signature.name, ()) for name in judge.views}
         others |= {(signature.name, output.name): view_of(output) for output in outputs if output.name not in taken}
         caches |= {(signature.name, output.name) for output in outputs if output not in read}
         shapes += [f"{output.name!r} {list(output.shape)}" for output in read]
@@ -98,7 +103,8 @@ def _judges(clues: Clues, task: Task | None) -> list[Judge]:
     """In the order of their outputs, since a model's main answer comes first."""
     judges: list[Judge] = []
     names = [output.name for output in clues.outputs]
-    for candidate in [task] if task else _TASKS:
+    known = task or task_named(clues.samples[0].workload.task or None)
+    for candidate in [known] if known else _TASKS:
         recognize, _ = _TASKS[candidate]
         # What proves itself comes first, so that a stated task does not take an output that is meant otherwise.
         found = list(recognize(replace(clues, is_stated=False)))

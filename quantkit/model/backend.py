@@ -29,6 +29,11 @@ class ModelSource:
     custom_ops: tuple[Path, ...] = ()  # shared libraries
     state: Mapping[str, str] | None = None  # the output that feeds each of these inputs; None: find them
 
+    @property
+    def gives_folder(self) -> bool:
+        """Whether its result is a folder of ONNX graphs with their side files."""
+        return self.format is ModelFormat.ONNX and isinstance(self.model, Path) and self.model.is_dir()
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StoredCodes:

@@ -10,6 +10,8 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Shape
 from quantkit.model.workload import Outputs, Run, Workload
 
+Decode = Callable[[Sequence[int]], str]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Port:
@@ -50,7 +52,7 @@ class Signature:
 class Encoding:
     """What a reader knows of how it made the feeds, so that a report can show them as text or as a photo again."""
 
-    decode: Callable[[Sequence[int]], str] | None = None  # token ids to their text, or to "" if they have none
+    decode: Decode | None = None  # token ids to their text, or to "" if they have none
     is_bgr: bool = False
 
 

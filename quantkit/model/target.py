@@ -76,12 +76,14 @@ class TimeTable:
 class Target:
     name: str
     suffix: str
+    writes_folder: bool = False  # as the model does: its graphs, each with that suffix, and their side files
     code_suffix: str = ""  # of the same result as source code, for a device without files
     reads: tuple[ModelFormat, ...]
     runtime: str = ""  # the module in its backend's `runtimes/` with `open_runtime()`; empty for the home runtime
     releases: Releases | None = None  # None where a result cannot be held to a version of the runtime
     runtime_version: Version | None = None  # that a result must run in; a user's replaces the row's
     for_onnxruntime: bool = False  # its files may use that runtime's own operators, and are shaped for its optimizer
+    for_transformers_js: bool = False  # in a folder, its graphs get the names which that library looks for
     strict_qdq: bool = False  # only DequantizeLinear reads stored codes, and no other constant is a narrow integer
     has_stand_in: bool = False  # its own runtime is never run, so the kernels and times of the home one say nothing
     note: str = ""  # for each report: what else its reader must know about the runtime

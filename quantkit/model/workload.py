@@ -14,10 +14,22 @@ Run = Callable[["Sample"], Outputs]  # makes one call in a session
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Phase:
+    """A part of an episode that is timed by itself, such as reading a prompt."""
+
+    name: str = ""
+    calls: Sequence["Sample"]  # each can be made alone
+    tokens: int = 0  # that those calls read or write
+    repeats: int = 1  # in the whole episode
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Workload:
     """It turns a sample, an episode of one or more calls, into those calls and their answer. It can be pickled."""
 
     caches: frozenset[str] = frozenset()  # outputs that only the model itself reads, on its next call
+    records: frozenset[str] = frozenset()  # entries of an answer that are no outputs, but tell how the episode went
+    task: str = ""  # where this way of use leaves no doubt about it
     notes: Sequence[str] = ()  # for the report
 
     def opening(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
@@ -31,6 +43,13 @@ class Workload:
     def answer(self, episode: "Sample", run: Run) -> Outputs:
         return run(episode)
 
-    def typical_call(self, episode: "Sample", run: Run) -> "Sample":
-        """One that can be made alone, and shows the model at work."""
-        return episode
+    def typical_calls(self, episode: "Sample", run: Run) -> list["Sample"]:
+        """One of each kind. They can be made alone, and show the model at work."""
+        return [episode]
+
+    def phases(self, episode: "Sample", run: Run) -> list[Phase]:
+        return [Phase(calls=[episode])]
+
+    def worth(self, episode: "Sample") -> int:
+        """As how many samples it counts, where some are kept out of calibration."""
+        return 1

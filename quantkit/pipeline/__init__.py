@@ -75,7 +75,7 @@ def quantize(
     stated = task_named(task)
     check_metric(metric)
     opened = Opened.of(model, recipe, target, TUNING, runtime_version)
-    runtime = opened.runtime()
+    runtime, frame = opened.runtime(), opened.frame()
     with ExitStack() as stack:
         workers = stack.enter_context(opened.workers(cluster, progress=progress))
         stats = None if stats is None else of_model(stats, opened.backend)
@@ -113,7 +113,8 @@ def quantize(
         check_result(artifact, opened.target)
         report = scorer.added_to(report, runtime.host(artifact)) if scorer else report
     _warn(report.warnings)
-    return Result(artifact, report.guarding(files_read()), opened.target, files_read())
+    product = frame.around(artifact) if frame else artifact.detached()
+    return Result(product, report.guarding(files_read()), opened.target, files_read())
 
 
 @as_a_run()

@@ -21,7 +21,7 @@ from quantkit.recipe.settings import Rule
 from quantkit.report.diagnose.diagnosis import Suspect
 from quantkit.report.diagnose.rules import Rules, as_toml
 from quantkit.report.facts import Finding
-from quantkit.report.measure.timing import median_ratio, resized, time_in_turns
+from quantkit.report.measure.timing import phases_to_time, speedup_of, time_both
 from quantkit.report.report import Report
 
 # Work is counted in float multiplications, of which a core does about 5e10 in a second.
@@ -200,9 +200,9 @@ class _Trials:
 
     def _speedup(self, before: _Outcome, after: _Outcome) -> float:
         recipe = self._run.job.recipe
-        sample, threads = resized(self._run.evidence.judged[0], recipe.timing_shapes), recipe.timing_threads
+        sample, threads = self._run.evidence.judged[0], recipe.timing_threads
         with before.artifact.open(threads=threads) as first, after.artifact.open(threads=threads) as second:
-            return median_ratio(*time_in_turns([first, second], sample))
+            return speedup_of(time_both(first, second, phases_to_time(sample, first, recipe.timing_shapes)))
 
 
 def _with_lines(job: Job, lines: Sequence[Rules]) -> Job:

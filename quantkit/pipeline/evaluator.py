@@ -18,7 +18,7 @@ from quantkit.pipeline.metric import Scorer
 from quantkit.quantizer.search.evaluator import Answers
 from quantkit.recipe.settings import Recipe
 from quantkit.report.measure.other_uses import OtherUses
-from quantkit.report.measure.timing import median_ratio, resized, time_in_turns
+from quantkit.report.measure.timing import phases_to_time, speedup_of, time_both
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 64
 _FEWEST_UNSEEN = 8  # with fewer, samples that the fit saw fill up
@@ -97,7 +97,9 @@ class RuntimeEvaluator:
         runtime, threads = self._runtime, self._recipe.timing_threads
         rival = runtime.host(self._backend.emit(over)) if over else runtime.host_source(self._backend.original)
         with rival.open(threads=threads) as first, runtime.host(self.emit(plan)).open(threads=threads) as second:
-            return median_ratio(*time_in_turns([first, second], resized(self._samples[0], self._recipe.timing_shapes)))
+            return speedup_of(
+                time_both(first, second, phases_to_time(self._samples[0], first, self._recipe.timing_shapes))
+            )
 
     def metric_drop(self, plan: Plan) -> float:
         assert self._scorer

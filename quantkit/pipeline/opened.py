@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from pathlib import Path
+from typing import Self, cast
 
+from quantkit.backends.folders.generation_config import generation_config
+from quantkit.backends.folders.result import Frame
 from quantkit.backends.formats import identify, open_backend, open_runtime
 from quantkit.calibration.cluster import Workers, open_cluster
 from quantkit.calibration.runner import gather
@@ -37,6 +40,8 @@ from quantkit.recipe.settings import Recipe
 from quantkit.report.measure.timing import check_timing_shapes
 from quantkit.targets.catalog import target_for_model
 from quantkit.workloads.feedback import Loops, find_loops
+from quantkit.workloads.find_generation import find_generation
+from quantkit.workloads.generation import Generation
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,6 +52,7 @@ class Opened:
     recipe: Recipe
     tuning: Tuning
     loops: Mapping[str, Loops]  # by signature
+    generation: Generation | None = None  # of a model that writes token by token
     # What the check of the rewrites found.
     warnings: Sequence[str] = ()
     other_calls: Sequence[Sample] = ()  # of other sizes than the samples have, which the source takes
@@ -64,11 +70,28 @@ class Opened:
     ) -> Self:
         source, settings = identify(model), resolve_recipe(recipe)
         chosen = replace(target_for_model(source.format, target), integer_only=settings.integer_only)
-        chosen = held_to(chosen, runtime_version)
+        chosen = held_to(replace(chosen, writes_folder=source.gives_folder), runtime_version)
         backend = open_backend(source, chosen)
         check_timing_shapes(backend.signatures, settings.timing_shapes)
         loops = find_loops(backend.signatures, source.state)
-        return cls(source=source, backend=backend, target=chosen, recipe=settings, tuning=tuning, loops=loops)
+        generation = (
+            None if source.state is not None else find_generation(backend.signatures, generation_config(source))
+        )
+        return cls(
+            source=source,
+            backend=backend,
+            target=chosen,
+            recipe=settings,
+            tuning=tuning,
+            loops=loops,
+            generation=generation,
+        )
+
+    def frame(self) -> Frame | None:
+        """What the result's graphs are put into, where it is a folder."""
+        if not self.target.writes_folder:
+            return None
+        return Frame.of(cast(Path, self.source.model), self.target, has_4_bits=self.recipe.weights == "int4")
 
     def read(self, dataset: object, *, progress: bool, judged: bool = False) -> AbstractContextManager[Spool]:
         backend = self.backend
@@ -81,6 +104,7 @@ class Opened:
             metadata=backend.metadata,
             loops=self.loops,
             folder=side_folder(self.source),
+            generation=self.generation,
         )
 
     def checked(self, samples: Sequence[Sample]) -> Self:
@@ -144,7 +168,7 @@ class Opened:
 
     def workers(self, cluster: object, *, progress: bool) -> AbstractContextManager[Workers | None]:
         reopen = partial(open_backend, self.source, self.target)
-        streams, folder = any(self.loops.values()), side_folder(self.source)
+        streams, folder = any(self.loops.values()) or bool(self.generation), side_folder(self.source)
         return open_cluster(cluster, reopen, self.backend, progress=progress, streams=streams, folder=folder)
 
     def gather(self, dataset: object, samples: Spool, fit: Spool, workers: Workers | None, *, progress: bool) -> Stats:

@@ -38,7 +38,12 @@ class Reference:
         try:
             with self._source.open() as runner:
                 for signature in backend.signatures:
-                    self._ask(runner, signature, samples, shapes)
+                    if samples and signature.inputs:
+                        self._ask(runner, signature, samples)
+                    else:
+                        self._make_up(runner, signature, shapes)
+                for signature in backend.signatures:
+                    self._vary(runner, signature)
         except RuntimeRefusal:
             pass  # the stage that needs the source to run says so
 
@@ -56,22 +61,29 @@ class Reference:
                     worst = min(worst, (found, name))
         return worst
 
-    def _ask(self, runner: Runner, signature: Signature, samples: Sequence[Sample], shapes: Shapes) -> None:
+    def _ask(self, runner: Runner, signature: Signature, samples: Sequence[Sample]) -> None:
         own = (sample for sample in samples if sample.signature == signature.name)
         first = list(islice(own, _SAMPLES))
-        calls = (sample.workload.typical_call(sample, runner.run) for sample in first)
-        taken = [call for call in calls if self._takes(runner, call)]
-        if not first:
-            made_up = (call for call in made_up_samples(signature, shapes) if self._takes(runner, call))
-            taken = list(islice(made_up, 1))
-        if taken:
-            episodes = first if len(first) == len(taken) else taken
-            self.clues |= {each: self._answers.get(each) or each.answer(runner.run) for each in episodes}
+        typical = {each: each.workload.typical_calls(each, runner.run) for each in first}
+        episodes = [each for each, calls in typical.items() if all(self._takes(runner, call) for call in calls)]
+        if episodes:
+            self.clues |= {
+                each: each.answer(lambda call: self._answers.get(call) or runner.run(call)) for each in episodes
+            }
             values = max(sum(each.size for each in self.clues[episodes[0]].values()), 1)
             more = min(_CLUES - _SAMPLES, _MOST_CLUE_VALUES / values, _MOST_CLUE_CALLS / (1 + len(episodes[0].later)))
             self.clues |= {each: each.answer(runner.run) for each in islice(own, int(more))}
-            self.idle_padding = idle_padding(runner, taken[0])
-            self.other_calls += [call for call in at_other_sizes(taken[0], signature) if self._takes(runner, call)]
+            self.idle_padding = idle_padding(runner, typical[episodes[0]][0])
+
+    def _make_up(self, runner: Runner, signature: Signature, shapes: Shapes) -> None:
+        call = next((call for call in made_up_samples(signature, shapes) if self._takes(runner, call)), None)
+        if call:
+            self.clues[call] = self._answers[call]
+            self.idle_padding = idle_padding(runner, call)
+
+    def _vary(self, runner: Runner, signature: Signature) -> None:
+        for first in [call for call in self._answers if call.signature == signature.name][:1]:
+            self.other_calls += [call for call in at_other_sizes(first, signature) if self._takes(runner, call)]
 
     def _takes(self, runner: Runner, call: Sample) -> bool:
         try:

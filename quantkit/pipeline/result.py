@@ -7,27 +7,27 @@ from pathlib import Path
 from quantkit.backends.formats import earlier_files, write_code
 from quantkit.errors import OutputError
 from quantkit.files import replacing
-from quantkit.model.backend import Artifact
+from quantkit.model.backend import Product
 from quantkit.model.target import Target
 from quantkit.report.report import Report
-from quantkit.targets.catalog import wrong_suffix
+from quantkit.targets.catalog import writes, wrong_suffix
 
 
 class Result:
     """A quantized model with its report."""
 
-    def __init__(self, artifact: Artifact, report: Report, target: Target, sources: frozenset[Path]) -> None:
+    def __init__(self, product: Product, report: Report, target: Target, sources: frozenset[Path]) -> None:
         self.report = report
-        self._product, self._target, self._sources = artifact.detached(), target, sources
+        self._product, self._target, self._sources = product, target, sources
 
     @cached_property
     def model(self) -> object:
-        """The format's own in-memory object."""
+        """The format's own in-memory object. For a folder, that of each graph, by its path in the folder."""
         return self._product.native()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         path, target = Path(path), self._target
-        if path.suffix.lower() not in target.suffixes:
+        if not writes(target, path):
             raise OutputError(wrong_suffix(target, path))
         if path.suffix.lower() == target.code_suffix:
             write_code(path, target, self.model, self.report.arena_bytes, self._sources)

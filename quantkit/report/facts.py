@@ -30,6 +30,16 @@ class UnitFacts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenRate:
+    """Tokens a second of a model that writes text."""
+
+    phase: str  # "reading" a prompt or a source, or "writing" after it
+    tokens: int  # of that phase, in the episode that the report's times are for
+    of_float: float
+    of_result: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Timing:
     float_seconds: float
     quantized_seconds: float
@@ -39,6 +49,7 @@ class Timing:
     made_up_inputs: bool
     cleanup_speedup: float | None = None  # the part of the speed-up that the float rewrites give, where it was timed
     busy: bool = False  # other work disturbed the timing
+    rates: list[TokenRate] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

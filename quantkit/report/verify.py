@@ -77,7 +77,7 @@ def verify(
     if panel.has_rare_events:  # most samples hold nothing that the judges look at
         probed = [judged[miss.number - 1] for miss in card.misses()[:_PROBED_SAMPLES]]
     with opened_if_needed(original) as run:
-        probed = [sample.workload.typical_call(sample, run) for sample in probed]
+        probed = [call for sample in probed for call in sample.workload.typical_calls(sample, run)]
     if plan and plan.idle_padding:  # or the two models would differ inside, where no answer depends on it
         probed = list(map(plan.idle_padding.filled, probed))
     try:

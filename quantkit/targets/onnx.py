@@ -73,6 +73,7 @@ WEB = replace(
     ONNXRUNTIME,
     name="onnxruntime-web",
     runtime="web",
+    for_transformers_js=True,
     releases=replace(_RELEASES, int4=Version(1, 23)),  # decoding at load casts them
     runtime_version=Version(1, 24),  # the one that transformers.js pins
     decodes_at_load=True,

@@ -32,9 +32,9 @@ class Stream(Workload):
                 answers[name].append(values)
         return {name: _joined(parts) for name, parts in answers.items()}
 
-    def typical_call(self, episode: Sample, run: Run) -> Sample:
+    def typical_calls(self, episode: Sample, run: Run) -> list[Sample]:
         middle = next(islice(self.calls(episode, run), len(episode.later) // 2, None))
-        return replace(middle, follows=False)
+        return [replace(middle, follows=False)]
 
     def _played(self, episode: Sample, run: Run) -> Iterator[tuple[Sample, Outputs]]:
         state: dict[str, Array] = {}

@@ -6,7 +6,7 @@ from quantkit.model.backend import Artifact, Backend, Inspection, Unprofiled
 from quantkit.model.runtime import Runtime
 from quantkit.report.facts import Timing
 from quantkit.report.measure.comparison import LARGE_MODEL, Comparison
-from quantkit.report.measure.timing import median_ratio, time_in_turns
+from quantkit.report.measure.timing import speedup_of, time_both
 
 _LEAST_SHARE = 0.1  # of the source's time or operators; a smaller gain is lost in the noise of a short timing
 _LEAST_SECONDS = 1e-3  # of a call; in a shorter one, the call itself outweighs the graph
@@ -22,8 +22,8 @@ def with_cleanup(
 
     That model is timed against the quantized one, so that two float models are never open at once.
     """
-    timing, sample = comparison.timing, comparison.timed_sample
-    if not (timing and sample and comparison.speedup) or backend.original.size > LARGE_MODEL:
+    timing = comparison.timing
+    if not (timing and comparison.speedup) or backend.original.size > LARGE_MODEL:
         return timing
     if isinstance(backend, Unprofiled):
         is_worth_timing = timing.float_seconds > _LEAST_SECONDS and backend.rewritten_share > _LEAST_SHARE
@@ -33,7 +33,7 @@ def with_cleanup(
         return timing
     cleaned = runtime.host_source(backend.prepared)
     with cleaned.open(threads=timing.threads) as prepared, quantized.open(threads=timing.threads) as result:
-        of_integers = median_ratio(*time_in_turns([prepared, result], sample, _SECONDS))
+        of_integers = speedup_of(time_both(prepared, result, comparison.phases, _SECONDS))
     return replace(timing, cleanup_speedup=comparison.speedup / of_integers)
 
 

@@ -1,7 +1,6 @@
 """Runs the float and the quantized model side by side, as they would be served."""
 
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +10,19 @@ from quantkit.judges.panel import Panel, Scorecard
 from quantkit.model.backend import Artifact, Backend, Runner
 from quantkit.model.runtime import Runtime
 from quantkit.model.signature import Sample
-from quantkit.model.workload import Outputs
+from quantkit.model.workload import Outputs, Phase
 from quantkit.recipe.settings import Recipe
-from quantkit.report.facts import Timing
+from quantkit.report.facts import Timing, TokenRate
 from quantkit.report.measure.other_uses import OtherUses
-from quantkit.report.measure.timing import made_up_samples, median_ratio, resized, time_in_turns, was_busy
+from quantkit.report.measure.timing import (
+    Times,
+    made_up_samples,
+    phases_to_time,
+    speedup_of,
+    time_both,
+    time_in_turns,
+    was_busy,
+)
 
 # Above this many bytes the two models are never open at once, and the float one is opened as seldom as can be.
 LARGE_MODEL = 1 << 30
@@ -26,9 +33,13 @@ _MISSES = 4
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     card: Scorecard
-    timed_sample: Sample | None = None
+    phases: Sequence[Phase] = ()  # that were timed
     timing: Timing | None = None
     speedup: float | None = None
+
+    @property
+    def timed_sample(self) -> Sample | None:
+        return self.phases[0].calls[0] if self.phases else None
 
 
 @dataclass(frozen=True)
@@ -42,58 +53,67 @@ def compare_models(
 ) -> Comparison:
     source, card = _Source(runtime.host_source(backend.original), backend), Scorecard(panel, _MISSES)
     run = _one_at_a_time if source.model.size > LARGE_MODEL else _side_by_side
-    timed, times = run(source, quantized, samples, card, recipe)
-    if timed is None:
-        return Comparison(card=card)
-    before, after = times
-    if any(map(math.isnan, before)):
-        return Comparison(card=card, timed_sample=timed)
+    times = run(source, quantized, samples, card, recipe)
+    phases = [each.phase for each in times]
+    if not times or any(map(math.isnan, times[0].before)):
+        return Comparison(card=card, phases=phases)
+    before, after = (sum(each.phase.repeats * each.medians[side] for each in times) for side in (0, 1))
     timing = Timing(
-        float_seconds=statistics.median(before),
-        quantized_seconds=statistics.median(after),
-        rounds=min(len(before), len(after)),
+        float_seconds=before,
+        quantized_seconds=after,
+        rounds=min(min(len(each.before), len(each.after)) for each in times),
         threads=recipe.timing_threads,
-        shapes={name: list(values.shape) for name, values in timed.feeds.items()},
+        shapes={name: list(values.shape) for name, values in phases[0].calls[0].feeds.items()},
         made_up_inputs=not samples,
-        busy=was_busy(before, after),
+        busy=any(was_busy(each.before, each.after) for each in times),
+        rates=[_rate(each) for each in times if each.phase.tokens],
     )
-    return Comparison(card=card, timed_sample=timed, timing=timing, speedup=median_ratio(before, after))
+    return Comparison(card=card, phases=phases, timing=timing, speedup=speedup_of(times))
+
+
+def _rate(times: Times) -> TokenRate:
+    phase, (before, after) = times.phase, times.medians
+    return TokenRate(
+        phase=phase.name,
+        tokens=phase.tokens * phase.repeats,
+        of_float=phase.tokens / before,
+        of_result=phase.tokens / after,
+    )
 
 
 def _side_by_side(
     source: _Source, quantized: Artifact, samples: Sequence[Sample], card: Scorecard, recipe: Recipe
-) -> tuple[Sample | None, list[list[float]]]:
-    """Fills the card. Returns the sample that was timed, and each model's seconds."""
+) -> list[Times]:
+    """Fills the card."""
     threads = recipe.timing_threads
     with source.model.open(threads=threads) as original, quantized.open(threads=threads) as result:
-        timed = _sample_to_time(source, original, samples, recipe)
+        phases = _phases(source, original, samples, recipe)
         for sample in samples:
             card.add(Pair(sample, sample.answer(original.run), sample.answer(result.run)))
-        times = time_in_turns([original, result], timed) if timed else []
+        times = time_both(original, result, phases)
         OtherUses(source.backend, samples, original).add_to(card, result)
-        return timed, times
+        return times
 
 
 def _one_at_a_time(
     source: _Source, quantized: Artifact, samples: Sequence[Sample], card: Scorecard, recipe: Recipe
-) -> tuple[Sample | None, list[list[float]]]:
-    times: list[list[float]] = []
+) -> list[Times]:
     waiting = iter(samples)
     while True:
         with source.model.open(threads=recipe.timing_threads) as original:
-            timed = _sample_to_time(source, original, samples, recipe)
             expected = _some_answers(original, waiting)
             is_last = card.samples + len(expected) == len(samples)
-            times += time_in_turns([original], timed) if timed and is_last else []
+            phases = _phases(source, original, samples, recipe) if is_last else []
+            before = {phase: time_in_turns([original], phase.calls)[0] for phase in phases}
             other_uses = OtherUses(source.backend, samples if is_last else (), original)
         with quantized.open(threads=recipe.timing_threads) as result:
             while expected:
                 sample, answer = expected.pop(0)
                 card.add(Pair(sample, answer, sample.answer(result.run)))
             if is_last:
-                times += time_in_turns([result], timed) if timed else []
+                times = [Times(phase, before[phase], time_in_turns([result], phase.calls)[0]) for phase in phases]
                 other_uses.add_to(card, result)
-                return timed, times
+                return times
 
 
 def _some_answers(runner: Runner, samples: Iterator[Sample]) -> list[tuple[Sample, Outputs]]:
@@ -106,13 +126,13 @@ def _some_answers(runner: Runner, samples: Iterator[Sample]) -> list[tuple[Sampl
     return answers
 
 
-def _sample_to_time(source: _Source, original: Runner, samples: Sequence[Sample], recipe: Recipe) -> Sample | None:
+def _phases(source: _Source, original: Runner, samples: Sequence[Sample], recipe: Recipe) -> list[Phase]:
     if samples:
-        return resized(samples[0], recipe.timing_shapes)
+        return phases_to_time(samples[0], original, recipe.timing_shapes)
     for sample in made_up_samples(source.backend.signatures[0], recipe.timing_shapes):
         try:
             original.run(sample)
         except RuntimeRefusal:
             continue
-        return sample
-    return None
+        return [Phase(calls=[sample])]
+    return []

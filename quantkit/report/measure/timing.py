@@ -5,7 +5,7 @@ import re
 import statistics
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,11 @@ from quantkit.errors import RecipeError, did_you_mean
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Runner
 from quantkit.model.signature import Port, Sample, Signature
+from quantkit.model.workload import Phase
 
 Shapes = Mapping[str, Sequence[int]]
 
+_BUDGET = 0.3  # seconds
 _MOST_ROUNDS = 200
 _FEWEST_ROUNDS = 5
 _PATIENCE = 8  # times the budget, to reach the fewest rounds
@@ -29,15 +31,44 @@ _TOKENS = 128
 _PIXELS = 224
 
 
-def time_in_turns(runners: Sequence[Runner], sample: Sample, budget: float = 0.3) -> list[list[float]]:
-    """Each runner's seconds for the same number of calls, in about `budget` seconds. The first call is left out."""
+@dataclass(frozen=True)
+class Times:
+    """Two models' seconds for one phase, round by round."""
+
+    phase: Phase
+    before: Sequence[float]
+    after: Sequence[float]
+
+    @property
+    def medians(self) -> tuple[float, float]:
+        return statistics.median(self.before), statistics.median(self.after)
+
+
+def phases_to_time(sample: Sample, runner: Runner, shapes: Shapes) -> list[Phase]:
+    sample = resized(sample, shapes)
+    return sample.workload.phases(sample, runner.run)
+
+
+def time_both(first: Runner, second: Runner, phases: Sequence[Phase], budget: float = _BUDGET) -> list[Times]:
+    return [Times(phase, *time_in_turns([first, second], phase.calls, budget)) for phase in phases]
+
+
+def speedup_of(times: Sequence[Times]) -> float:
+    """Of the second model, over a whole episode."""
+    before = [each.phase.repeats * each.medians[0] for each in times]
+    after = (seconds / median_ratio(each.before, each.after) for seconds, each in zip(before, times, strict=True))
+    return sum(before) / sum(after)
+
+
+def time_in_turns(runners: Sequence[Runner], calls: Sequence[Sample], budget: float = _BUDGET) -> list[list[float]]:
+    """Each runner's seconds for the calls, equally often, in about `budget` seconds. The first round is left out."""
     for runner in runners:
-        runner.time(sample)
+        sum(map(runner.time, calls))
     times: list[list[float]] = [[] for _ in runners]
     start = time.perf_counter()
     for rounds in range(1, _MOST_ROUNDS + 1):
         for runner, seconds in zip(runners, times, strict=True):
-            seconds.append(max(runner.time(sample), 1e-9))
+            seconds.append(max(sum(map(runner.time, calls)), 1e-9))
         if time.perf_counter() - start > budget * (1 if rounds >= _FEWEST_ROUNDS else _PATIENCE):
             break
     return times
@@ -83,7 +114,7 @@ def check_timing_shapes(signatures: Sequence[Signature], shapes: Shapes) -> None
 def resized(sample: Sample, shapes: Shapes) -> Sample:
     """The sample with its values repeated or cut to fill `shapes`."""
     feeds = {name: np.resize(x, tuple(shapes[name])) if name in shapes else x for name, x in sample.feeds.items()}
-    return replace(sample, feeds=feeds)
+    return replace(sample, feeds=feeds) if shapes else sample
 
 
 def made_up_samples(signature: Signature, shapes: Shapes) -> Iterator[Sample]:

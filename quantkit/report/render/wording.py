@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quantkit.judges.verdict import shown
-from quantkit.report.facts import FAR_DB, Facts, MetricScores
+from quantkit.report.facts import FAR_DB, Facts, MetricScores, TokenRate
 
 _VISIBLE_SPEEDUP = 1.1  # less is within the noise of a short timing
 
@@ -40,6 +40,7 @@ def headlines(facts: Facts) -> dict[str, tuple[str, str]]:
         "Size": (f"{facts.shrink:.2f}x smaller" if facts.shrink >= 1 else f"{1 / facts.shrink:.2f}x larger", sizes),
         **({"Arena": _arena(facts.arena_bytes)} if facts.arena_bytes else {}),
         "Speed": _speed(facts),
+        **{rate.phase.capitalize(): _rate(rate) for rate in (facts.timing.rates if facts.timing else ())},
         "Fidelity": _fidelity(facts),
         "Integer": _integer(facts),
     }
@@ -117,6 +118,10 @@ def _speed(facts: Facts) -> tuple[str, str]:
     if timing.busy:
         words += "; the machine was too busy to time it well"
     return f"{speedup:.2f}x faster" if speedup >= 1 else f"{1 / speedup:.2f}x slower", words
+
+
+def _rate(rate: TokenRate) -> tuple[str, str]:
+    return f"{rate.of_result:,.0f} tokens/s", f"float has {rate.of_float:,.0f}; for {counted(rate.tokens, 'token')}"
 
 
 def _fidelity(facts: Facts) -> tuple[str, str]:
