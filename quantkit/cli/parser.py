@@ -136,7 +136,7 @@ def _add_data_flags(command: argparse.ArgumentParser) -> None:
     add("--size", type=_size, metavar="N|HxW", help="of images, where the model leaves it open")
     fits = "how an image gets that size: crop, stretch, pad (with black), letterbox (as YOLO does)"
     add("--fit", type=str.casefold, metavar="NAME", help=fits)
-    add("--tokenizer", metavar="FILE", help="the model's tokenizer.json, for text")
+    add("--tokenizer", metavar="FILE", help="a tokenizer.json, unless it lies with the model")
     columns = "of a table: its text, twice for pairs; or each of its features, in order"
     add("--column", type=_column, action="append", metavar="NAME|N", help=columns)
     add("--drop-column", type=_column, action="append", metavar="NAME|N", help="a table's label or id; may be repeated")

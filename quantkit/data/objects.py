@@ -18,6 +18,7 @@ from quantkit.data.files.tokens import continues_text, text_encoder, tokenizes_b
 from quantkit.data.item import MAX_SAMPLES, Item, Survey, Warn, pick, required
 from quantkit.data.labelling import NOT_FOR_EACH_ROW, as_labels
 from quantkit.data.labels import OddLabels, dropping, is_label_key, target_key
+from quantkit.data.media import media_items, medium_of, undecoded
 from quantkit.data.naming import missing_inputs
 from quantkit.data.options import applicable_keys, choose, is_text, refuse_too_many
 from quantkit.data.pairs import inputs_and_targets, is_array, is_frame
@@ -50,16 +51,38 @@ def object_items(
     if not (settings.tokenizer or has_words) and _is_stacked(dataset, ports):
         yield Item(value=dataset, origin=origin, settings=settings, stacked=True, count=settings.count, labels=targets)
         return
+    dataset, medium = undecoded(dataset, ports)
     batched = _yields_batches(dataset)
-    length = _stated_length(dataset)
-    values = _iterate(dataset, length, settings.count, batched)
+    length, count = _stated_length(dataset), settings.count
+    if count is None and not notes.judged and _is_raw(dataset, medium, ports, settings, notes):
+        count = len(choose(length, None, DEFAULT_COUNT, notes.warn)) if length else DEFAULT_COUNT
+        if length is None:
+            notes.warn(f"Took at most the first {count} samples. The option count takes another number.")
+    values = _iterate(dataset, length, count, batched)
     labels = _for_each(targets, length, notes.warn)
+    first = list(itertools.islice(values, 1))
+    values = itertools.chain(first, values)
+    medium = medium or (medium_of(first[0][1], ports, settings, notes) if first else None)
+    if first and medium:
+        labelled = ((index, value, None if labels is None else labels[index]) for index, value in values)
+        yield from media_items(labelled, medium, ports, settings, notes)
+        return
     items = _listed_items(values, labels, batched, ports, settings, notes, suffix)
-    if settings.count is None or (not batched and length is not None and length <= settings.count):
+    if count is None or (not batched and length is not None and length <= count):
         yield from items
         return
     survey = partial(_all_labels, dataset, labels)
     yield from (replace(item, survey=survey) for item in items)
+
+
+def _is_raw(dataset: Any, medium: Medium | None, ports: Sequence[Port], settings: CalibrationSet, notes: Notes) -> bool:
+    """Whether it is a corpus or a Hugging Face Dataset that is not preprocessed, and so is drawn from as files are."""
+    is_corpus = isinstance(dataset, Sequence) and continues_text(ports, notes.folder)
+    if medium or not (is_corpus or hasattr(dataset, "cast_column")):
+        return bool(medium)
+    first = next(iter(dataset), None)
+    is_words = tokenizes_by_folder(ports, settings, notes.folder) and holds_text(first, ports)
+    return is_words or bool(medium_of(first, ports, settings, notes))
 
 
 def _has_words(dataset: Any, ports: Sequence[Port]) -> bool:
@@ -91,9 +114,9 @@ def _listed_items(
     first = list(itertools.islice(values, 1))
     values = itertools.chain(first, values)
     by_folder = tokenizes_by_folder(ports, settings, notes.folder)
-    if first and (
-        (settings.tokenizer and _holds_text(first[0][1]))
-        or ((settings.tokenizer or by_folder) and holds_text(first[0][1], ports))
+    sample = first[0][1] if first else None
+    if (settings.tokenizer and _has_string(sample)) or (
+        (settings.tokenizer or by_folder) and holds_text(sample, ports)
     ):
         by_origin = {f"sample {index}{suffix}": label for index, label in enumerate(() if labels is None else labels)}
         records = ((f"sample {index}{suffix}", value) for index, value in values)
@@ -160,7 +183,7 @@ def _rank(value: Any) -> int:
     return len(getattr(value, "shape", ()))
 
 
-def _holds_text(value: object) -> bool:
+def _has_string(value: object) -> bool:
     parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else [value]
     return any(isinstance(part, str | bytes) for part in parts)
 
@@ -175,7 +198,7 @@ def _table_items(
     labels = _for_each(targets, table.height, notes.warn)
     by_folder = tokenizes_by_folder(ports, settings, notes.folder)
     if is_text(ports, settings) or (by_folder and table_holds_text(table, ports)):
-        texts = list(table_texts(table, settings, notes.warn, labels))
+        texts = list(table_texts(table, settings, notes.warn, labels, chats=continues_text(ports, notes.folder)))
         chosen = choose(len(texts), settings.count, None if notes.judged else DEFAULT_COUNT, notes.warn)
         items = _text_items((texts[index] for index in chosen), origin, ports, settings, notes)
         survey: Survey = partial(iter, [row.label for row in texts])

@@ -54,6 +54,7 @@ class Encoding:
 
     decode: Decode | None = None  # token ids to their text, or to "" if they have none
     is_bgr: bool = False
+    note: str = ""  # for the report, on the preprocessing that the user did not choose
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import sys
@@ -24,7 +25,8 @@ from quantkit.cli import main
 from quantkit.data.files.pictures import Picture
 from quantkit.data.spool import open_spool
 from quantkit.targets.catalog import target_for_output
-from tests.cli.small_models import images, save_classifier
+from tests.cli.small_models import images, save_classifier, save_language_model
+from tests.data.spooling import write_tokenizer
 from tests.onnx.test_streams import frames, integrator
 
 SAMPLES = images(70)
@@ -73,6 +75,22 @@ def assert_agree(spread, alone, count=None):
 
 def test_the_cluster_agrees_with_one_process(client, model):
     assert_agree(quantkit.calibrate(model, iter(SAMPLES), cluster=client), quantkit.calibrate(model, SAMPLES))
+
+
+def test_workers_preprocess_by_the_models_folder(client, model, photos):
+    config = {"image_processor_type": "ViTImageProcessor", "size": 8, "image_mean": [0.2] * 3, "image_std": [0.3] * 3}
+    model.with_name("preprocessor_config.json").write_text(json.dumps(config))
+    data = photos.with_name("photos")
+    assert_agree(quantkit.calibrate(model, data, cluster=client), quantkit.calibrate(model, data))
+
+
+def test_workers_cut_running_text_alike(client, tmp_path):
+    model, text = save_language_model(tmp_path / "model.onnx"), tmp_path / "notes.txt"
+    write_tokenizer(tmp_path / "tokenizer.json", list("abcdefgh"))
+    (tmp_path / "config.json").write_text('{"architectures": ["LlamaForCausalLM"], "vocab_size": 64}')
+    text.write_text(" ".join(np.random.default_rng(0).choice(list("abcdefgh"), 400)))
+    spread, alone = (quantkit.calibrate(model, text, length=11, cluster=each) for each in (client, None))
+    assert_agree(spread, alone, 40)
 
 
 def test_workers_open_each_photo_once_and_the_client_opens_none(client, model, photos):

@@ -1,7 +1,7 @@
 """Reads chats, and writes them out with the model's chat template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date
 from typing import Any, NoReturn
 
@@ -20,6 +20,11 @@ _KEYS = ("messages", "conversations", "conversation")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _TODAY = date(2025, 1, 1)  # templates may print the date, and results must not depend on the clock
 _MOST_CHARACTERS = 2**24
+
+
+def has_chats(columns: Iterable[str]) -> bool:
+    names = set(map(fold, columns))
+    return names >= {"prompt", "completion"} or not names.isdisjoint(_KEYS)
 
 
 def chat_in(record: object, origin: str) -> Chat | None:

@@ -1,5 +1,6 @@
 """Turns image files into a model's input. Size and layout come from the model where it states them."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,21 @@ MAX_MODEL_PIXELS = 2**26
 
 
 class ImageReader:
-    def __init__(self, port: Port, settings: CalibrationSet, lead: Path) -> None:
-        """`lead` is the first of the chosen files, whose depth the others must have."""
+    def __init__(
+        self,
+        port: Port,
+        settings: CalibrationSet,
+        lead: Path,
+        taken: Sequence[str] = (),
+        corner: Callable[[float], int] | None = None,
+    ) -> None:
+        """`lead` is the first of the chosen files, whose depth the others must have.
+
+        `taken` tells the user which settings came from the model's folder. With a `corner`, the resized image has whole
+        pixels, and that function moves the cut onto one.
+        """
+        self.taken = taken
+        self._corner = corner
         self._port = port
         self._settings = settings
         self._layout, stated = _axes(port, settings)
@@ -83,6 +97,12 @@ class ImageReader:
             canvas.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
             return canvas
         resize = self._settings.resize
+        if resize and self._corner:
+            columns, rows = (int(resize * side / min(image.size)) for side in image.size)
+            x, y = self._corner((columns - width) / 2), self._corner((rows - height) / 2)
+            box = (x / columns, y / rows, (x + width) / columns, (y + height) / rows)
+            left, top, right, bottom = (share * side for share, side in zip(box, image.size * 2, strict=True))
+            return image.resize((width, height), method, box=(left, top, right, bottom))
         if resize:
             # Resizing just the box that is kept costs the same for a panorama as for a square.
             shorter = min(image.size)

@@ -28,7 +28,7 @@ SUFFIXES = {
         *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
         *(".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
     ),
-    Medium.SOUND: (".wav", ".flac"),
+    Medium.SOUND: (".wav", ".flac", ".mp3", ".ogg", ".opus"),
     Medium.TEXT: (".txt", ".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".pq"),
 }
 MEDIA = {suffix: medium for medium, suffixes in SUFFIXES.items() for suffix in suffixes}

@@ -81,6 +81,14 @@ def side_folder(source: ModelSource) -> Path | None:
     return source.model.parent if source.format == ModelFormat.ONNX else None
 
 
+def remark_on(taken: Sequence[str]) -> str:
+    return f"from the model's folder: {', '.join(taken)}" if taken else ""
+
+
+def note_on(taken: Sequence[str]) -> str:
+    return f"Preprocessing came {remark_on(taken)}." if taken else ""
+
+
 def read_json(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > MAX_BYTES:

@@ -12,8 +12,9 @@ import numpy as np
 
 from quantkit.data.files.arrays import archive_labels, read_arrays
 from quantkit.data.files.file_labels import file_labels
+from quantkit.data.files.folder_sound import folder_sound_reader
 from quantkit.data.files.listing import Medium, list_samples
-from quantkit.data.files.model_folder import ModelFolder
+from quantkit.data.files.model_folder import ModelFolder, note_on, remark_on
 from quantkit.data.files.running_text import Windows
 from quantkit.data.files.sets import CalibrationSet, DataPath, is_of_version_1, resolve_set
 from quantkit.data.files.sound import SoundReader, is_rate, waveform_axes
@@ -24,7 +25,8 @@ from quantkit.data.item import FileLabel, Item, Survey, Warn, pick, required, sh
 from quantkit.data.masks import is_mask
 from quantkit.data.options import applicable_keys, choose, is_text
 from quantkit.errors import DataError
-from quantkit.model.signature import Port
+from quantkit.model.arithmetic import Array
+from quantkit.model.signature import Encoding, Port
 
 if TYPE_CHECKING:
     from quantkit.data.tabular.samples import TableSamples
@@ -33,6 +35,7 @@ DEFAULT_COUNT = 128  # of images, texts and long windows of sound; arrays were m
 DEFAULT_ROWS = 10_000  # of a table: they are cheap, and its rare values set the ranges
 _DEFAULT_FRAMES = 2**21  # of sound in short windows: two minutes at 16 kHz
 _MOST_WINDOWS = 2048
+_PIXEL_MASK = "pixel_mask"  # Hugging Face's: 1 where an image is not padded
 _STREAMED_SECONDS, _FEWEST_STREAMS = 180, 8
 
 
@@ -90,7 +93,7 @@ def select(
         windows = _choose_windows(path, files, ports, settings, data.folder, warn, judged) if is_running else []
         places, is_whole = [(file, number) for number, (file, _) in enumerate(windows)], True
         if not is_running:
-            places, is_whole = _choose_places(files, medium, ports, settings, warn, judged, streams)
+            places, is_whole = _choose_places(files, medium, ports, settings, data.folder, warn, judged, streams)
         # The folders of tables are more often years or sources than classes.
         has_file_labels = (is_plain_text and not is_running) or medium not in (Medium.TEXT, Medium.TABLES)
         labels = file_labels(path, files, dict(places), label_tables, warn) if has_file_labels else {}
@@ -128,7 +131,7 @@ def read_selection(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iter
 def _with_metadata(data: DataPath, ports: Sequence[Port], settings: CalibrationSet) -> tuple[CalibrationSet, str]:
     from quantkit.data.files.ultralytics import with_exported
 
-    port = _only_input(data.path, Medium.IMAGES, required(ports))
+    port = _image_input(data.path, ports)
     if is_of_version_1(data) and (settings.states_scaling or port.dtype.kind == "u"):
         # Such a set could be read before the metadata was, and must keep giving the same samples.
         settings = replace(settings, fit=settings.fit or "crop")
@@ -169,6 +172,7 @@ def _choose_places(
     medium: Medium,
     ports: Sequence[Port],
     settings: CalibrationSet,
+    folder: ModelFolder,
     warn: Warn,
     judged: bool,
     streams: bool,
@@ -183,7 +187,7 @@ def _choose_places(
     elif medium == Medium.TABLES:
         counts = list(_count_table_samples(files, ports, settings))
     elif medium == Medium.SOUND:
-        reader = _sound_reader(files[0], ports, settings, streams)
+        reader = _sound_reader(files[0], ports, settings, folder, streams)
         default = max(DEFAULT_COUNT, min(_DEFAULT_FRAMES // reader.length, _MOST_WINDOWS))
         files = [
             files[index] for index in pick(len(files), None if judged else max(settings.count or 0, _MOST_WINDOWS))
@@ -265,29 +269,39 @@ def _table_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterat
 
 
 def _image_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
+    from quantkit.data.files.folder_images import folder_image_reader
     from quantkit.data.files.images import ImageReader
 
-    reader = ImageReader(_only_input(chosen.path, Medium.IMAGES, required(ports)), chosen.settings, chosen.lead)
+    port, settings = _image_input(chosen.path, ports), chosen.settings
+    reader = folder_image_reader(port, settings, chosen.folder, chosen.lead)
+    reader = reader or ImageReader(port, settings, chosen.lead)
     for file, _ in chosen.places:
-        label = chosen.labels.get(file)
+        label, feeds = chosen.labels.get(file), reader.read(file)
+        masks = {each.name: _whole_mask(each, feeds[port.name]) for each in required(ports) if each is not port}
         yield Item(
-            value=reader.read(file),
+            value=feeds | masks,
             origin=str(file),
-            encoding=reader.encoding,
-            remark=chosen.remark,
+            encoding=replace(reader.encoding, note=note_on(reader.taken)),
+            remark="; ".join(filter(None, (chosen.remark, remark_on(reader.taken)))),
             single=True,
             file_label=label,
         )
 
 
+def _image_input(path: Path, ports: Sequence[Port]) -> Port:
+    return _only_input(path, Medium.IMAGES, [port for port in required(ports) if port.name != _PIXEL_MASK])
+
+
+def _whole_mask(port: Port, image: Array) -> Array:
+    """An image on its own has no padding."""
+    stated = port.shape[-2:] if port.shape else (None, None)
+    return np.ones([1, *(size or own for size, own in zip(stated, image.shape[-2:], strict=False))], port.dtype)
+
+
 def _sound_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
-    reader = _sound_reader(chosen.path, ports, chosen.settings, chosen.streams)
+    reader = _sound_reader(chosen.path, ports, chosen.settings, chosen.folder, chosen.streams)
     masks = tuple(port.name for port in required(ports) if is_mask(port.name))
-    rates = {
-        p.name: np.full((1,) * len(p.shape or ()), chosen.settings.sample_rate, p.dtype)
-        for p in required(ports)
-        if is_rate(p)
-    }
+    rates = {p.name: np.full((1,) * len(p.shape or ()), reader.rate, p.dtype) for p in required(ports) if is_rate(p)}
     for file, indices in _by_file(chosen):
         label = chosen.labels.get(file)
         if label and (reader.count(file) > 1 or chosen.streams):
@@ -295,7 +309,15 @@ def _sound_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterat
             label = None
         for index in indices:
             value = reader.read(file, index) | rates
-            item = Item(value=value, origin=str(file), masks=masks, single=True, file_label=label)
+            item = Item(
+                value=value,
+                origin=str(file),
+                masks=masks,
+                encoding=Encoding(note=note_on(reader.taken)),
+                remark=remark_on(reader.taken),
+                single=True,
+                file_label=label,
+            )
             yield replace(item, is_recording=True, settings=chosen.settings) if chosen.streams else item
 
 
@@ -319,13 +341,15 @@ def _table_samples(file: Path, ports: Sequence[Port], settings: CalibrationSet) 
     return TableSamples(open_file(file, expected_of(ports, settings)), ports, settings)
 
 
-def _sound_reader(path: Path, ports: Sequence[Port], settings: CalibrationSet, streams: bool) -> SoundReader:
+def _sound_reader(
+    path: Path, ports: Sequence[Port], settings: CalibrationSet, folder: ModelFolder, streams: bool
+) -> SoundReader:
     masks = [port for port in required(ports) if is_mask(port.name)]
     signal = _only_input(path, Medium.SOUND, [port for port in required(ports) if not (port in masks or is_rate(port))])
     if not streams:
         if settings.hop:
             raise DataError("hop is for a model that streams, and this one keeps no state. Drop it.")
-        return SoundReader(signal, masks, settings)
+        return folder_sound_reader(signal, ports, settings, folder) or SoundReader(signal, masks, settings)
     waveform_axes(signal)
     # A stream cannot be normalized as a whole, and float frames lie between -1 and 1 unless the user says otherwise.
     normalize = settings.normalize or ("signed" if signal.dtype.kind == "f" else None)

@@ -1,5 +1,6 @@
 """Opens what only transformers can read of a model's folder: from disk alone, and with none of the folder's code."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,9 @@ def load_pretrained(kind: str, file: Path) -> Any:
 
 @contextmanager
 def failing_as(file: Path) -> Iterator[None]:
+    """It also holds back the library's advice, such as to install PyTorch, which preprocessing does not need."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         yield
     except QuantkitError:
@@ -29,3 +33,5 @@ def failing_as(file: Path) -> Iterator[None]:
         raise DataError(
             f"transformers cannot preprocess by {file} ({cause}). Mend that, or give the model's inputs as arrays."
         ) from error
+    finally:
+        logging.disable(before)

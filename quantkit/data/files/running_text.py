@@ -27,7 +27,7 @@ DEFAULT_LENGTH = 512
 MOST_READ_BYTES = 2**22  # of a longer text, only the windows that are taken are read
 _MOST_JUDGED = 2048  # windows of such a text
 _BYTES_PER_TOKEN = 8  # more than prose has
-_SHORTEST_LAST = 16  # tokens; a shorter last window reaches back, so that there is something to continue
+_SHORTEST_LAST = 2  # tokens; a shorter last window reaches back, so that there is something to continue
 _PASSAGE = 2**16  # characters: a tokenizer takes hundreds of bytes for each
 _LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)  # tokens do not reach across a space between two words
 _INSIDE_CHARACTER = bytes(range(0x80, 0xC0))

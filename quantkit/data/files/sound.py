@@ -23,7 +23,9 @@ _MARGIN = 256  # frames on each side of a window, so that resampling does not ri
 
 
 class SoundReader:
-    def __init__(self, port: Port, masks: Sequence[Port], settings: CalibrationSet) -> None:
+    def __init__(self, port: Port, masks: Sequence[Port], settings: CalibrationSet, taken: Sequence[str] = ()) -> None:
+        """`taken` tells the user which settings came from the model's folder."""
+        self.taken = taken
         self._port = port
         self._masks = masks
         self._axes, self._padded_length = waveform_axes(port)
@@ -37,8 +39,8 @@ class SoundReader:
                 "The model may expect sound at the files' own rate or at another. "
                 "Give the rate that it was trained at, as `sample_rate=16000`."
             )
-        self._rate = settings.sample_rate
-        self.length = self._padded_length or settings.length or DEFAULT_SECONDS * self._rate
+        self.rate = settings.sample_rate
+        self.length = self._padded_length or settings.length or DEFAULT_SECONDS * self.rate
 
     def count(self, path: Path) -> int:
         with _opened(path) as file:
@@ -56,7 +58,7 @@ class SoundReader:
 
     def _frames(self, file: Any) -> int:
         """At the model's rate."""
-        return max(int(file.frames * self._rate // file.samplerate), 1)
+        return max(int(file.frames * self.rate // file.samplerate), 1)
 
     def _decode(self, path: Path, index: int) -> Array:
         """One window in mono, at the model's rate."""
@@ -64,7 +66,7 @@ class SoundReader:
             import soxr
 
             span = window(self._frames(file), self.length, index)
-            ratio = file.samplerate / self._rate
+            ratio = file.samplerate / self.rate
             margin = 0 if ratio == 1 else _MARGIN
             lead = min(margin, span.start)
             frames = int(np.ceil((lead + len(span) + margin) * ratio))
@@ -73,7 +75,7 @@ class SoundReader:
             _skip(file, round((span.start - lead) * ratio))
             wave = file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
             if ratio != 1:
-                wave = soxr.resample(wave, file.samplerate, self._rate)
+                wave = soxr.resample(wave, file.samplerate, self.rate)
             if len(wave) <= lead:
                 raise ValueError("it ends before its header says")
             return np.asarray(wave)[lead : lead + len(span)]
@@ -110,15 +112,20 @@ def is_rate(port: Port) -> bool:
     return port.shape in ((), (1,)) and re.fullmatch("sr|fs|(sampl(e|ing)_?)?rate", fold(port.name)) is not None
 
 
+def takes_waveform(port: Port) -> bool:
+    shape = (None, None) if port.shape is None else port.shape
+    return sum(size != 1 for size in shape[len(shape) > 1 :]) == 1
+
+
 def waveform_axes(port: Port) -> tuple[tuple[int, ...], int | None]:
     """The shape of one sample with -1 for time, and the length that the model states."""
     shape = (None, None) if port.shape is None else port.shape
     batch = (1,) if len(shape) > 1 else ()
     rest = shape[len(batch) :]
-    timed = [size for size in rest if size != 1]
-    if len(timed) != 1:
+    if not takes_waveform(port):
         raise DataError(
             f"The data is sound, and the model's input {show_ports([port])} does not take a mono waveform. "
-            "Compute its features, such as a spectrogram, and give them as .npy files."
+            "Put its preprocessor_config.json beside it, or compute its features, such as a spectrogram, "
+            "and give them as .npy files."
         )
-    return (*batch, *(1 if size == 1 else -1 for size in rest)), timed[0]
+    return (*batch, *(1 if size == 1 else -1 for size in rest)), next(size for size in rest if size != 1)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantkit.data.files.chats import Chat, chat_in
+from quantkit.data.files.chats import Chat, chat_in, has_chats
 from quantkit.data.files.lines import read_lines
 from quantkit.data.files.sets import CalibrationSet, listed
 from quantkit.data.item import Warn, fold, show_names
@@ -20,6 +20,7 @@ from quantkit.model.signature import Port
 
 Text = tuple[str, ...]  # one text, or a pair
 TEXT_NAMES = ("text", "sentence", "content", "prompt", "review", "question", "document")
+_MOST_CELLS = 64  # of a row that is searched for a text
 _PARTNER = re.compile(rf"({'|'.join(TEXT_NAMES)}|context|passage|answer|premise|hypothesis|query)(_?([12ab]|pair))?")
 _PROSE = re.compile(r"[^\W\d]\S*+\s++\S*?[^\W\d]|[^\W\x00-\u052f]{4}")  # two words, or a script without spaces
 
@@ -49,7 +50,7 @@ def read_texts(
     names = {fold(column) for column in wanted if isinstance(column, str)}
     header = False if wanted and not names and settings.header is None else settings.header
     expected = Expected(names=names, likely_names=() if wanted else TEXT_NAMES, header=header)
-    return table_texts(open_file(path, expected), settings, warn)
+    return table_texts(open_file(path, expected), settings, warn, chats=chats)
 
 
 def file_holds_text(path: Path, ports: Sequence[Port]) -> bool:
@@ -68,13 +69,8 @@ def file_holds_text(path: Path, ports: Sequence[Port]) -> bool:
 def table_holds_text(table: Table, ports: Sequence[Port]) -> bool:
     if not missing_inputs(table.names, ports):
         return False
-    columns = head(table, range(len(table.names)))
-    return any(
-        fold(name) in TEXT_NAMES
-        or _is_text(name, cells)
-        or any(isinstance(cell, list) and holds_text(cell, ports) for cell in cells)
-        for name, cells in zip(table.names, columns, strict=True)
-    )
+    columns = zip(table.names, head(table, range(len(table.names))), strict=True)
+    return has_chats(table.names) or any(fold(name) in TEXT_NAMES or _is_text(name, cells) for name, cells in columns)
 
 
 def holds_text(record: object, ports: Sequence[Port]) -> bool:
@@ -82,14 +78,17 @@ def holds_text(record: object, ports: Sequence[Port]) -> bool:
     if isinstance(record, Mapping):
         return bool(missing_inputs(record, ports)) and any(holds_text(part, ports) for part in record.values())
     if isinstance(record, tuple | list):
-        return bool(record) and holds_text(record[0], ports)
+        return any(holds_text(part, ports) for part in record[:_MOST_CELLS])
     return isinstance(record, str | bytes)
 
 
 def table_texts(
-    table: Table, settings: CalibrationSet, warn: Warn | None, given: Array | None = None
+    table: Table, settings: CalibrationSet, warn: Warn | None, given: Array | None = None, *, chats: bool = False
 ) -> Iterator[TextRow]:
     """`given` are labels for all the rows, from outside the table."""
+    if chats and not settings.column and has_chats(table.names):
+        yield from record_texts(_table_records(table), settings, None, chats=True)
+        return
     columns = () if settings.column else head(table, range(len(table.names)))
     places = _text_columns(table.origin, table.names, columns, settings)
     found = _column_of_labels(table, places, settings, warn) if given is None and warn else given
@@ -100,6 +99,12 @@ def table_texts(
             text, label = _as_text(cells, origin), next(labels, None)
             if any(text):
                 yield TextRow(origin, text, label)
+
+
+def _table_records(table: Table) -> Iterator[tuple[str, object]]:
+    for piece in table.read(range(len(table.names))):
+        rows = zip(*(column.to_pylist() for column in piece.columns), strict=True)
+        yield from zip(piece.origins, (dict(zip(table.names, row, strict=True)) for row in rows), strict=True)
 
 
 def _column_of_labels(table: Table, texts: Sequence[int], settings: CalibrationSet, warn: Warn) -> Array | None:

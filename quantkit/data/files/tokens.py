@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from quantkit.data.files.model_folder import ModelFolder
+from quantkit.data.files.model_folder import ModelFolder, note_on, remark_on
 from quantkit.data.files.sets import CalibrationSet
 from quantkit.data.files.texts import TextRow
 from quantkit.data.files.tokenizer import Tokenizer, tokenizer_source
@@ -70,7 +70,6 @@ def text_encoder(
     roles, stated = _roles(needed), stated_length(source, ports, settings)
     tokenizer = Tokenizer(tokenizer_source(source, settings.tokenizer, folder), stated, settings.length)
     masks = tuple(name for name, role in roles.items() if role == "mask")
-    encoding = Encoding(decode=tokenizer.decode)
 
     def encode(row: TextRow) -> Item:
         origin, text = row.origin, row.text
@@ -90,13 +89,14 @@ def text_encoder(
         for port in needed:
             role = roles[port.name]
             feeds[port.name] = _empty_cache(port) if role == "cache" else _row(rows[role], port)
+        taken = _taken(row, tokenizer, settings)
         return Item(
             value=feeds,
             origin=origin,
             masks=masks,
             text=text,
-            encoding=encoding,
-            remark=_remark(row, tokenizer, is_named=bool(settings.tokenizer)),
+            encoding=Encoding(decode=tokenizer.decode, note=note_on(taken)),
+            remark=remark_on(taken),
             single=True,
             labels=_label(row, warn),
         )
@@ -104,13 +104,12 @@ def text_encoder(
     return encode
 
 
-def _remark(row: TextRow, tokenizer: Tokenizer, *, is_named: bool) -> str:
-    taken = [] if is_named else [tokenizer.file.name]
+def _taken(row: TextRow, tokenizer: Tokenizer, settings: CalibrationSet) -> list[str]:
+    """What the model's folder has decided."""
+    taken = [] if settings.tokenizer else ["its tokenizer"]
     if row.ids:
-        taken.append("its chat template" if row.chat else "text is continued, so it is cut into windows")
-    elif not is_named:
-        taken.append(f"at most {tokenizer.length:,} tokens")
-    return f"from the model's folder: {', '.join(taken)}" if taken else ""
+        return [*taken, "its chat template" if row.chat else "running text for a causal model"]
+    return taken if settings.tokenizer or settings.length else [*taken, f"at most {tokenizer.length:,} tokens"]
 
 
 def _label(row: TextRow, warn: Warn) -> Array | None:
