@@ -23,11 +23,10 @@ def spooled(dataset, *ports, **flags):
     return [dict(sample.feeds) for sample in found], warnings
 
 
-def samples(dataset, *ports, metadata=None, folder=None, continues_text=False, **flags):
+def samples(dataset, *ports, metadata=None, folder=None, outputs=(), **flags):
     """The samples whole, and the same warnings."""
-    model = [signature(*ports or [port()])]
-    known = {"metadata": metadata, "folder": folder, "continues_text": continues_text}
-    with open_spool(Described(dataset, flags), model, progress=False, **known) as spool:
+    model = [Signature(name="", inputs=ports or (port(),), outputs=outputs)]
+    with open_spool(Described(dataset, flags), model, progress=False, metadata=metadata, folder=folder) as spool:
         return list(spool), [text for text in spool.warnings if "has only" not in text]
 
 

@@ -20,6 +20,7 @@ WORDS = ["a", "b", "c", "d", "é", "user", "assistant", "2025"]
 A, B, C, D, E, USER, ASSISTANT, YEAR = range(4, 12)
 START, END, PAD = 1, 2, 3
 IDS = port("input_ids", (1, None), "int64")
+SCORES = (port("logits", (1, None, 12)),)  # which make it the causal model of the folder's config.json
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
   {% if message.role == "tool" %}{{ raise_exception("no tools") }}{% endif %}
@@ -42,6 +43,7 @@ def folder(tmp_path):
     description["truncation"] = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
     (path / "tokenizer.json").write_text(json.dumps(description))
     (path / "tokenizer_config.json").write_text(json.dumps({"bos_token": {"content": "[CLS]"}}))
+    (path / "config.json").write_text('{"architectures": ["LlamaForCausalLM"], "vocab_size": 12}')
     return path
 
 
@@ -50,7 +52,7 @@ def ids(data, folder, takes=IDS, **options):
 
 
 def windows(data, folder, takes=IDS, **flags):
-    return ids(data, folder, takes, continues_text=True, **flags)
+    return ids(data, folder, takes, outputs=SCORES, **flags)
 
 
 def written(folder, name, text):
@@ -145,7 +147,7 @@ def test_a_long_text_is_read_only_where_windows_are_taken(folder, monkeypatch):
 
 def test_each_string_is_a_running_text_and_a_corpus_is_drawn_from(folder):
     assert windows(["a b c d", "d"], folder, length=3) == [[START, A, B], [START, C, D], [START, D]]
-    found, warnings = samples(["a"] * 200 + ["b"] * 200, IDS, folder=folder, continues_text=True)
+    found, warnings = samples(["a"] * 200 + ["b"] * 200, IDS, folder=folder, outputs=SCORES)
     assert (len(found), found[-1].text) == (128, ("[CLS] b",))
     assert "Took 128 of the 400 samples" in warnings[0]
 
