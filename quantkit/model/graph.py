@@ -105,6 +105,7 @@ class Tensor:
     feeds_quantizer: bool = False  # the model rounds it for some of its readers, and maybe not for others
     nested: bool = False  # inside a loop or a branch, where only its extremes can be observed
     measured: bool = False  # an operator that is not shown reads its shape
+    has_hidden_users: bool = False  # in a graph that shares its layers, other units read or write it
     normalization: Normalization | None = None  # of an input, where the model's metadata states it
 
 
@@ -227,6 +228,10 @@ class Graph:
 
     def readers(self, tensor: str) -> Sequence[Unit]:
         return self._readers.get(tensor, ())
+
+    def is_exposed(self, tensor: str) -> bool:
+        """Whether more than the units that are shown depends on its values and channels."""
+        return tensor in self.outputs or self.tensors[tensor].has_hidden_users
 
     def has_only_scalar_constants(self, unit: Unit) -> bool:
         constants = [self.tensors[name].constant for name in unit.inputs]

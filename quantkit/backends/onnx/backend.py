@@ -3,8 +3,9 @@
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import onnx_ir as ir
 
@@ -14,7 +15,7 @@ from quantkit.backends.onnx.lift.qat import holds_integers
 from quantkit.backends.onnx.lift.units import lift
 from quantkit.backends.onnx.load import digests
 from quantkit.backends.onnx.load.fixed_sizes import fixed_notes, with_fixed_sizes
-from quantkit.backends.onnx.load.source import load_model, open_artifact
+from quantkit.backends.onnx.load.source import load_model, open_file
 from quantkit.backends.onnx.lower.attention import Form, lower_attention, reads_a_grouped_cache
 from quantkit.backends.onnx.lower.opset import Origin, lower_opset, node_that_needs
 from quantkit.backends.onnx.prepare.attention_pattern import unfused_notes
@@ -31,6 +32,9 @@ from quantkit.backends.onnx.releases.oldest import (
 )
 from quantkit.backends.onnx.runtimes.aggregate import observe
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
+from quantkit.backends.onnx.several.artifact import LONE, Artifacts
+from quantkit.backends.onnx.several.graphs import Graphs
+from quantkit.backends.onnx.several.merged import switch_of
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
@@ -41,17 +45,31 @@ from quantkit.model.signature import Sample, Signature
 from quantkit.model.target import Target
 from quantkit.model.versions import Requirement
 
-__all__ = ["open_artifact", "open_model"]
-
 # The cached properties that prepare fills.
 _PREPARED = "_prepared", "_portable", "_attention", "graph", "_notes_on_the_float_model"
 
 
 def open_model(source: ModelSource, target: Target) -> Backend:
-    return _OnnxBackend(source, target)
+    file = OnnxBackend(source, target)
+    return Graphs({LONE: file}, target) if switch_of(file.source) else file
 
 
-class _OnnxBackend:
+def open_artifact(source: ModelSource) -> Artifact:
+    file = open_file(source)
+    return Artifacts({LONE: file}) if switch_of(file.model) else file
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Draft:
+    """A graph with a plan written into it, still at prepare's opset."""
+
+    model: ir.Model
+    origin: Origin
+    notes: Sequence[str]
+    relies_on: Sequence[Requirement]
+
+
+class OnnxBackend:
     runs_one_size = False
 
     def __init__(self, source: ModelSource, target: Target) -> None:
@@ -65,6 +83,10 @@ class _OnnxBackend:
         self._last_rules = integer_rules(target)
         self._version = min(INSTALLED, target.runtime_version or INSTALLED)  # the installed one runs each result too
         self.rewrites = Rewrites()
+
+    @property
+    def source(self) -> ir.Model:
+        return self._loaded.model
 
     @property
     def signatures(self) -> Sequence[Signature]:
@@ -86,7 +108,7 @@ class _OnnxBackend:
         return digests.before_stamps(self._as_given.model)
 
     @property
-    def original(self) -> Artifact:
+    def original(self) -> OnnxArtifact:
         return self._loaded.original
 
     @cached_property
@@ -105,10 +127,10 @@ class _OnnxBackend:
         return graph
 
     @property
-    def prepared(self) -> Artifact:
+    def prepared(self) -> OnnxArtifact:
         return OnnxArtifact(with_defaults(self._prepared[0]), custom_ops=self._loaded.custom_ops, in_float=True)
 
-    def at_sizes(self, samples: Iterable[Sample], stated: Mapping[str, Sequence[int]]) -> Backend:
+    def at_sizes(self, samples: Iterable[Sample], stated: Mapping[str, Sequence[int]]) -> Self:
         fixed = unprepared(self, self.rewrites.allowed, *_PREPARED)
         fixed._loaded = with_fixed_sizes(self._loaded, samples, stated)
         return fixed
@@ -116,10 +138,23 @@ class _OnnxBackend:
     def with_rewrites(self, allowed: Collection[str]) -> Backend:
         return unprepared(self, allowed, *_PREPARED)
 
+    def for_part(self, branch: ir.Model | None, rewrites: Rewrites) -> Self:
+        """For this model, or a `branch` of it, as one of several that are prepared with the same `rewrites`."""
+        part = unprepared(self, None, *_PREPARED)
+        part.rewrites = rewrites
+        if branch is not None:
+            part._loaded = part._as_given = replace(self._loaded, model=branch, size=None)
+        return part
+
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
         return observe(with_defaults(self._prepared[0]), whole, extremes, self._loaded.custom_ops)
 
     def emit(self, plan: Plan) -> Artifact:
+        draft = self.draft(plan)
+        return self.finished(draft.model, [draft])
+
+    def draft(self, plan: Plan, *, in_a_body: bool = False) -> Draft:
+        """`in_a_body`: the graph will be a branch of an If."""
         types = {qparams.type for unit in plan.units.values() for qparams in unit.inputs}
         notes = []
         if IntType.I16 in types:
@@ -135,11 +170,19 @@ class _OnnxBackend:
             decodes_at_load=self._decodes_at_load,
             fuses_decoders=self._fuses_decoders,
             fuses_8_bits=self._version >= FUSED_8_BIT_WEIGHTS,
+            in_a_body=in_a_body,
         )
+        relies_on = [STANDARD_ATTENTION] if self._attention is Form.STANDARD else []
+        return Draft(model=model, origin=origin, notes=notes, relies_on=relies_on)
+
+    def finished(self, model: ir.Model, drafts: Sequence[Draft]) -> OnnxArtifact:
+        """`model` is made of the `drafts`, and is changed."""
+        origin = replace(drafts[0].origin, is_typed=all(draft.origin.is_typed for draft in drafts))
+        notes = list(dict.fromkeys(note for draft in drafts for note in draft.notes))
         lower_opset(model, origin, contrib_ops=self._for_onnxruntime)
         if self._for_onnxruntime:
             notes += about_older_speed(model)
-        relies_on = [STANDARD_ATTENTION] if self._attention is Form.STANDARD else []
+        relies_on = [need for draft in drafts for need in draft.relies_on]
         return OnnxArtifact(with_defaults(model), custom_ops=self._loaded.custom_ops, notes=notes, relies_on=relies_on)
 
     def least_requirement(self) -> Requirement:
@@ -152,7 +195,7 @@ class _OnnxBackend:
             return replace(needed, reason=f"the {node.op_type} {node.name!r}, which takes opset {opset}")
         return needed
 
-    def split(self, splits: Sequence[Split]) -> Backend:
+    def split(self, splits: Sequence[Split]) -> Self:
         model, trained_weights = self._prepared
         wider = copy.copy(self)
         vars(wider).pop("_portable", None)

@@ -113,6 +113,16 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
         yield np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
 
 
+def digest_of(tensor: ir.TensorProtocol) -> object:
+    """Of its raw data."""
+    if "digest" not in tensor.meta:  # a search emits many plans
+        digest = hashlib.sha256()
+        for chunk in chunks(tensor):
+            digest.update(chunk)
+        tensor.meta["digest"] = digest.digest()
+    return tensor.meta["digest"]
+
+
 def root_cause(error: BaseException) -> str:
     """onnx_ir wraps an error once for each level of the model."""
     while error.__cause__ is not None:

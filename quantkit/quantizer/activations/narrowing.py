@@ -27,7 +27,7 @@ def useful_limits(job: Job, stats: Stats) -> dict[str, tuple[Array, Array]]:
         return found
     for name in stats.tensors:
         writer = graph.producers.get(name)
-        if not writer or writer.lstm or name in graph.outputs or job.settings[writer.name].ranges != "mse":
+        if not writer or writer.lstm or graph.is_exposed(name) or job.settings[writer.name].ranges != "mse":
             continue
         limits = [_told_apart(job, stats, reader, name) for reader in graph.readers(name)]
         if limits and not any(map(_is_unlimited, limits)):

@@ -68,7 +68,6 @@ def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelG
         inputs = _carried(job, choices, stats, unit)
         if inputs:
             carried[unit] = inputs
-    ports = {*graph.inputs, *graph.outputs}
 
     def takes_part(unit: Unit, tensor: str) -> bool:
         if unit in carried:
@@ -77,7 +76,7 @@ def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelG
 
     def is_closed(tensor: str) -> bool:
         writer = graph.producers.get(tensor)
-        if writer is None or tensor in ports or graph.tensors[tensor].qat_qparams:
+        if writer is None or tensor in graph.inputs or graph.is_exposed(tensor) or graph.tensors[tensor].qat_qparams:
             return False
         units = list(graph.readers(tensor))
         is_float_norm = writer.kind is Kind.NORM and choices[writer.name].mode is Mode.FLOAT

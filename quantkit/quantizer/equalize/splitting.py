@@ -78,7 +78,7 @@ def _candidates(job: Job, stats: Stats) -> Iterator[tuple[list[Unit], list[str],
         return is_dynamic and absorbs(job, choices, unit, tensor)
 
     def is_inner(name: str) -> bool:
-        return name in graph.producers and name not in graph.outputs and not graph.tensors[name].measured
+        return name in graph.producers and not graph.is_exposed(name) and not graph.tensors[name].measured
 
     for names in connected(graph.tensors, ((*job.activations(unit), *unit.outputs) for unit in between)):
         readers = [(unit, name) for name in names for unit in graph.readers(name) if unit not in inner]

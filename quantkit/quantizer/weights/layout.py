@@ -134,7 +134,7 @@ def _widenings(job: Job, plan: Plan) -> Iterator[_Widening]:
 
     def is_inner(name: str) -> bool:
         writer = graph.producers.get(name)
-        if not writer or name in graph.outputs or graph.tensors[name].measured:
+        if not writer or graph.is_exposed(name) or graph.tensors[name].measured:
             return False
         return all(unit.name in growing or unit.name in carriers for unit in (writer, *graph.readers(name)))
 

@@ -1,6 +1,5 @@
 """Stores the constants that are no layer's weights in fewer bytes. The runtime decodes them once, as it loads."""
 
-import hashlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from quantkit.backends.onnx.emit.weights import channel_qparams, folded_at_load,
 from quantkit.backends.onnx.lift.packing import FLOATS, Packing, packing_of
 from quantkit.backends.onnx.lift.qat import is_integer_operator
 from quantkit.backends.onnx.lift.weights import has_outputs_in_rows
-from quantkit.backends.onnx.storage import chunks, computed
+from quantkit.backends.onnx.storage import computed, digest_of
 from quantkit.model.arithmetic import QuantizedWeights
 from quantkit.model.graph import Graph, Kind, Unit
 from quantkit.model.plan import Plan
@@ -72,18 +71,9 @@ def _share_equal(constants: Mapping[str, ir.Value], rounded: Collection[str]) ->
         tensor = value.const_value
         if tensor is None or value.is_graph_output():
             continue
-        kept = first.setdefault((name in rounded, tensor.dtype, tensor.shape.numpy(), _digest(tensor)), value)
+        kept = first.setdefault((name in rounded, tensor.dtype, tensor.shape.numpy(), digest_of(tensor)), value)
         if kept is not value:
             value.replace_all_uses_with(kept)
-
-
-def _digest(tensor: ir.TensorProtocol) -> object:
-    if "digest" not in tensor.meta:  # a search emits many plans
-        digest = hashlib.sha256()
-        for chunk in chunks(tensor):
-            digest.update(chunk)
-        tensor.meta["digest"] = digest.digest()
-    return tensor.meta["digest"]
 
 
 def _from_codes(

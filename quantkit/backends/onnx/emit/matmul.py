@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
+from quantkit.backends.onnx.emit.packed import packed_product
 from quantkit.backends.onnx.emit.weights import (
     bias_operands,
     block_qparams,
@@ -23,11 +24,11 @@ from quantkit.model.plan import UnitPlan
 
 
 def write_matmul(
-    builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool, *, is_table: bool, in_float: bool
+    builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool, *, is_table: bool, in_float: bool, nested: bool
 ) -> None:
     """`is_table`: lookups read the same weights, so they are stored by rows and turned when the model loads.
 
-    `in_float`: if it is weight-only, it gets a float kernel.
+    `in_float`: if it is weight-only, it gets a float kernel. `nested`: a body of an If or a Loop reads its weights.
     """
     weights = plan.weights
     assert weights
@@ -46,12 +47,14 @@ def write_matmul(
         result = _dynamic(builder, unit, plan, source, codes)
     elif plan.mode is Mode.WEIGHT_ONLY and in_float and _folds_at_load(builder, plan):
         # All is worked out as the model loads, so the runtime ends with the very kernels of the float model.
-        matrix = _float_weights(builder, weights, codes, is_table, in_float)
+        matrix = _float_weights(builder, weights, codes, is_table, in_float, nested)
         if plan.input_channel_scales is not None:
             matrix = builder.op("Mul", matrix, plan.input_channel_scales[:, None])
         result = _plus(builder, builder.op("MatMul", original, matrix, name=unit.name), plan)
+    elif plan.mode is Mode.WEIGHT_ONLY and nested and builder.for_onnxruntime and not in_float:
+        result = _plus(builder, packed_product(builder, unit, weights, source, is_table=is_table), plan)
     elif plan.mode is Mode.WEIGHT_ONLY:
-        matrix = _float_weights(builder, weights, codes, is_table, in_float)
+        matrix = _float_weights(builder, weights, codes, is_table, in_float, nested)
         result = _weight_only_bias(builder, unit, plan, builder.op("MatMul", source, matrix, name=unit.name))
     elif as_operator and plan.outputs and (plan.bias is None or (builder.for_onnxruntime and rank(original) == 2)):
         reads, writes = plan.inputs[0], plan.outputs[0]
@@ -171,14 +174,14 @@ def _per_token_reduction(builder: Builder, op: str, source: ir.Value) -> ir.Valu
 
 
 def _float_weights(
-    builder: Builder, weights: QuantizedWeights, codes: ir.Value, is_table: bool, in_float: bool
+    builder: Builder, weights: QuantizedWeights, codes: ir.Value, is_table: bool, in_float: bool, nested: bool
 ) -> ir.Value:
     """The runtime fuses this DequantizeLinear and its MatMul into MatMulNBits, unless they share codes or scales.
 
     In a body it tries to, and then fails to load.
     """
     if not weights.block_size:
-        if (in_float and _has_weight_only_kernel(builder)) or builder.node.graph is not builder.model.graph:
+        if (in_float and _has_weight_only_kernel(builder)) or nested:
             scale, zero_point = channel_qparams(weights)
             scales = builder.constant(scale, key=(weights, "scales"))
             matrix = folded_at_load(builder, codes, scales, offsets(zero_point))
@@ -193,9 +196,8 @@ def _float_weights(
     if builder.decodes_at_load:
         return _blocks_at_load(builder, weights, codes, scales, zero_points)
     matrix = builder.op("DequantizeLinear", codes, scales, zero_points, axis=0, block_size=weights.block_size)
-    return (
-        builder.op("Sum", matrix) if in_float and builder.for_onnxruntime else matrix
-    )  # a Sum of one stops the fusion
+    is_fenced = nested or (in_float and builder.for_onnxruntime)
+    return builder.op("Sum", matrix) if is_fenced else matrix  # a Sum of one stops the fusion
 
 
 def _blocks_at_load(

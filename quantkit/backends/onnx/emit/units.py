@@ -37,8 +37,12 @@ def emit(
     decodes_at_load: bool = False,
     fuses_decoders: bool = False,
     fuses_8_bits: bool = True,
+    in_a_body: bool = False,
 ) -> ir.Model:
-    """`fuses_8_bits`: the runtime has a kernel for a weight-only product with 8 bits."""
+    """`fuses_8_bits`: the runtime has a kernel for a weight-only product with 8 bits.
+
+    `in_a_body`: the whole graph will be a branch of an If.
+    """
     model = prepared.clone()
     builder = Builder(
         model, for_onnxruntime=for_onnxruntime, decodes_at_load=decodes_at_load, fuses_decoders=fuses_decoders
@@ -48,6 +52,10 @@ def emit(
             _take_integers(builder, name, plan.ports[name])
     tables = {plan.units[unit.name].weights for unit in graph.units if _reads_rows(unit)}
     uses = Counter(plan.units[unit.name].weights for unit in graph.units if unit.kind is not Kind.EMBEDDING)
+    products = (unit.name for unit in graph.units if unit.kind is Kind.MATMUL)
+    nested = {
+        plan.units[name].weights for name in products if in_a_body or builder.nodes[name].graph is not model.graph
+    }
     for unit in graph.units:
         if unit.kind is Kind.CONSTANT:
             continue
@@ -64,10 +72,14 @@ def emit(
             write_conv(builder, unit, unit_plan, as_operator and unit.op == "Conv")
         elif unit.kind is Kind.MATMUL:
             is_table = unit_plan.weights in tables
-            in_float = decodes_at_load or uses[unit_plan.weights] > 1 or needs_float_activations(graph, unit, unit_plan)
+            is_nested = unit_plan.weights in nested
+            # Shared 8-bit weights are decoded once, as the model loads. Blocks would be decoded on every call.
+            is_packed = is_nested and for_onnxruntime and bool(unit_plan.weights and unit_plan.weights.block_size)
+            is_shared = uses[unit_plan.weights] > 1 and not is_packed
+            in_float = decodes_at_load or is_shared or needs_float_activations(graph, unit, unit_plan)
             if not fuses_8_bits and unit_plan.weights and unit_plan.weights.type.bits == 8:
                 in_float = True
-            write_matmul(builder, unit, unit_plan, as_operator, is_table=is_table, in_float=in_float)
+            write_matmul(builder, unit, unit_plan, as_operator, is_table=is_table, in_float=in_float, nested=is_nested)
         elif unit.kind is Kind.EMBEDDING:
             write_lookup(builder, unit, unit_plan, plan.idle_padding)
         elif unit.kind is Kind.RECURRENT:

@@ -18,7 +18,7 @@ from quantkit.backends.onnx.prepare.precision import lacks_double_kernels, widen
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.backends.onnx.storage import values_of
 from quantkit.errors import ModelError, did_you_mean
-from quantkit.model.backend import Artifact, ModelSource
+from quantkit.model.backend import ModelSource
 from quantkit.model.signature import Signature
 
 NEWEST_IR_VERSION = 13
@@ -47,7 +47,7 @@ class LoadedModel:
         return with_defaults(widened(self.model)) if is_unrunnable else self.model
 
     @cached_property
-    def original(self) -> Artifact:
+    def original(self) -> OnnxArtifact:
         model = self.runnable
         # The runtime fuses some quantizers from training wrongly, and the truth is what the graph says.
         rounds = any(node.op_type == "DequantizeLinear" for node in model.graph.all_nodes())
@@ -72,7 +72,7 @@ def load_model(source: ModelSource) -> LoadedModel:
     return LoadedModel(model=model, custom_ops=source.custom_ops, size=None if is_cut else size, is_lowered=is_lowered)
 
 
-def open_artifact(source: ModelSource) -> Artifact:
+def open_file(source: ModelSource) -> OnnxArtifact:
     """Any tool's ONNX file. It runs with the runtime's integer kernels, whose faults are its users' too."""
     loaded = load_model(source)
     is_altered = loaded.is_lowered or loaded.runnable is not loaded.model

@@ -16,14 +16,16 @@ def split_channels(prepared: ir.Model, splits: Sequence[Split]) -> ir.Model:
     model = prepared.clone()
     builder = Builder(model, for_onnxruntime=False)
     for split in splits:
-        if not split.writers:
+        has_reader = split.reader.name in builder.nodes  # one of several graphs may only look up its table
+        if has_reader and not split.writers:
             builder.node = builder.nodes[split.reader.name]
             builder.node.replace_input_with(0, _gathered(builder, split.tensors[0], split))
         for unit in split.writers:
             _set_weights(builder, unit, _stored(builder, unit, by_rows=False), by_rows=False)
             _set_bias(builder, unit)
         table = _stored(builder, split.reader, by_rows=bool(split.lookups))
-        _set_weights(builder, split.reader, table, by_rows=bool(split.lookups))
+        if has_reader:
+            _set_weights(builder, split.reader, table, by_rows=bool(split.lookups))
         for unit in split.lookups:
             _look_up(builder, unit, table, split)
         for name in split.tensors:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import onnx
@@ -69,6 +70,14 @@ class OnnxArtifact:
         hosted = copy.copy(self)
         hosted._host = host
         return hosted
+
+    def with_model(self, model: ir.Model) -> "OnnxArtifact":
+        """Another model, which is run in the same way."""
+        other = copy.copy(self)
+        other.model, other._stored_size = model, None
+        for cached in ("size", "_changes"):
+            vars(other).pop(cached, None)
+        return other
 
     @property
     def runtime(self) -> str:
@@ -136,6 +145,11 @@ class OnnxArtifact:
         return inspect_model(self.model, graph, sample, self._custom_ops)
 
 
+@runtime_checkable
+class _Hostable(Protocol):
+    def hosted_by(self, host: Host) -> Artifact: ...
+
+
 class Hosting:
     """The `Runtime` of a `Host`."""
 
@@ -143,7 +157,7 @@ class Hosting:
         self._host = host
 
     def host(self, result: Artifact) -> Artifact:
-        assert isinstance(result, OnnxArtifact)
+        assert isinstance(result, _Hostable)
         return result.hosted_by(self._host)
 
     def host_source(self, source: Artifact) -> Artifact:
