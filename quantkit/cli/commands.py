@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from quantkit import pipeline
 from quantkit.backends.formats import check_code_path, earlier_files
@@ -18,6 +18,9 @@ from quantkit.errors import READING_OPTIONS, OutputError, QuantkitError
 from quantkit.files import check_writable
 from quantkit.model.backend import ModelSource
 from quantkit.model.target import Target
+from quantkit.recipe.load import resolve_recipe
+from quantkit.recipe.settings import Recipe
+from quantkit.recipe.sizes import size_in_bytes
 from quantkit.report.render.terminal import printable
 from quantkit.report.report import Report, check_report_path
 from quantkit.sources import reserving
@@ -53,7 +56,7 @@ def _quantize(options: Namespace) -> Outcome:
     result = pipeline.quantize(
         _model(options),
         options.data,
-        recipe=options.recipe,
+        recipe=_with_max_size(options),
         target=target.name,
         runtime_version=options.runtime_version,
         stats=reduce(Stats.merge, map(Stats.load, options.stats)) if options.stats else None,
@@ -100,6 +103,12 @@ def _compare(options: Namespace) -> Outcome:
 
 def _inspect(options: Namespace) -> Outcome:
     return Outcome(text=str(pipeline.inspect(_model(options), recipe=options.recipe, target=options.target)))
+
+
+def _with_max_size(options: Namespace) -> Recipe | str | None:
+    if options.max_size is None:
+        return cast(str | None, options.recipe)
+    return replace(resolve_recipe(options.recipe), max_size=size_in_bytes(options.max_size, "--max-size"))
 
 
 def _target(options: Namespace) -> Target:

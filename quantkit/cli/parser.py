@@ -105,6 +105,7 @@ def _add_main_flags(command: argparse.ArgumentParser, name: str) -> None:
     add("--target", metavar="NAME", help=f"where it will run: {', '.join(_TARGETS.split())}")
     if name == "quantize":
         add("--runtime-version", metavar="X.Y", help="the oldest ONNX Runtime that must run the result, such as 1.17")
+        add("--max-size", metavar="SIZE", help="mix 4 and 8 bits to stay under this size, such as 100MB")
     if name in ("quantize", "compare"):
         add(
             "--report",

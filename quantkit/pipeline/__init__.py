@@ -20,6 +20,7 @@ from quantkit.judges.judge import Task
 from quantkit.judges.recognize import task_named
 from quantkit.model.backend import ModelSource
 from quantkit.pipeline.evidence import Evidence
+from quantkit.pipeline.max_size import check_size_is_in_reach, within_max_size
 from quantkit.pipeline.metric import Scorer, check_metric
 from quantkit.pipeline.opened import Opened
 from quantkit.pipeline.planning import Planning, budget_of
@@ -87,6 +88,7 @@ def quantize(
         evidence = Evidence.of(samples, evaluation, calibrated=stats is not None)
         opened = opened.checked(evidence.fit or evidence.judged)
         check_before_planning(opened.backend, opened.job)
+        check_size_is_in_reach(opened.job)
         noted = [*evidence.warnings, *opened.warnings]
         evidence = replace(evidence, other_calls=opened.other_calls, warnings=noted)
         panel = opened.panel(stated if evidence.judged else Task.OTHER)
@@ -99,17 +101,17 @@ def quantize(
         elif needs_data(opened.job):
             raise DataError("This recipe needs samples. Give some, or use the recipe dynamic, weight_only or int4.")
         stats = stats or Stats(digest="")
-        planning = Planning(
+        planning_for = partial(
+            Planning,
             opened.backend,
-            opened.job,
-            stats,
+            stats=stats,
             runtime=runtime,
             panel=panel,
             evidence=evidence,
             budget=budget,
             scorer=scorer,
         )
-        artifact, report = planning.plan_and_verify()
+        artifact, report = within_max_size(opened.job, planning_for)
         check_result(artifact, opened.target)
         report = scorer.added_to(report, runtime.host(artifact)) if scorer else report
     _warn(report.warnings)

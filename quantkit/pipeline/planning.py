@@ -23,6 +23,7 @@ from quantkit.pipeline.size_limit import no_larger
 from quantkit.quantizer.equalize.splitting import split_stats, splits_for
 from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.placement.costs import Costs
+from quantkit.quantizer.placement.modes import place
 from quantkit.quantizer.planner import Planner
 from quantkit.quantizer.search.budget import Budget
 from quantkit.quantizer.search.decide import Decision, decide
@@ -102,6 +103,15 @@ class Planning:
                 f" The recipe {self._job.target.last_resort} writes a file all the same."
             )
         return artifact, self._advised(artifact, report, decided)
+
+    def draft(self) -> tuple[Plan, int]:
+        """The table's plan with weights rounded to the nearest code, and its bytes, which no other rounding changes."""
+        plan = self._planner.without_gptq().plan(place(self._job, self._planner.stats))
+        return plan, self._backend.emit(plan).size
+
+    @property
+    def evaluator(self) -> RuntimeEvaluator | None:
+        return self._evaluator
 
     @property
     def _must_hold(self) -> bool:

@@ -145,6 +145,7 @@ class Tuning:
     clearly_plainer_db: float = 1.5  # by which the plainer plan must win; a few samples put two plans 1 dB apart
     first_stretches: int = 8  # into which the model is cut to find where the error comes from
     most_probes: int = 24  # whatever the depth, so that time stays proportional to the model
+    most_bit_probes: int = 48  # for a mix of 4 and 8 bits; half of them are for the first, coarse groups
 
     # The recipe `fastest`
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from quantkit.errors import RecipeError, did_you_mean
 from quantkit.model.graph import Kind
 from quantkit.recipe.settings import Recipe, Rule, UnitSettings
+from quantkit.recipe.sizes import size_in_bytes
 from quantkit.tables import convert_table
 
 UNIT_KEYS = tuple(field.name for field in dataclasses.fields(UnitSettings))
@@ -113,6 +114,8 @@ def _check_whole(recipe: Recipe, where: str) -> None:
         raise RecipeError(f"{where}: min_sqnr is {recipe.min_sqnr}. Give it in decibels, as 25.")
     if recipe.min_agreement is not None and not 0 <= recipe.min_agreement <= 1:
         raise RecipeError(f"{where}: min_agreement is {recipe.min_agreement:g}. Give a share from 0 to 1, as 0.98.")
+    if recipe.max_size is not None:
+        size_in_bytes(recipe.max_size, where)
     if not 1 <= recipe.timing_threads <= MAX_THREADS:
         raise RecipeError(f"{where}: timing_threads is {recipe.timing_threads}. Give 1 to {MAX_THREADS}.")
     for name, shape in recipe.timing_shapes.items():

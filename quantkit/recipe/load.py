@@ -10,7 +10,7 @@ from quantkit.recipe.settings import Recipe, Rule
 from quantkit.sources import note_read
 from quantkit.tables import read_table
 
-VERSION = 2  # it added min_agreement, input_type and output_type
+VERSION = 2  # it added min_agreement, max_size, input_type and output_type
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from quantkit.recipe.sizes import size_in_bytes
+
 ModeName = Literal["auto", "static", "dynamic", "weight_only", "float"]
 RangeMethod = Literal["mse", "minmax", "average", "percentile", "entropy"]
 Rounding = Literal["compensated", "nearest"]
@@ -55,8 +57,13 @@ class Recipe(UnitSettings):
     placement: Literal["table", "effect", "measured"] = "effect"  # by the target's table, effect on outputs, or time
     min_sqnr: float | None = None
     min_agreement: float | None = None  # up to 1
+    max_size: int | str | None = None  # of the graphs and their weights: bytes, or such as "100MB"
     timing_threads: int = 1
     timing_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by input name
+
+    @property
+    def size_limit(self) -> int | None:
+        return None if self.max_size is None else size_in_bytes(self.max_size, "The recipe")
 
     @property
     def takes(self) -> str:
