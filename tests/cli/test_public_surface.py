@@ -25,7 +25,8 @@ MODEL = "-h --help --verbose --inputs --outputs --custom-ops --state"
 DATA = "--data --normalize --size --fit --tokenizer --column --drop-column --length --sample-rate --count -q --quiet"
 JUDGE = "--report --report-samples --task --min-agreement --min-sqnr --min-speedup"
 FLAGS = {
-    "quantize": f"{MODEL} {DATA} {JUDGE} -o --output --recipe --target --runtime-version --stats --eval-data --cluster",
+    "quantize": f"{MODEL} {DATA} {JUDGE} -o --output --recipe --target --runtime-version --stats --eval-data"
+    " --cluster --max-size",
     "calibrate": f"{MODEL} {DATA} -o --output --recipe --target --cluster",
     "compare": f"{MODEL} {DATA} {JUDGE} --target",
     "inspect": f"{MODEL} --recipe --target",

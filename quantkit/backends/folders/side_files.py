@@ -1,5 +1,6 @@
 """The files that loaders read beside the graphs. Others are not copied, since they may be the user's data or notes."""
 
+import json
 import re
 from pathlib import Path
 
@@ -35,6 +36,11 @@ def read_side_files(layout: Layout) -> dict[Path, bytes]:
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
     for name, content in files.items():
-        if content.startswith(_LFS_POINTER) or (not content and name.suffix == ".json"):
-            raise ModelError(f"{root / name} is empty or a Git LFS pointer. Download it again, or run `git lfs pull`.")
+        if content.startswith(_LFS_POINTER):
+            raise ModelError(f"{root / name} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
+        try:
+            if name.suffix == ".json":  # the result's loader would be the first to find it cut
+                json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{root / name} is cut or damaged ({error}). Export or download it again.") from error
     return files
