@@ -13,7 +13,7 @@ from quantkit.judges.figures import Figure, mean, of_sums, share
 from quantkit.judges.judge import Difference, Exhibit, Judge, Pair, Task
 from quantkit.judges.sqnr import Reading, View
 from quantkit.model.arithmetic import Array
-from quantkit.workloads.generation import READ
+from quantkit.workloads.generation import READ, STEPS
 
 # Many tokens are near ties. Good files keep 85 to 97 in 100 of them, and usable ones of 4 bits about 75.
 _FLOOR = 0.7
@@ -38,12 +38,17 @@ class Language(Judge):
         width, places = expected.shape[-1], np.flatnonzero(real)
         parts = np.array_split(places, max(1, min(len(places), len(places) * width // _CHUNK)))
         rows = expected.reshape(-1, width), actual.reshape(-1, width), following.ravel()
-        return np.asarray(sum(_tally(*(each[part] for each in rows)) for part in parts))
+        steps = int(pair.expected.get(STEPS, np.array(0)))
+        wanted, got = (side[len(side) - steps :].argmax(-1) for side in rows[:2])
+        whole = sum(_tally(*(each[part] for each in rows)) for part in parts)
+        return np.append(whole, [np.count_nonzero(wanted == got), steps])
 
     def figures(self, tallies: Sequence[Array]) -> list[Figure]:
-        _, divergence, agreed, total, float_loss, loss, known = np.stack(tallies).T
+        _, divergence, agreed, total, float_loss, loss, known, agreed_in_steps, steps = np.stack(tallies).T
         figures = [share("same next token", agreed, total, "tokens", _FLOOR)]
         figures.append(mean("KL divergence", divergence, total, "tokens", (0, math.inf)))
+        if steps.any():  # they are few, so a fault in the cache would hardly move the figures of all tokens
+            figures.append(share("same next token in steps", agreed_in_steps, steps, "tokens", _FLOOR))
         if known.any():
             for name, losses in (("perplexity of float", float_loss), ("perplexity of the result", loss)):
                 records, count = np.stack([losses, known], 1), round(known.sum())

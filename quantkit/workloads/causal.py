@@ -12,7 +12,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.signature import Sample, Signature
 from quantkit.model.workload import Outputs, Phase, Run
 from quantkit.workloads.decoder import LOGITS, Context, Decoder, DecoderGraph
-from quantkit.workloads.generation import READ, READING, WRITING, Generation
+from quantkit.workloads.generation import READ, READING, STEPS, WRITING, Generation
 
 _STEPS = 8  # a step takes as long as reading ten tokens
 _MOST_JUDGED = 256  # positions of an episode; each has a logit for every token of the vocabulary
@@ -68,7 +68,7 @@ class CausalGeneration(Generation):
             logits, context = decoder.read(context, part, run)
             rows.append(logits[steps - _MOST_JUDGED :])
         judged = np.concatenate(rows)
-        return {LOGITS: judged[None], READ: tokens[None, -len(judged) :]}
+        return {LOGITS: judged[None], READ: tokens[None, -len(judged) :], STEPS: np.array(steps)}
 
     def typical_calls(self, episode: Sample, run: Run) -> list[Sample]:
         tokens = self._tokens(episode)

@@ -9,7 +9,7 @@ from quantkit.model.signature import Sample, Signature
 from quantkit.model.workload import Run, Workload
 from quantkit.workloads.decoder import Decoder
 
-READ, WRITTEN = "tokens read", "tokens written"  # records of an answer
+READ, WRITTEN, STEPS = "tokens read", "tokens written", "steps taken"  # records of an answer
 READING, WRITING = "reading", "writing"
 
 
@@ -31,7 +31,7 @@ class Generation(Workload, ABC):
     decoders: Sequence[Decoder]  # a folder may hold a merged one, and the same as two graphs
     continues_text: bool = False  # the data is the start of its text, and no source to write another from
     task: str = "language"
-    records: frozenset[str] = frozenset({READ, WRITTEN})
+    records: frozenset[str] = frozenset({READ, WRITTEN, STEPS})
 
     @property
     @abstractmethod

@@ -56,7 +56,7 @@ def test_a_fault_that_only_a_step_shows_fails_the_report(tmp_path, as_folder):
     ids = tiny.ids_of(tiny.sentences(1)[0])
     np.testing.assert_array_equal(*(log_probabilities(each / "model.onnx", ids) for each in (source, broken)))
     paths = (source, broken) if as_folder else (source / "model.onnx", broken / "model.onnx")
-    assert quantkit.compare(*paths, tiny.sentences(40), length=16, progress=False).holds is False
+    assert quantkit.compare(*paths, tiny.sentences(8, 128), length=128, progress=False).holds is False
 
 
 def test_a_padded_batch_is_judged_as_it_is_given(tmp_path):
