@@ -92,7 +92,11 @@ def rows(folders: dict[str, Path], source: Path, judged: Path) -> Iterator[Seque
     seconds = seconds_in_turns([partial(some, model) for model in models.values()], ROUNDS)
     for (tool, path), time in zip(folders.items(), seconds, strict=True):
         divergence, same, tokens, edits, count = sums[tool]
-        figures = (f"{divergence / tokens:.5f}", f"{same / tokens:.1%}", f"{edits:.0f} of {count:.0f}") if tokens else ("",) * 3
+        figures = (
+            (f"{divergence / tokens:.5f}", f"{same / tokens:.1%}", f"{edits:.0f} of {count:.0f}")
+            if tokens
+            else ("",) * 3
+        )
         size = sum((path / name).stat().st_size for name in GRAPHS) / 1e6
         yield tool, *figures, f"{seconds[0] / time:.2f}x", f"{size:.0f}"
 

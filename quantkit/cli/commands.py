@@ -184,7 +184,7 @@ def _checked_outputs(options: Namespace) -> list[Path]:
 def _check_result_path(options: Namespace, path: Path) -> None:
     target = _target(options)
     check_writable(path, earlier_files(path, target))
-    if path.suffix.lower() == target.code_suffix:
+    if target.code_suffix and path.suffix.lower() == target.code_suffix:
         check_code_path(path, target)
 
 

@@ -191,6 +191,20 @@ class Versioned(Protocol):
 
 
 @runtime_checkable
+class Composite(Protocol):
+    """An artifact of several graphs, of which no one call reaches all."""
+
+    def inspect_calls(self, graph: Graph, calls: Sequence[Sample]) -> Inspection:
+        """Times and work are summed over the calls."""
+
+
+def inspected(artifact: Artifact, graph: Graph, calls: Sequence[Sample]) -> Inspection:
+    if isinstance(artifact, Composite):
+        return artifact.inspect_calls(graph, calls)
+    return artifact.inspect(graph, calls[0] if calls else None)
+
+
+@runtime_checkable
 class Demanding(Protocol):
     """A backend that can tell the oldest runtime that any of its results could run in."""
 

@@ -29,7 +29,7 @@ class Result:
         path, target = Path(path), self._target
         if not writes(target, path):
             raise OutputError(wrong_suffix(target, path))
-        if path.suffix.lower() == target.code_suffix:
+        if target.code_suffix and path.suffix.lower() == target.code_suffix:
             write_code(path, target, self.model, self.report.arena_bytes, self._sources)
             return
         with replacing(path, self._sources, earlier_files(path, target)) as staged:

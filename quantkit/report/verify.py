@@ -10,7 +10,7 @@ from quantkit.data.trials import opened_if_needed
 from quantkit.errors import RuntimeRefusal
 from quantkit.judges.panel import Panel
 from quantkit.judges.verdict import Verdict
-from quantkit.model.backend import Artifact, Backend, Inspection, Versioned
+from quantkit.model.backend import Artifact, Backend, Inspection, Versioned, inspected
 from quantkit.model.fidelity import Trial
 from quantkit.model.graph import Graph
 from quantkit.model.plan import Plan
@@ -63,12 +63,12 @@ def verify(
     sizes = tensor_sizes(graph, judged[0] if judged else None)
     comparison = compare_models(backend, runtime, quantized, judged, panel, recipe)
     card, verdict = comparison.card, Verdict.of(comparison.card)
-    inspection = quantized.inspect(graph, comparison.timed_sample)
+    inspection = inspected(quantized, graph, comparison.calls)
     if target.has_stand_in:
         inspection = as_the_file_asks(inspection, plan)
     before = Inspection(units={}, seconds_by_operator={})
     if inspection.seconds_by_operator and original.size <= LARGE_MODEL:
-        before = original.inspect(graph, comparison.timed_sample)
+        before = inspected(original, graph, comparison.calls)
     timing = with_cleanup(comparison, backend, runtime, quantized, before) if plan else comparison.timing
     notes = [*filter(None, [target.note]), *quantized.notes, *(judged[0].workload.notes if judged else ())]
     notes += [sample.encoding.note for sample in judged[:1] if sample.encoding.note]

@@ -89,14 +89,14 @@ def test_a_decoder_whose_first_token_is_not_stated_is_refused(tmp_path):
     source = tiny.save_translator(tmp_path)
     (source / "config.json").write_text("{}")
     with pytest.raises(ModelError, match="decoder_start_token_id"):
-        quantkit.inspect(source)
+        quantkit.quantize(source, recipe="int4")
 
 
 def test_a_graph_that_the_loop_never_calls_is_refused(tmp_path):
     source = tiny.save_causal(tmp_path)
     onnx.save(tiny.encoder(), source / "vision_encoder.onnx")
     with pytest.raises(ModelError, match="does not call the graph 'vision_encoder'"):
-        quantkit.inspect(source)
+        quantkit.quantize(source, recipe="int4")
 
 
 def test_whisper_names_its_language_and_its_task_first(tmp_path):

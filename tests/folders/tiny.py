@@ -38,7 +38,8 @@ def decoder(*, has_past, crosses):
         text += f" {_heads('x', each.upper(), each)} now_{each} = {joined}"
     text += f""" new = Shape<start=1>(input_ids) all = Shape<start=2, end=3>(now_key) size = Concat<axis=0>(new, all)
         seen = Sub(all, new) above = Add(seen, one) first = Squeeze(above) low = Expand(sentinel, size)
-        mask = Trilu(low, first) {_attend("q", "now_key", "now_value", "a", "mask")} a3 = Squeeze(a, one) h = Add(x, a3)"""
+        mask = Trilu(low, first) {_attend("q", "now_key", "now_value", "a", "mask")}
+        a3 = Squeeze(a, one) h = Add(x, a3)"""
     if crosses:
         inputs += [] if has_past else [f"float[b,e,{WIDTH}] encoder_hidden_states"]
         for each in ("xkey", "xvalue"):
@@ -46,7 +47,8 @@ def decoder(*, has_past, crosses):
             text += "" if has_past else f" {_heads('encoder_hidden_states', each.upper(), f'now_{each}')}"
         end = "old" if has_past else "now"
         text += f" {_heads('h', 'XQ', 'xq')} {_attend('xq', f'{end}_xkey', f'{end}_xvalue', 'c')} c3 = Squeeze(c, one)"
-    text += f" {'y = Add(h, c3)' if crosses else 'y = Identity(h)'} n = LayerNormalization(y, gain) logits = MatMul(n, HEAD)"
+    text += " y = Add(h, c3)" if crosses else " y = Identity(h)"
+    text += " n = LayerNormalization(y, gain) logits = MatMul(n, HEAD)"
     layers = {
         name: weight(WIDTH, WIDTH, seed=n) for n, name in enumerate(("Q", "KEY", "VALUE", "XQ", "XKEY", "XVALUE"))
     }

@@ -38,8 +38,9 @@ class Comparison:
     speedup: float | None = None
 
     @property
-    def timed_sample(self) -> Sample | None:
-        return self.phases[0].calls[0] if self.phases else None
+    def calls(self) -> Sequence[Sample]:
+        """Those of the first phase, which reach every layer."""
+        return self.phases[0].calls if self.phases else ()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from quantkit.errors import ModelError, RuntimeRefusal
 from quantkit.model.arithmetic import Array
-from quantkit.model.backend import Artifact, Backend, Inspection, Product, Runner, Versioned
+from quantkit.model.backend import Artifact, Backend, Inspection, Product, Runner, Versioned, inspected
 from quantkit.model.graph import Graph
 from quantkit.model.signature import Port, Sample, Signature
 from quantkit.model.versions import Requirement
@@ -45,7 +45,7 @@ def paired(backend: Backend, artifact: Artifact, samples: Sequence[Sample]) -> A
     pairs = {}
     for signature in backend.signatures:
         calls = list(itertools.islice((call for call in samples if call.signature == signature.name), _SAMPLES))
-        if calls:
+        if signature.inputs:
             pairs[signature.name] = _pair(backend.original, artifact, signature, calls)
     return _Renamed(artifact, pairs, backend.signatures)
 
@@ -210,7 +210,10 @@ class _Renamed:
             yield _RenamedRunner(runner, self._pairs)
 
     def inspect(self, graph: Graph, sample: Sample | None) -> Inspection:
-        return self._artifact.inspect(graph, self._pairs[sample.signature].call(sample) if sample else None)
+        return self.inspect_calls(graph, [sample] if sample else [])
+
+    def inspect_calls(self, graph: Graph, calls: Sequence[Sample]) -> Inspection:
+        return inspected(self._artifact, graph, [self._pairs[call.signature].call(call) for call in calls])
 
 
 @dataclass(frozen=True)
