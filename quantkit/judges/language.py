@@ -40,7 +40,7 @@ class Language(Judge):
         rows = expected.reshape(-1, width), actual.reshape(-1, width), following.ravel()
         steps = int(pair.expected.get(STEPS, np.array(0)))
         wanted, got = (side[len(side) - steps :].argmax(-1) for side in rows[:2])
-        whole = sum(_tally(*(each[part] for each in rows)) for part in parts)
+        whole = np.sum([_tally(*(each[part] for each in rows)) for part in parts], 0)
         return np.append(whole, [np.count_nonzero(wanted == got), steps])
 
     def figures(self, tallies: Sequence[Array]) -> list[Figure]:
