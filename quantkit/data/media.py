@@ -14,7 +14,7 @@ from quantkit.data.files.paths import read_selection, select
 from quantkit.data.files.sets import CalibrationSet, DataPath
 from quantkit.data.files.tokens import takes_text
 from quantkit.data.item import FileLabel, Item, required
-from quantkit.data.labels import target_key
+from quantkit.data.labels import OddLabels, dropping, target_key
 from quantkit.data.masks import is_mask
 from quantkit.data.naming import missing_inputs
 from quantkit.data.review import Notes
@@ -75,9 +75,12 @@ def media_items(
             file = Path(scratch, f"{number:09}{'.png' if medium == Medium.IMAGES else '.wav'}")  # readers go by content
             origins[str(file)] = f"sample {number}"
             _save(_cells(sample), file, f"sample {number}")
-            label = _label_in(sample) if given is None else given
-            if isinstance(label, int | float | np.number):
-                labels[file] = FileLabel(np.asarray(label).item(), ())
+            with dropping(notes.warn):
+                label = _label_in(sample) if given is None else given
+                if isinstance(label, int | float | np.number):
+                    labels[file] = FileLabel(np.asarray(label).item(), ())
+                elif label is not None:
+                    raise OddLabels("an image or a recording from Python takes one number as its label")
         try:
             data = DataPath(path=scratch, flags=flags, folder=notes.folder)
             chosen = replace(select(data, ports, notes.warn, judged=notes.judged, streams=notes.streams), labels=labels)

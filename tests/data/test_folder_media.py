@@ -146,6 +146,13 @@ def test_a_waveform_is_that_of_the_models_extractor(tmp_path, normalizes):
     assert "8000 Hz" in sample.encoding.note
 
 
+def test_an_image_from_python_keeps_a_label_that_is_a_number(tmp_path):
+    image, folder = Image.new("CMYK", (5, 5)), folder_with(tmp_path, VIT)
+    found, warnings = samples([(image, 3), (image.resize((9, 9)), "cat")], PIXELS, folder=folder)
+    assert found[0].labels.tolist() == [3]
+    assert "takes one number as its label" in warnings[0]
+
+
 def test_a_damaged_sample_from_python_is_named_by_its_number(tmp_path):
     sound = {"array": np.zeros(0, np.float32), "sampling_rate": 8000}
     with pytest.raises(DataError, match=r"^sample 0 holds no sound"):

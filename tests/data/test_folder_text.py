@@ -123,6 +123,14 @@ def test_running_text_is_cut_across_lines_and_keeps_its_end(folder, text):
     assert windows(written(folder, "notes.txt", text), folder, length=5) == [[START, A, B, C, D], [START, A, B]]
 
 
+@pytest.mark.parametrize(("adds", "start"), [(False, []), (True, [START])])
+def test_a_window_starts_as_the_model_is_served(folder, adds, start):
+    description = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(description | {"post_processor": None}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "[CLS]", "add_bos_token": adds}))
+    assert windows(["a b"], folder) == [[*start, A, B]]
+
+
 def test_windows_fit_the_model(folder):
     notes = written(folder, "notes.txt", "a b c d a")
     assert windows(notes, folder, port("input_ids", (1, 4), "int64")) == [[START, A, B, C], [START, C, D, A]]

@@ -123,6 +123,9 @@ class WholeTokenizer(_Opened):
 
     def start(self) -> Sequence[int]:
         """The tokens that it would put before a text."""
+        states, bos = self.config.get("add_bos_token"), token_text(self.config.get("bos_token"))
+        if states and isinstance(bos, str):  # some tokenizer.json files leave it to this key
+            return self.encode(bos)[-1:]
         bare, served = self.encode("a"), list(self._encode(("a",), add_special=True).ids)
         return served[: served.index(bare[0])] if bare and bare[0] in served else []
 
