@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 WEB := build/web-oldest/installed
 
-.PHONY: setup test older-test floors-test wheel-test lint demo
+.PHONY: setup test older-test floors-test loaders-test wheel-test lint demo
 
 setup: $(INSTALLED) $(WEB)
 
@@ -51,6 +51,22 @@ $(FLOORS)/installed: setup.cfg | $(INSTALLED)
 
 floors-test: $(FLOORS)/installed
 	$(FLOORS)/bin/python -m pytest @tests/floors.txt
+
+# Exports tiny models, and runs the results in the libraries that load them. Optimum's pins need an environment of
+# their own. pip installs PyTorch, since it heeds a machine's settings for a CPU build and uv does not.
+LOADERS := build/loaders
+$(LOADERS)/installed: setup.cfg | $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOADERS)
+	$(BIN)/python -m pip --python $(LOADERS)/bin/python install --quiet --no-compile torch==2.13.0
+	$(BIN)/uv pip install --quiet --python $(LOADERS)/bin/python --editable ".[torch,cluster]" \
+		hypothesis pytest pytest-xdist sentence-transformers
+ifneq ($(shell command -v npm),)
+	$(NPM_INSTALL) --prefix $(LOADERS) @huggingface/transformers@4.3.2
+endif
+	touch $@
+
+loaders-test: $(LOADERS)/installed $(WEB)
+	$(LOADERS)/bin/python -m pytest --numprocesses 2 --dist loadfile --durations 5 tests/loaders
 
 # Builds the wheel from the tracked files, and uses it in fresh environments outside the checkout.
 wheel-test: $(INSTALLED)

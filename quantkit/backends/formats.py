@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from quantkit.backends.folders import manifest
+from quantkit.backends.folders.export import kinds
 from quantkit.errors import ModelError, missing_extra
 from quantkit.model.backend import Artifact, Backend, ModelSource
 from quantkit.model.runtime import HOME, Runtime
@@ -14,7 +15,7 @@ from quantkit.model.target import ModelFormat, Target
 from quantkit.sources import note_read
 
 _BY_SUFFIX = {
-    ".onnx": ModelFormat.ONNX,
+    **dict.fromkeys((".onnx", kinds.PROGRAM_SUFFIX), ModelFormat.ONNX),
     ".tflite": ModelFormat.TFLITE,
     ".lite": ModelFormat.TFLITE,
     **dict.fromkeys((".keras", ".h5", ".hdf5", ".pb", ".mlir"), ModelFormat.TENSORFLOW),
@@ -26,12 +27,19 @@ _BY_PACKAGE = {
 _BACKENDS = {".onnx": "onnx", ".tflite": "tflite", ".savedmodel": "tensorflow", ".mlir": "tensorflow"}
 _EXTRAS = {"ai_edge_litert": "tflite", "flatbuffers": "tflite", "tensorflow": "tensorflow", "keras": "tensorflow"}
 _SAVED_MODEL_PARTS = ("*.pb", "*.pbtxt", "variables/**/*", "assets*/**/*")
-_KNOWN = "ONNX (.onnx), TFLite (.tflite), Keras (.keras, .h5), a SavedModel folder or a frozen graph (.pb)"
+_KNOWN = (
+    "ONNX (.onnx), TFLite (.tflite), Keras (.keras, .h5), a SavedModel folder, a frozen graph (.pb), "
+    "a PyTorch program (.pt2) or a Hugging Face folder"
+)
 
 
 def identify(model: object) -> ModelSource:
     if isinstance(model, ModelSource):
         return model
+    if (isinstance(model, str) and kinds.is_hub_id(model, _BY_SUFFIX)) or kinds.is_pretrained(model):
+        return ModelSource(model=model, format=ModelFormat.ONNX, becomes_folder=True)
+    if kinds.is_from_torch(model):
+        return ModelSource(model=model, format=ModelFormat.ONNX)
     if isinstance(model, str | os.PathLike):
         return ModelSource(model=Path(model).absolute(), format=_format_of_path(Path(model)))
     if isinstance(model, bytes | bytearray):
@@ -99,8 +107,12 @@ def _format_of_path(path: Path) -> ModelFormat:
     if not path.exists():
         raise ModelError(f"The model {path} does not exist. Check the path.")
     if path.is_dir():
-        has_graphs = any(path.glob("*.onnx")) or any(path.glob("onnx/*.onnx")) or (path / "genai_config.json").exists()
-        return ModelFormat.ONNX if has_graphs and not any(path.glob("saved_model.pb*")) else ModelFormat.TENSORFLOW
+        return ModelFormat.ONNX if kinds.is_model_folder(path) else ModelFormat.TENSORFLOW
+    if path.suffix.lower() in kinds.WEIGHTS_SUFFIXES:
+        raise ModelError(
+            f"{path} holds weights or a pickle, and no graph. Give the checkpoint's folder, or load the model in "
+            "Python and pass the torch.nn.Module."
+        )
     if path.suffix.lower() in _BY_SUFFIX:
         return _BY_SUFFIX[path.suffix.lower()]
     raise ModelError(f"The suffix of {path} names no model format. quantkit reads {_KNOWN}.")

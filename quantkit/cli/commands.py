@@ -160,7 +160,7 @@ def _judge(report: Report, options: Namespace) -> Outcome:
 def _checked_outputs(options: Namespace) -> list[Path]:
     """Checks them against the paths on the command line. What those lead to is checked as it is opened."""
     taken, outputs = _paths_to_read(options), list[Path]()
-    models = [getattr(options, name) for name in ("model", "quantized") if hasattr(options, name)]
+    models = [Path(getattr(options, name)) for name in ("model", "quantized") if hasattr(options, name)]
     check_output = check_stats_path if options.command == "calibrate" else partial(_check_result_path, options)
     reports = [(path, check_report_path) for path in getattr(options, "report", None) or ()]
     if getattr(options, "report_samples", False) and not any(path.suffix.lower() == ".html" for path, _ in reports):

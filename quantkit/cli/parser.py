@@ -82,7 +82,8 @@ def _epilog(*examples: str) -> str:
 
 def _add_main_flags(command: argparse.ArgumentParser, name: str) -> None:
     add = command.add_argument
-    add("model", type=Path, metavar="FLOAT" if name == "compare" else "MODEL", help="the float model")
+    # It stays a string, since a Path would drop the ./ that tells a folder from a hub id.
+    add("model", metavar="FLOAT" if name == "compare" else "MODEL", help="the float model: a file, folder or hub id")
     if name == "compare":
         add("quantized", type=Path, metavar="QUANTIZED", help="the quantized model")
     if name != "inspect":

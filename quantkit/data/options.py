@@ -34,11 +34,11 @@ _PURPOSES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Described:
     """Any dataset, with the caller's options for reading it."""
 
-    dataset: object
+    dataset: object  # whoever looks into a stream puts one here that starts with the same items
     flags: Mapping[str, object]
 
 

@@ -22,17 +22,19 @@ Observer = Callable[[Sample], Mapping[str, Array]]
 class ModelSource:
     """A user's model with what is needed to open it."""
 
-    model: object  # a Path, or the format's in-memory object
+    model: object  # a Path, a hub id, or the format's in-memory object
     format: ModelFormat
     inputs: tuple[str, ...] = ()  # cut the graph here; empty means the model's own
     outputs: tuple[str, ...] = ()
     custom_ops: tuple[Path, ...] = ()  # shared libraries
     state: Mapping[str, str] | None = None  # the output that feeds each of these inputs; None: find them
+    becomes_folder: bool = False  # it is none yet, but its export will be
 
     @property
     def gives_folder(self) -> bool:
         """Whether its result is a folder of ONNX graphs with their side files."""
-        return self.format is ModelFormat.ONNX and isinstance(self.model, Path) and self.model.is_dir()
+        is_folder = isinstance(self.model, Path) and self.model.is_dir()
+        return self.format is ModelFormat.ONNX and (is_folder or self.becomes_folder)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+from quantkit.backends.folders.export.source import refuse_as_result
 from quantkit.backends.formats import identify, open_artifact
 from quantkit.calibration.holdout import in_seed_order
 from quantkit.calibration.stats import Stats
@@ -72,10 +73,10 @@ def quantize(
 ) -> Result:
     """Quantizes a float model, verifies the result in its stock runtime, and returns both."""
     flags = given_options(locals())
-    dataset, eval_data = (None if data is None else Described(data, flags) for data in (dataset, eval_data))
+    dataset, eval_data = given = [None if data is None else Described(data, flags) for data in (dataset, eval_data)]
     stated = task_named(task)
     check_metric(metric)
-    opened = Opened.of(model, recipe, target, TUNING, runtime_version)
+    opened = Opened.of(model, recipe, target, TUNING, runtime_version, data=given[0] or given[1], progress=progress)
     runtime, frame = opened.runtime(), opened.frame()
     with ExitStack() as stack:
         workers = stack.enter_context(opened.workers(cluster, progress=progress))
@@ -141,7 +142,7 @@ def calibrate(
     """Gathers the statistics that `quantize` needs under the same recipe and target."""
     flags = given_options(locals())
     dataset = Described(dataset, flags)
-    opened = Opened.of(model, recipe, target, TUNING)
+    opened = Opened.of(model, recipe, target, TUNING, data=dataset, progress=progress)
     with opened.workers(cluster, progress=progress) as workers:
         paths = workers.paths_of(dataset) if workers else None
         if workers and paths:
@@ -186,7 +187,9 @@ def compare(
     stated = task_named(task)
     check_metric(metric)
     quantized = identify(quantized_model)
-    opened = Opened.of(float_model, None, target_for_result(quantized.format, target).name, TUNING)
+    refuse_as_result(quantized)
+    target = target_for_result(quantized.format, target).name
+    opened = Opened.of(float_model, None, target, TUNING, data=dataset, result=quantized, progress=progress)
     runtime = opened.runtime()
     artifact = runtime.host(open_artifact(quantized))
     with opened.read(dataset, progress=progress, judged=True) as samples:

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Self, cast
 
+from quantkit.backends.folders.export.source import export
 from quantkit.backends.folders.generation_config import generation_config
 from quantkit.backends.folders.result import Frame
 from quantkit.backends.formats import identify, open_backend, open_runtime
@@ -15,6 +16,7 @@ from quantkit.calibration.cluster import Workers, open_cluster
 from quantkit.calibration.runner import gather
 from quantkit.calibration.stats import Stats
 from quantkit.data.files.model_folder import side_folder
+from quantkit.data.options import Described
 from quantkit.data.spool import Spool, open_spool
 from quantkit.errors import ModelError, RecipeError, RuntimeRefusal
 from quantkit.judges.judge import Task
@@ -38,6 +40,7 @@ from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
 from quantkit.recipe.settings import Recipe
 from quantkit.report.measure.timing import check_timing_shapes
+from quantkit.scratch import Scratch
 from quantkit.targets.catalog import target_for_model
 from quantkit.workloads.feedback import Loops, find_loops
 from quantkit.workloads.find_generation import find_generation
@@ -47,6 +50,7 @@ from quantkit.workloads.generation import Generation
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Opened:
     source: ModelSource
+    scratch: Scratch | None = None  # holds the source, if that was exported
     backend: Backend
     target: Target
     recipe: Recipe
@@ -67,10 +71,15 @@ class Opened:
         target: str | None,
         tuning: Tuning,
         runtime_version: str | None = None,
+        *,
+        data: Described | None = None,
+        result: ModelSource | None = None,
+        progress: bool = False,
     ) -> Self:
         source, settings = identify(model), resolve_recipe(recipe)
         chosen = replace(target_for_model(source.format, target), integer_only=settings.integer_only)
         chosen = held_to(replace(chosen, writes_folder=source.gives_folder), runtime_version)
+        source, scratch = export(source, chosen, data=data, result=result, progress=progress)
         backend = open_backend(source, chosen)
         check_timing_shapes(backend.signatures, settings.timing_shapes)
         loops = find_loops(backend.signatures, source.state)
@@ -79,6 +88,7 @@ class Opened:
         )
         return cls(
             source=source,
+            scratch=scratch,
             backend=backend,
             target=chosen,
             recipe=settings,

@@ -41,6 +41,10 @@ def find_layout(root: Path, *, quantized: bool = False) -> Layout:
     return layout
 
 
+def is_variant(stem: str) -> bool:
+    return _VARIANT.fullmatch(stem) is not None
+
+
 def check_inside(root: Path, name: Path) -> None:
     """A download cache links each file of a snapshot into its folder of blobs. No other link may lead out."""
     real, place = root.resolve(), (root / name).resolve()

@@ -1,0 +1,56 @@
+"""The process that exporters run in. It keeps their noise off the terminal, and gives their memory back."""
+
+import importlib.util
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from quantkit.backends.worker import Worker
+from quantkit.errors import missing_extra
+
+MAX_SECONDS = 6 * 3600  # for one export, or the download of one file
+_SETTINGS = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",  # also where a library asks for a full unpickling
+    "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0",
+}
+
+
+def require_torch(*packages: str) -> None:
+    if not all(map(importlib.util.find_spec, ("torch", *packages))):
+        raise missing_extra("torch", "Exporting a PyTorch model")
+
+
+@contextmanager
+def child(who: str, *, online: bool = False) -> Iterator[Worker]:
+    worker = Worker(who, MAX_SECONDS)
+    try:
+        worker.call(_settle, _SETTINGS if online else {**_SETTINGS, "HF_HUB_OFFLINE": "1"})
+        yield worker
+    finally:
+        worker.stop()
+
+
+@contextmanager
+def exporting(*, progress: bool) -> Iterator[Worker]:
+    shown = tqdm(desc="Exporting to ONNX", bar_format="{desc}", leave=False, disable=None if progress else True)
+    with shown, child("The exporter") as worker:
+        yield worker
+
+
+def _settle(settings: dict[str, str]) -> None:
+    """Libraries read these when they are imported."""
+    os.environ.update(settings)
+    sys.stdin = io.StringIO()  # a question gets no answer, where it would read the parent's next request
+
+
+# The parent must not import the exporters, and a function is sent by the name of its module.
+
+
+def call_in(module: str, function: str, *arguments: object) -> None:
+    getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)
