@@ -22,7 +22,12 @@ DEEP_KEY = re.compile(rf"(?:^|[{{,\[])[ \t]*+(?:{KEY_PART}[ \t]*+\.[ \t]*+){{32}
 
 
 def read_table(path: Path, version: int, where: str, error: type[QuantkitError]) -> dict[str, Any]:
-    """The file's keys, without `version`. A file that states no version is of version 1."""
+    """The file's keys, without `version`."""
+    return read_versioned(path, version, where, error)[0]
+
+
+def read_versioned(path: Path, version: int, where: str, error: type[QuantkitError]) -> tuple[dict[str, Any], int]:
+    """The same with the file's version. One that states none is of version 1."""
     text = ""
     not_utf8 = f"{where} is not UTF-8 text. Save it as UTF-8."
     try:
@@ -53,7 +58,7 @@ def read_table(path: Path, version: int, where: str, error: type[QuantkitError])
         raise error(f"{where}: {stated!r} is not a version. Write: version = {version}")
     if stated > version:
         raise error(f"{where} is of version {stated}, and this quantkit reads up to {version}. Upgrade quantkit.")
-    return table
+    return table, stated
 
 
 def convert_table(

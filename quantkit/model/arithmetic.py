@@ -98,6 +98,11 @@ class QuantizedWeights:
         return np.asarray(values)
 
 
+def half_precision_unit(scale: Array) -> np.float32:
+    """The power of two that brings the largest of these scales near the top of float16's range."""
+    return np.float32(2.0 ** (int(np.frexp(np.abs(scale).max())[1]) - 15))
+
+
 def per_column(per_block: Array, block_size: int | None, k: int) -> Array:
     """Spreads [..., blocks] so that it broadcasts against [..., k]."""
     return np.repeat(per_block, block_size, -1)[..., :k] if block_size else per_block

@@ -32,6 +32,7 @@ class Kernel:
     per_channel: bool = True
     symmetric_inputs: tuple[int, ...] = ()  # positions of inputs that need zero point 0
     int4: bool = False  # weight-only mode takes 4-bit weights in blocks
+    in_blocks: "Kernel | None" = None  # takes this one's place for weights in blocks, which may then have 8 bits too
     centring: bool = False  # the emitter writes `input_offsets` for the dynamic kernel
     spans_rows: bool = False  # the dynamic kernel has one scale for all rows of a batch
     per_token_scales: bool = False  # the emitter can scale tokens around such a kernel

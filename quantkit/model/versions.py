@@ -40,4 +40,5 @@ class Releases:
     oldest: Version  # that quantkit knows
     int16: Version
     int4: Version
+    int8_blocks: Version
     channel_zero_points: Version  # of a static convolution's weights

@@ -174,6 +174,7 @@ class Opened:
             settings=settings,
             tuning=self.tuning,
             idle_padding=self.idle_padding,
+            generates=self.generation is not None,
         )
 
     def workers(self, cluster: object, *, progress: bool) -> AbstractContextManager[Workers | None]:

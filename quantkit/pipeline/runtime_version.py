@@ -60,6 +60,8 @@ def _asked_for(job: Job, unit: Unit, releases: Releases) -> list[tuple[str, Vers
     asked = []
     if unit.weights and settings.mode != "float" and job.weight_type(unit) is IntType.I4:
         asked.append(('weights = "int4"', releases.int4))
+    elif job.block_size(unit):
+        asked.append(("block_size with 8 bits", releases.int8_blocks))
     if may_be_static and kernel.sixteen_bit and job.activation_type(unit) is IntType.I16:
         asked.append(('activations = "int16"', releases.int16))
     is_conv = unit.kind in (Kind.CONV, Kind.DEPTHWISE)

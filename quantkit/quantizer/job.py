@@ -7,7 +7,7 @@ from functools import cached_property
 
 from quantkit.errors import RecipeError
 from quantkit.model.arithmetic import IntType
-from quantkit.model.graph import Graph, Mode, Unit
+from quantkit.model.graph import Graph, Kind, Mode, Unit
 from quantkit.model.padding import IdlePadding
 from quantkit.model.target import Kernel, Target
 from quantkit.model.work import tensor_sizes
@@ -38,6 +38,7 @@ class Job:
     settings: Mapping[str, UnitSettings]  # by unit name
     tuning: Tuning = TUNING
     idle_padding: IdlePadding | None = None
+    generates: bool = False  # the model writes token by token, with a cache
 
     def __post_init__(self) -> None:
         activations = [name for name, type in ACTIVATION_TYPES.items() if type in self.target.activation_types]
@@ -49,12 +50,19 @@ class Job:
             self._require("weights", settings.weights, weights)
             if not (settings.symmetric_weights or self.target.asymmetric_weights):
                 raise RecipeError(f"The target {self.target.name} takes symmetric weights only. Drop that setting.")
+        has_size = any(settings.block_size for settings in self.settings.values())
+        if has_size and not any(kernel.int4 for kernel in self.target.kernels.values()):
+            raise RecipeError(f"The target {self.target.name} has no weights in blocks. Drop block_size.")
 
     def _require(self, key: str, value: str, known: list[str]) -> None:
         if value not in known:
             raise RecipeError(f"The target {self.target.name} has no {value} {key}. Use one of: {', '.join(known)}.")
 
     def kernel(self, unit: Unit) -> Kernel:
+        kernel = self._plain_kernel(unit)
+        return kernel.in_blocks if kernel.in_blocks and self.block_size(unit) else kernel
+
+    def _plain_kernel(self, unit: Unit) -> Kernel:
         return self.target.kernels.get(unit.kind, _NO_KERNEL)
 
     def activation_type(self, unit: Unit) -> IntType:
@@ -67,7 +75,39 @@ class Job:
     def weight_type(self, unit: Unit) -> IntType:
         """A kernel without a 4-bit form gets 8 bits."""
         wanted = WEIGHT_TYPES[self.settings[unit.name].weights]
-        return IntType.I8_NARROW if wanted is IntType.I4 and not self.kernel(unit).int4 else wanted
+        return IntType.I8_NARROW if wanted is IntType.I4 and not self._plain_kernel(unit).int4 else wanted
+
+    def block_size(self, unit: Unit) -> int | None:
+        """How many of a row's weights share a scale; None if all do. It is the same for all that share the weights."""
+        return self._block_sizes.get(unit.weights.key) if unit.weights else None
+
+    @cached_property
+    def _block_sizes(self) -> Mapping[str, int]:
+        sizes = {}
+        for key, sharers in self.sharers.items():
+            units = [unit for unit in sharers if self.settings[unit.name].mode != "float"]
+            units.sort(key=lambda unit: unit.kind is Kind.EMBEDDING)  # a layer's settings hold for its tied table
+            asked = next(filter(None, (self.settings[unit.name].block_size for unit in units)), None)
+            if units and all(self.weight_type(unit) is IntType.I4 for unit in units):
+                sizes[key] = asked or self.tuning.int4_block
+            elif units and all(map(self._may_have_int8_blocks, units)) and (asked or self._gains_by_blocks(units[0])):
+                sizes[key] = asked or self.tuning.int8_block
+        return sizes
+
+    def _may_have_int8_blocks(self, unit: Unit) -> bool:
+        assert unit.weights
+        settings = self.settings[unit.name]
+        has_ranges = settings.mode == "static" or settings.activations != "auto" or self.recipe.integer_only
+        is_free = settings.int8_blocks and not has_ranges and unit.weights.qat_scale is None
+        return is_free and self._plain_kernel(unit).in_blocks is not None
+
+    def _gains_by_blocks(self, unit: Unit) -> bool:
+        """A decoder's few huge activations would set the scale of all the others, and reading its weights takes most
+        of its time. Beside 4-bit weights, the same kernel serves those that keep 8."""
+        settings, releases, held_to = self.settings[unit.name], self.target.releases, self.target.runtime_version
+        runs = not (releases and held_to) or held_to >= releases.int8_blocks
+        is_wanted = (self.generates and settings.mode == "auto") or self.recipe.weights == "int4"
+        return runs and is_wanted and settings.per_channel
 
     def activations(self, unit: Unit) -> list[str]:
         """The unit's inputs that are not constant."""

@@ -55,7 +55,7 @@ def stats_request(job: Job) -> StatsRequest:
             continue
         if rescales:
             tensors[unit.inputs[0]] |= Detail.CHANNELS
-        if mode is Mode.DYNAMIC and (rescales or job.recipe.placement != "table"):
+        if mode is Mode.DYNAMIC and not job.block_size(unit) and (rescales or job.recipe.placement != "table"):
             tensors[unit.inputs[0]] |= Detail.CHANNELS | Detail.CALLS
         if is_fitted:
             tensors[unit.inputs[0]] |= Detail.EXTREMES  # stored moments are found again by their tensor

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from quantkit.calibration.histogram import Histogram
-from quantkit.model.arithmetic import Array, IntType
+from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Unit
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.simulation import Simulation
@@ -149,7 +149,7 @@ class ReaderProfile:
             peaks=rows.reshape(groups, rows.shape[1], taps, -1).max(2),
             exposure=exposure.reshape(groups, -1),
             levels=levels,
-            block_size=settings.block_size if type is IntType.I4 else None,
+            block_size=job.block_size(unit),
         )
 
     @property

@@ -42,6 +42,8 @@ class Tuning:
     smoothing_strengths: tuple[float, ...] = (0.3, 0.5, 0.6, 0.7, 0.85, 1.0)
     outlier_strengths: tuple[float, ...] = (0.5, 0.75, 1.0)  # these shrink only the channels above a percentile
     weight_strengths: tuple[float, ...] = (0.25, 0.5)  # these protect the weights of busy channels, as AWQ does
+    block_smoothing_strength: float = 0.25  # for weights in blocks: the power of the inputs' mean square over theirs
+    least_channel_power: float = 0.01  # of the median channel's mean square, there
     # By how much the noise must fall to pay for one more pass at run time. Beside a matrix product a pass costs least.
     gain_for_matmul_scales: float = 1.15
     gain_for_conv_scales: float = 2.0
@@ -101,7 +103,10 @@ class Tuning:
     damping_per_shortfall: float = 0.03  # as a share of the mean diagonal
     own_damping_per_shortfall: float = 0.3  # and as a share of each column's own entry
     lookup_damping: float = 0.25  # of the median diagonal, for a tied table: its lookups feel every error alike
-    block_shrinks: tuple[float, ...] = (1.0, 0.95, 0.9, 0.85, 0.8)  # with 16 codes, clipping a block often pays
+    int4_block: int = 32
+    int8_block: int = 32
+    # Of the range that just holds a block. With 16 codes, clipping often pays, and so does a range that fits by luck.
+    block_shrinks: tuple[float, ...] = (1.04, 1.0, 0.96, 0.92, 0.88, 0.83, 0.78)
     # Of a tensor's channels, padded with zeros: the fast kernels are two to three times as fast as the general ones.
     most_channel_growth: float = 2.0
     most_layout_growth: float = 0.5  # of all weights, for padding and folding: they still shrink to 3/8 of float

@@ -13,7 +13,7 @@ from quantkit.tables import convert_table
 UNIT_KEYS = tuple(field.name for field in dataclasses.fields(UnitSettings))
 RECIPE_KEYS = tuple(field.name for field in dataclasses.fields(Recipe))
 MATCH_KEYS = ("name", "pattern", "kind")
-NEEDS = {"percentile": ("ranges", "percentile"), "block_size": ("weights", "int4")}
+NEEDS = {"percentile": ("ranges", "percentile")}
 MAX_THREADS = 1024
 MAX_BLOCK = 4096
 MAX_TIMED_VALUES = 2**31
@@ -71,8 +71,9 @@ def _checked_rule(rule: Rule, recipe: Recipe, where: str) -> Rule:
 def _check_ranges(settings: UnitSettings, where: str) -> None:
     if not 50 < settings.percentile <= 100:
         raise RecipeError(f"{where}: percentile is {settings.percentile}. Give one above 50 and up to 100, as 99.99.")
-    if not 16 <= settings.block_size <= MAX_BLOCK or settings.block_size.bit_count() != 1:
-        raise RecipeError(f"{where}: block_size is {settings.block_size}. Give a power of 2 from 16 to {MAX_BLOCK}.")
+    size = settings.block_size
+    if size is not None and (not 16 <= size <= MAX_BLOCK or size.bit_count() != 1):
+        raise RecipeError(f"{where}: block_size is {size}. Give a power of 2 from 16 to {MAX_BLOCK}.")
 
 
 def _check_activations(settings: UnitSettings, where: str) -> None:
@@ -92,6 +93,15 @@ def _check_idle(recipe: Recipe, where: str) -> None:
         counts = any(table.get(needed) == value for table in tables)
         if is_set and not counts:
             raise RecipeError(f'{where}: {key} counts only with {needed} = "{value}". Add that, or drop {key}.')
+    has_size = any(table.get("block_size") for table in tables)
+    has_int4 = any(table.get("weights") == "int4" for table in tables)
+    is_open = any(table.get("mode", "static") not in ("static", "float") for table in tables)
+    allows_8_bits = is_open and not recipe.integer_only and any(table.get("int8_blocks") for table in tables)
+    if has_size and not (has_int4 or allows_8_bits):
+        raise RecipeError(
+            f'{where}: block_size counts only with weights = "int4", or with int8_blocks and without static ranges. '
+            "A file of version 1 has no int8_blocks. Change that, or drop block_size."
+        )
 
 
 def _check_whole(recipe: Recipe, where: str) -> None:

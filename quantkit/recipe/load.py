@@ -8,9 +8,10 @@ from quantkit.errors import RecipeError, did_you_mean
 from quantkit.recipe.check import MATCH_KEYS, RECIPE_KEYS, checked_recipe
 from quantkit.recipe.settings import Recipe, Rule
 from quantkit.sources import note_read
-from quantkit.tables import read_table
+from quantkit.tables import read_table, read_versioned
 
-VERSION = 2  # it added min_agreement, max_size, input_type and output_type
+VERSION = 2  # it added min_agreement, max_size, input_type, output_type and blocks of 8 bits
+_FIRST_BLOCK_SIZE = 32  # the default of version 1
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
 
 
@@ -46,7 +47,7 @@ def _offer_presets(name: str) -> str:
 
 def _read(path: Path) -> Recipe:
     where = f"The recipe {path}"
-    table = read_table(path, VERSION, where, RecipeError)
+    table, version = read_versioned(path, VERSION, where, RecipeError)
     base = str(table.pop("base", "default"))
     preset = _preset(base)
     if preset is None:
@@ -55,7 +56,20 @@ def _read(path: Path) -> Recipe:
     if not isinstance(rules, list) or not all(isinstance(rule, dict) for rule in rules):
         raise RecipeError(f"{where}: start each rule with the line [[rules]], in double brackets.")
     settings = read_table(preset, VERSION, where, RecipeError) | table
+    if version == 1:
+        _keep_int8_whole(settings, rules)
     return checked_recipe(settings, [_rule(rule) for rule in rules], where)
+
+
+def _keep_int8_whole(settings: dict[str, Any], rules: list[dict[str, Any]]) -> None:
+    """In version 1, `block_size` was for int4 weights alone, and its default could stand in any recipe."""
+    tables = [settings, *rules]
+    has_int4 = any(table.get("weights") == "int4" for table in tables)
+    for table in tables:
+        if "block_size" in table:
+            settings.setdefault("int8_blocks", False)
+            if table["block_size"] == _FIRST_BLOCK_SIZE and not has_int4:
+                table["block_size"] = None
 
 
 def _rule(table: dict[str, Any]) -> Rule:

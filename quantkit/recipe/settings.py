@@ -25,7 +25,8 @@ class UnitSettings:
     weights: WeightType = "int8"  # int8 is ±127
     symmetric_weights: bool = True
     per_channel: bool = True
-    block_size: int = 32  # of int4 weights
+    block_size: int | None = None  # the weights of a row that share a scale; giving it puts 8-bit weights in blocks too
+    int8_blocks: bool = True  # False: only int4 weights are ever in blocks
     bounded_pairs: bool = True  # where the target's kernel can saturate
     bias_correction: bool = True
     equalize: bool = True  # rescale channels between static units

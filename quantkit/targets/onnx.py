@@ -10,6 +10,7 @@ from quantkit.targets import times
 
 _STATIC_OR_STORED = (Mode.STATIC, Mode.WEIGHT_ONLY)
 _STORED = Kernel(modes=(Mode.WEIGHT_ONLY,))
+_TABLE = Kernel(modes=(Mode.WEIGHT_ONLY,), int4=True)
 _FREE = Kernel(sixteen_bit=True)
 _SAME = Kernel(same_scale=True, sixteen_bit=True)
 _RELEASES = Releases(
@@ -17,6 +18,7 @@ _RELEASES = Releases(
     oldest=Version(1, 17),
     int16=Version(1, 18),
     int4=Version(1, 20),
+    int8_blocks=Version(1, 23),
     channel_zero_points=Version(1, 27),
 )
 
@@ -53,12 +55,14 @@ ONNXRUNTIME = Target(
             float_output=True,
             saturates=True,
             int4=True,
+            # MatMulNBits gives each block of each input row a scale, and widens its products before it adds them.
+            in_blocks=Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY), int4=True, speedup=2.0),
             centring=True,
             spans_rows=True,
             per_token_scales=True,
             speedup=3.2,
         ),
-        Kind.EMBEDDING: Kernel(modes=(Mode.WEIGHT_ONLY,), int4=True),
+        Kind.EMBEDDING: replace(_TABLE, in_blocks=_TABLE),
         Kind.CONSTANT: _STORED,
         Kind.RECURRENT: Kernel(modes=(Mode.DYNAMIC, Mode.WEIGHT_ONLY), saturates=True, spans_rows=True),
         Kind.PRODUCT: Kernel(modes=_STATIC_OR_STORED, sixteen_bit=True, float_output=True, speedup=1.2),
@@ -83,7 +87,8 @@ WEB = replace(
         **ONNXRUNTIME.kernels,
         Kind.CONV: Kernel(modes=_STATIC_OR_STORED, sixteen_bit=True, operator_float_output=True, speedup=1.8),
         Kind.DEPTHWISE: Kernel(modes=_STATIC_OR_STORED, sixteen_bit=True, speedup=0.3),
-        Kind.MATMUL: replace(ONNXRUNTIME.kernels[Kind.MATMUL], saturates=False, speedup=2.5),
+        Kind.MATMUL: replace(ONNXRUNTIME.kernels[Kind.MATMUL], saturates=False, in_blocks=None, speedup=2.5),
+        Kind.EMBEDDING: _TABLE,
         Kind.RECURRENT: replace(ONNXRUNTIME.kernels[Kind.RECURRENT], saturates=False),
     },
 )

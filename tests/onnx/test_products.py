@@ -58,7 +58,7 @@ def test_weight_types(settings, mode):
 def test_four_bits(block_size, symmetric):
     outcome = quantized(*feed_forward(), "int4", close=0.15, block_size=block_size, symmetric_weights=symmetric)
     assert_runs_as(outcome, "weight_only")
-    assert outcome.dequantized("up", 1)[0].dtype.name == "int4"
+    assert {each.name: each.i for each in outcome.node("up").attribute}["bits"] == 4
 
 
 @pytest.mark.parametrize("preset", ["dynamic", "weight_only", "int4"])

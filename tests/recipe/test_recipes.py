@@ -43,6 +43,7 @@ def test_a_recipe_of_version_1_keeps_its_meaning():
         symmetric_weights=False,
         per_channel=False,
         block_size=64,
+        int8_blocks=False,
         bounded_pairs=False,
         smooth=False,
         activations="uint8",

@@ -26,6 +26,7 @@ from quantkit.backends.onnx.prepare.split import split_channels
 from quantkit.backends.onnx.releases.oldest import (
     FUSED_8_BIT_WEIGHTS,
     INSTALLED,
+    PACKED_TABLES,
     STANDARD_ATTENTION,
     about_older_speed,
     oldest_runtime,
@@ -170,6 +171,7 @@ class OnnxBackend:
             decodes_at_load=self._decodes_at_load,
             fuses_decoders=self._fuses_decoders,
             fuses_8_bits=self._version >= FUSED_8_BIT_WEIGHTS,
+            packs_tables=self._version >= PACKED_TABLES,
             in_a_body=in_a_body,
         )
         relies_on = [STANDARD_ATTENTION] if self._attention is Form.STANDARD else []

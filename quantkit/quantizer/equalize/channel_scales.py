@@ -13,6 +13,7 @@ import numpy as np
 from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.quantizer.equalize.block_smoothing import block_smoothing
 from quantkit.quantizer.equalize.groups import ChannelGroup, observed_channels
 from quantkit.quantizer.equalize.quiet_channels import with_guesses, with_room
 from quantkit.quantizer.job import Choice, Choices, Job
@@ -85,6 +86,10 @@ class ChannelScaleSearch:
         return rounding_noise(step(scales)) * cost + reader.weight_noise(scales)
 
     def _search(self, group: ChannelGroup, choices: Choices, written: Sequence[str], stored: bool) -> ChannelScaling:
+        if not written and all(map(self._job.block_size, group.readers)):
+            scales, gain = block_smoothing(self._job, self._stats, group, self._tensor)
+            scales = self._within_clamps(group, scales) if stored else scales
+            return ChannelScaling(scales=scales, centred=False, gain=gain)
         importance = self._importance(group, choices, written)
         centrings = [False, True] if not written and self._can_centre(group, choices) else [False]
         results: list[tuple[float, Array, bool]] = []

@@ -119,9 +119,17 @@ def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
     joined = observed_channels(stats, unit.outputs[0])
     if unit.kind is Kind.MUL:  # as in squeeze-and-excite: the scales pass, and the gate stays as it is
         gated = [name for name in inputs if not _is_gate(job.graph.producers.get(name))]
+        if len(gated) == 2 and choices[unit.name].mode is Mode.FLOAT:  # a gated feed-forward layer's linear half
+            return [name for name in gated if _is_linear_half(job, choices, name, unit)][:1]
         return gated if len(gated) == 1 and 0 < observed_channels(stats, gated[0]) == joined else []
     # Only a concatenation along the channels makes their numbers add up.
     return inputs if unit.kind is Kind.CONCAT and all(counts) and sum(counts) == joined else []
+
+
+def _is_linear_half(job: Job, choices: Choices, tensor: str, product: Unit) -> bool:
+    writer = job.graph.producers.get(tensor)
+    is_private = list(job.graph.readers(tensor)) == [product] and product.inputs.count(tensor) == 1
+    return is_private and writer is not None and writer.kind is Kind.MATMUL and absorbs(job, choices, writer, tensor)
 
 
 def _is_gate(unit: Unit | None) -> bool:

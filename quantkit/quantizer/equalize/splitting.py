@@ -74,7 +74,7 @@ def _candidates(job: Job, stats: Stats) -> Iterator[tuple[list[Unit], list[str],
     inner = set(between)
 
     def is_product(unit: Unit, tensor: str) -> bool:
-        is_dynamic = unit.kind is Kind.MATMUL and choices[unit.name].mode is Mode.DYNAMIC
+        is_dynamic = unit.kind is Kind.MATMUL and choices[unit.name].mode is Mode.DYNAMIC and not job.block_size(unit)
         return is_dynamic and absorbs(job, choices, unit, tensor)
 
     def is_inner(name: str) -> bool:

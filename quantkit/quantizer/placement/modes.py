@@ -22,6 +22,7 @@ _WHY = {
     Mode.DYNAMIC: "its input comes out of float work, so the range is measured at run time",
     Mode.WEIGHT_ONLY: "a table is stored in integers and dequantized after the lookup",
 }
+_IN_BLOCKS = "its weights are in blocks, and each block of its input gets a scale at run time"
 
 
 def place(
@@ -135,7 +136,8 @@ def _own_choice(
         possible = [mode for mode in others if not find_obstacle(job, unit, mode, stats, masked)]
         return Choice(possible[0] if possible else Mode.FLOAT, obstacle.reason), obstacle
     if unit.weights:
-        return Choice(preferred, _WHY[preferred] if asked == "auto" else "the recipe asks for it"), None
+        why = _IN_BLOCKS if preferred is Mode.DYNAMIC and job.block_size(unit) else _WHY[preferred]
+        return Choice(preferred, why if asked == "auto" else "the recipe asks for it"), None
     if asked in ("dynamic", "weight_only"):
         return Choice(Mode.FLOAT, "it has no weights, and the recipe keeps activations float"), None
     return None, None
@@ -162,6 +164,8 @@ def _modes_by_preference(job: Job, unit: Unit, is_steady: bool) -> list[Mode]:
         return [Mode.STATIC, Mode.WEIGHT_ONLY]
     if unit.kind is Kind.EMBEDDING:
         return [Mode.WEIGHT_ONLY]
+    if job.block_size(unit):
+        return [Mode.DYNAMIC, Mode.WEIGHT_ONLY]
     if unit.kind is Kind.MATMUL and settings.activations == "auto":
         prefers_dynamic = not (is_steady or job.graph.tensors[unit.inputs[0]].qat_qparams)
     else:

@@ -42,7 +42,7 @@ def _kernel_obstacle(job: Job, unit: Unit, mode: Mode) -> str | None:
         return f"the target has no {kind} kernel for {unit.op}"
     if mode is Mode.WEIGHT_ONLY:
         return None
-    if unit.weights and job.weight_type(unit) is IntType.I4:
+    if unit.weights and job.weight_type(unit) is IntType.I4 and not job.target.kernels[unit.kind].in_blocks:
         return "4-bit weights have no kernel with integer activations"
     insisted_on = job.target.keeps_slow_kernels or job.recipe.integer_only or settings.mode == "static"
     if kernel.speedup < 1 and not insisted_on:

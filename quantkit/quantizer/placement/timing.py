@@ -112,7 +112,8 @@ class Timing:
 
     def _of_dynamic_quantizers(self, choices: Choices, units: Sequence[Unit]) -> float:
         dynamic = [unit for unit in units if choices[unit.name].mode is Mode.DYNAMIC and unit.inputs]
-        inputs = dict.fromkeys(unit.inputs[0] for unit in dynamic)
+        # A kernel for blocks rounds its input itself.
+        inputs = dict.fromkeys(unit.inputs[0] for unit in dynamic if not self._job.block_size(unit))
         time = sum(self._of_pass(self._table.dynamic_quantizer, name) for name in inputs)
         for unit in dynamic:
             if choices[unit.name].per_token:

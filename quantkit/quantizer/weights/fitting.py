@@ -16,7 +16,7 @@ from quantkit.quantizer.job import Job
 from quantkit.quantizer.weights.bias_correction import corrected_bias
 from quantkit.quantizer.weights.gptq import round_gptq
 from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians
-from quantkit.quantizer.weights.qparams import WeightQParams, round_nearest, weight_qparams
+from quantkit.quantizer.weights.qparams import WeightQParams, in_half_precision, round_nearest, weight_qparams
 from quantkit.quantizer.weights.trained import trained_qparams
 
 BIAS_LIMIT = 2**29  # a quarter of int32, which leaves room for the correction and for the products
@@ -45,6 +45,8 @@ class Fit:
         if channel_scales is None:
             return self
         scale = (self.weights.scale / channel_scales.reshape(*self.weights.scale.shape[:2], 1)).astype(np.float32)
+        if self.weights.block_size:
+            scale = in_half_precision(scale)
         biases = {
             name: None if bias is None else (bias / channel_scales).astype(np.float32)
             for name, bias in self.biases.items()
@@ -142,6 +144,8 @@ def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array 
     assert unit.weights
     settings = job.settings[unit.name]
     type = max((job.weight_type(use.unit) for use in uses), key=lambda type: type.bits)
+    if type is IntType.I4 and not job.block_size(unit):  # a unit that shares them wants 8 bits, and is spared
+        type = IntType.I8_NARROW
     per_channel = _is_per_channel(job, uses)
     least = _least_scale_for_biases(job, uses)
     pairing = _pairing(job, uses)
@@ -158,7 +162,7 @@ def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array 
         type,
         symmetric=settings.symmetric_weights,
         per_channel=per_channel,
-        block_size=settings.block_size if type is IntType.I4 else None,
+        block_size=job.block_size(unit),
         pairing=pairing,
         least_scale=least,
         column_costs=column_costs,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantkit.model.arithmetic import MIN_SCALE, Array, IntType, per_column, qparams_for
+from quantkit.model.arithmetic import MIN_SCALE, Array, IntType, half_precision_unit, per_column, qparams_for
 from quantkit.model.pairs import Pairing
 from quantkit.quantizer.tuning import TUNING
 
@@ -62,7 +62,7 @@ def weight_qparams(
     chunks = [weights[:, rows] for rows in row_chunks(weights.shape)]
     if block_size:
         found = [_block_qparams(chunk, type, symmetric, block_size, column_costs, block_shrinks) for chunk in chunks]
-        scale = np.concatenate([scale for scale, _ in found], 1)
+        scale = in_half_precision(np.concatenate([scale for scale, _ in found], 1))
         zero_point = np.concatenate([zero_point for _, zero_point in found], 1)
     else:
         low, high = weights.min(-1, keepdims=True), weights.max(-1, keepdims=True)
@@ -77,15 +77,26 @@ def weight_qparams(
     return WeightQParams(type=type, scale=scale, zero_point=zero_point, block_size=block_size, pairing=pairing)
 
 
+def in_half_precision(scale: Array) -> Array:
+    """The nearest scales that float16 holds, times one power of two for all. So the file stores them in 16 bits."""
+    unit = half_precision_unit(scale)
+    sizes = np.maximum(np.abs(scale) / unit, np.finfo(np.float16).smallest_subnormal)
+    rounded = np.copysign(sizes.astype(np.float16).astype(np.float32) * unit, scale)
+    is_near = (np.abs(rounded - scale) <= np.abs(scale) * 2**-10) | (np.abs(scale) <= 2 * MIN_SCALE)
+    return rounded if is_near.all() else scale
+
+
 def _block_qparams(
     weights: Array, type: IntType, symmetric: bool, size: int, costs: Array | None, shrinks: Sequence[float]
 ) -> tuple[Array, Array]:
-    """Each block takes the one of its shrunken ranges that has the least error."""
+    """With 4 bits, each block takes the one of its shrunken ranges that has the least error."""
     blocks = _in_blocks(weights, size)
     low, high = blocks.min(0), blocks.max(0)
     full, zero_point = qparams_for(low, high, type, symmetric=symmetric)
-    if symmetric:  # the code below -7 counts
-        full = np.maximum(np.maximum(low / type.low, high / type.high), MIN_SCALE)
+    if type is not IntType.I4:
+        return full, zero_point
+    if symmetric:  # the scale's sign gives the code -8, which has no opposite, to the block's largest weight
+        full = np.where(high > -low, -1, 1).astype(np.float32) * np.maximum(np.maximum(-low, high) / 8, MIN_SCALE)
     costs = None if costs is None else _in_blocks(costs[:, None].astype(np.float32), size)
     least = np.asarray(type.low - zero_point, np.float32)
     most = np.asarray(type.high - zero_point, np.float32)

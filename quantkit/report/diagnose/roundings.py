@@ -73,6 +73,8 @@ class Roundings:
         planned, mode, found = self._plans.get(unit.name), self._modes[unit.name], self._probes.get(name)
         if not (found and found.power) or mode is Mode.WEIGHT_ONLY or (planned and planned.token_floor is not None):
             return None
+        if planned and planned.weights and planned.weights.block_size:  # no one range rounds its input
+            return None
         stored, channel_scales = self._stored_input(unit, name)
         if mode is Mode.DYNAMIC:
             qparams: QParams | None = spanning(stored.extremes)

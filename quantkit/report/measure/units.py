@@ -36,7 +36,7 @@ def describe_units(
         if execution:
             facts = replace(facts, kernel=execution.kernel, seconds=execution.seconds)
             facts = replace(facts, fell_back=execution.fell_back, saturates=execution.saturates)
-            if execution.rounds_activations:
+            if execution.rounds_activations and facts.mode is Mode.WEIGHT_ONLY:
                 facts = replace(facts, reason=f"{facts.reason}; its kernel rounds the activations too")
         described.append(facts)
     return described
@@ -79,6 +79,6 @@ def _mode_and_reason(planned: UnitPlan | None, execution: Execution | None) -> t
         return execution.mode, "the file asks for an integer kernel, but the runtime has none for it"
     if planned is None:
         return execution.mode, "the file leaves it in float" if execution.mode is Mode.FLOAT else "as the file asks"
-    if planned.mode is execution.mode:
+    if planned.mode is execution.mode or (planned.mode is Mode.DYNAMIC and execution.rounds_activations):
         return planned.mode, planned.reason
     return execution.mode, f"planned as {planned.mode}, and run by the runtime as {execution.mode}"

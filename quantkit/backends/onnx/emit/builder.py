@@ -1,7 +1,7 @@
 """Adds nodes and constants to a model, and converts tensors between float and integer codes."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,11 @@ class Builder:
         value = ir.Value(name=self.fresh(), type=ir.TensorType(tensor.dtype), const_value=tensor)
         self.model.graph.register_initializer(value)
         return value
+
+    def once(self, key: Hashable, make: Callable[[], ir.Value]) -> ir.Value:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def is_repeat(self, key: Hashable) -> bool:
         """Whether it was asked about this `key` before."""

@@ -43,7 +43,7 @@ def write_matmul(
         codes = stored_codes(builder, weights, weights.codes[0].T, "columns")
     if plan.token_qparams:
         result = _with_rows_apart(builder, unit, plan, source, codes, as_operator)
-    elif plan.mode is Mode.DYNAMIC:
+    elif plan.mode is Mode.DYNAMIC and not weights.block_size:
         result = _dynamic(builder, unit, plan, source, codes)
     elif plan.mode is Mode.WEIGHT_ONLY and in_float and _folds_at_load(builder, plan):
         # All is worked out as the model loads, so the runtime ends with the very kernels of the float model.
@@ -51,9 +51,9 @@ def write_matmul(
         if plan.input_channel_scales is not None:
             matrix = builder.op("Mul", matrix, plan.input_channel_scales[:, None])
         result = _plus(builder, builder.op("MatMul", original, matrix, name=unit.name), plan)
-    elif plan.mode is Mode.WEIGHT_ONLY and nested and builder.for_onnxruntime and not in_float:
+    elif plan.mode is Mode.WEIGHT_ONLY and nested and builder.for_onnxruntime and not (in_float or weights.block_size):
         result = _plus(builder, packed_product(builder, unit, weights, source, is_table=is_table), plan)
-    elif plan.mode is Mode.WEIGHT_ONLY:
+    elif plan.mode is not Mode.STATIC:
         matrix = _float_weights(builder, weights, codes, is_table, in_float, nested)
         result = _weight_only_bias(builder, unit, plan, builder.op("MatMul", source, matrix, name=unit.name))
     elif as_operator and plan.outputs and (plan.bias is None or (builder.for_onnxruntime and rank(original) == 2)):

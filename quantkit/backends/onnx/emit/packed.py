@@ -1,68 +1,157 @@
-"""Writes a weight-only product as MatMulNBits. In the body of an If or a Loop the runtime cannot make one itself.
+"""Writes weights for ONNX Runtime's own kernels, MatMulNBits and GatherBlockQuantized.
 
-That kernel takes unsigned codes as [outputs, blocks, bytes], with the first of two 4-bit codes in the low half.
-
-Each constant operand passes a Reshape, which the runtime folds into a constant of the body. With those of an outer
-graph it can crash on Arm (onnxruntime issue 31137), and with constant codes but computed scales it gives zeros.
+Both read unsigned codes, row by row, with the last block padded. Two codes of 4 bits share a byte.
 """
+
+import math
 
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.emit.builder import MICROSOFT, Builder
-from quantkit.backends.onnx.emit.weights import block_qparams, stored_codes
+from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
+from quantkit.backends.onnx.emit.weights import block_scales, folded_at_load, stored_codes
+from quantkit.backends.onnx.storage import computed
 from quantkit.model.arithmetic import Array, QuantizedWeights
 from quantkit.model.graph import Unit
+from quantkit.model.plan import UnitPlan
 
+_IN_FLOAT, _IN_INTEGER = 1, 4  # the accuracy levels: at 4, each block of an input row is rounded to 8 bits
 _BLOCK = 32  # for weights with one scale to a row; the runtime's own fusion takes the same
+
+
+def write_block_product(builder: Builder, unit: Unit, plan: UnitPlan, *, in_float: bool) -> None:
+    """`in_float`: its input must not be rounded."""
+    weights = plan.weights
+    assert weights
+    source = builder.values[unit.inputs[0]]
+    if in_float and weights.type.bits == 8:  # MatMulNBits would decode these on every call
+        matrix = _decoded(builder, weights)
+        if plan.input_channel_scales is not None:
+            matrix = builder.op("Mul", matrix, plan.input_channel_scales[:, None])
+        result = builder.op("MatMul", source, matrix, name=unit.name)
+        if plan.bias is not None:
+            result = builder.op("Add", result, plan.bias)
+    else:
+        source = builder.scaled(source, plan.input_channel_scales, 0)
+        operands = _codes(builder, weights), block_scales(builder, weights, by_rows=True), plan.bias
+        result = _kernel(builder, unit, weights, source, *operands, in_float=in_float)
+    builder.define(unit.outputs[0], builder.clamped(result, unit.clamp))
 
 
 def packed_product(
     builder: Builder, unit: Unit, weights: QuantizedWeights, source: ir.Value, *, is_table: bool
 ) -> ir.Value:
-    """`is_table`: lookups read the same codes, so the kernel's form is worked out from theirs as the model loads."""
-    _, rows, k = weights.codes.shape
-    bits, size = weights.type.bits, weights.block_size or _BLOCK
-    blocks = -(-k // size)
-    middle = 2 ** (bits - 1)
-    shift = middle if weights.type.low < 0 else 0
+    """Of weights with one scale to a row. In the body of an If or a Loop the runtime cannot make the kernel itself.
+
+    `is_table`: lookups read the same codes, so the kernel's form is worked out from theirs as the model loads.
+    """
+    _, out, k = weights.codes.shape
     if is_table:
-        codes = _packed_at_load(builder, weights, shift, blocks * size - k)
+        table = builder.op("Cast", stored_codes(builder, weights, weights.codes[0], "rows"), to=ir.DataType.FLOAT)
+        unsigned = builder.op("Add", table, np.float32(128 - weights.type.middle))
+        codes = builder.op("Cast", builder.op("Pad", unsigned, _ints(0, 0, 0, -k % _BLOCK)), to=ir.DataType.UINT8)
     else:
-        padded = np.pad(weights.codes[0].astype(np.int16) + shift, ((0, 0), (0, blocks * size - k)))
-        codes = builder.constant(_packed(padded, bits), key=(weights, "packed"))
-    codes = builder.op("Reshape", codes, _ints(rows, blocks, size * bits // 8))
-    if weights.block_size:
-        scales, _ = block_qparams(builder, weights, by_rows=True)
-    else:
-        column = builder.constant(weights.scale[0], key=(weights, "row scales"))
-        scales = builder.op("Expand", column, _ints(rows, blocks))
-    scales = builder.op("Reshape", scales, _ints(-1))
-    unsigned = np.broadcast_to(weights.zero_point[0].astype(np.int16) + shift, (rows, blocks))
-    zero_points = None
-    if (unsigned != middle).any():
-        stored = builder.constant(_packed(unsigned, bits), key=(weights, "packed zero points"))
-        zero_points = builder.op("Reshape", stored, _ints(-1))
-    form = {"K": k, "N": rows, "bits": bits, "block_size": size, "accuracy_level": 4}
-    return builder.op("MatMulNBits", source, codes, scales, zero_points, name=unit.name, domain=MICROSOFT, **form)
+        codes = _codes(builder, weights)
+    column = builder.constant(weights.scale[0], key=(weights, "row scales"))
+    scales = builder.op("Expand", column, _ints(out, _blocks(weights)))
+    return _kernel(builder, unit, weights, source, codes, scales, None, in_float=False)
 
 
-def _packed(unsigned: Array, bits: int) -> Array:
-    """Each row starts on a new byte."""
+def looked_up(builder: Builder, unit: Unit, weights: QuantizedWeights, indices: ir.Value | None) -> ir.Value:
+    scales = block_scales(builder, weights, by_rows=True)
+    operands = _codes(builder, weights), indices, scales, _zero_points(builder, weights)
+    form = {"bits": weights.type.bits, "block_size": weights.block_size}
+    rows = builder.op("GatherBlockQuantized", *operands, name=unit.name, domain=MICROSOFT, **form)
+    return _without_padding(builder, weights, rows)
+
+
+def _kernel(
+    builder: Builder,
+    unit: Unit,
+    weights: QuantizedWeights,
+    source: ir.Value,
+    codes: ir.Value,
+    scales: ir.Value,
+    bias: Array | None,
+    *,
+    in_float: bool,
+) -> ir.Value:
+    """Each constant operand passes a Reshape, so that all are constants of the kernel's own graph, or none is.
+
+    With those of an outer graph it can crash on Arm (onnxruntime issue 31137). With constant codes but computed
+    scales, as in a session without optimizations, it gives zeros.
+    """
+    _, out, k = weights.codes.shape
+    codes = builder.op("Reshape", codes, _ints(out, _blocks(weights), -1))
+    flat_scales, zero_points, flat_bias = (
+        None if operand is None else builder.op("Reshape", operand, _ints(-1))
+        for operand in (scales, _zero_points(builder, weights), bias)
+    )
+    return builder.op(
+        "MatMulNBits",
+        *(source, codes, flat_scales, zero_points, None, flat_bias),
+        name=unit.name,
+        domain=MICROSOFT,
+        K=k,
+        N=out,
+        bits=weights.type.bits,
+        block_size=weights.block_size or _BLOCK,
+        accuracy_level=_IN_FLOAT if in_float else _IN_INTEGER,
+    )
+
+
+def _blocks(weights: QuantizedWeights) -> int:
+    return math.ceil(int(weights.codes.shape[2]) / (weights.block_size or _BLOCK))
+
+
+def _codes(builder: Builder, weights: QuantizedWeights) -> ir.Value:
+    """[out, bytes of a row]."""
+    _, out, k = weights.codes.shape
+    padded, bits = _blocks(weights) * (weights.block_size or _BLOCK), weights.type.bits
+
+    def pack() -> Array:
+        return _packed(np.pad(weights.codes[0], ((0, 0), (0, padded - k))), bits)
+
+    shape = out, padded * bits // 8
+    return builder.once((weights, "packed"), lambda: builder.stored(computed(pack, ir.DataType.UINT8, shape)))
+
+
+def _zero_points(builder: Builder, weights: QuantizedWeights) -> ir.Value | None:
+    """Both kernels take the middle code where none is given."""
+    if (weights.zero_point == weights.type.middle).all():
+        return None
+    zero_points = np.broadcast_to(weights.zero_point[0], (weights.codes.shape[1], _blocks(weights)))
+    packed = _packed(zero_points.astype(weights.type.dtype), weights.type.bits)
+    return builder.constant(packed, key=(weights, "packed zero points"))
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    """Of two codes in a byte, the first has the low bits."""
+    unsigned = codes.view(np.uint8) + np.uint8(0 if codes.dtype.kind == "u" else 2 ** (bits - 1))
     if bits == 8:
-        return unsigned.astype(np.uint8)
-    even = np.pad(unsigned, ((0, 0), (0, unsigned.shape[1] % 2))).astype(np.uint8)
+        return unsigned
+    even = np.pad(unsigned, ((0, 0), (0, unsigned.shape[1] % 2)))
     return np.asarray(even[:, ::2] | even[:, 1::2] << 4)
 
 
-def _packed_at_load(builder: Builder, weights: QuantizedWeights, shift: int, padding: int) -> ir.Value:
-    table = stored_codes(builder, weights, weights.codes[0], "rows")
-    codes = builder.op("Add", builder.op("Cast", table, to=ir.DataType.FLOAT), np.float32(shift))
-    if padding:
-        codes = builder.op("Pad", codes, _ints(0, 0, 0, padding))
-    if weights.type.bits == 4:
-        codes = builder.op("MatMul", builder.op("Reshape", codes, _ints(-1, 2)), np.array([[1], [16]], np.float32))
-    return builder.op("Cast", codes, to=ir.DataType.UINT8)
+def _decoded(builder: Builder, weights: QuantizedWeights) -> ir.Value:
+    """The float matrix, [k, out], of 8-bit codes."""
+    codes = builder.op("Reshape", _codes(builder, weights), _ints(0, _blocks(weights), -1))
+    stored = _zero_points(builder, weights)
+    zero_points: Array | ir.Value = np.array(128, np.float32)
+    if stored is not None:
+        zero_points = builder.op("Unsqueeze", builder.op("Cast", stored, to=ir.DataType.FLOAT), LAST_AXIS)
+    scales = builder.op("Unsqueeze", block_scales(builder, weights, by_rows=True), LAST_AXIS)
+    rows = builder.op("Flatten", folded_at_load(builder, codes, scales, zero_points), axis=1)
+    return builder.op("Transpose", _without_padding(builder, weights, rows), perm=[1, 0])
+
+
+def _without_padding(builder: Builder, weights: QuantizedWeights, rows: ir.Value) -> ir.Value:
+    assert weights.block_size
+    k = weights.codes.shape[2]
+    if k % weights.block_size == 0:
+        return rows
+    return builder.op("Slice", rows, _ints(0), _ints(k), LAST_AXIS)
 
 
 def _ints(*numbers: int) -> Array:

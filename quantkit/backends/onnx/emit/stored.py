@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
+from quantkit.backends.onnx.emit.packed import looked_up
 from quantkit.backends.onnx.emit.weights import block_qparams, channel_qparams, folded_at_load, offsets, stored_codes
 from quantkit.backends.onnx.lift.weights import operand_layout
 from quantkit.model.graph import Mode, Unit
@@ -24,7 +25,7 @@ def write_operand(builder: Builder, unit: Unit, plan: UnitPlan) -> None:
     builder.define(unit.outputs[0], builder.clamped(builder.like_original(*operands)[0], unit.clamp))
 
 
-def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan, padding: IdlePadding | None) -> None:
+def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan, padding: IdlePadding | None, *, is_packed: bool) -> None:
     weights = plan.weights
     assert weights
     indices = builder.node.inputs[1]
@@ -33,12 +34,15 @@ def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan, padding: IdlePadd
         assert mask.dtype
         (is_padded,) = builder.shared_op("Equal", mask, np.zeros((), mask.dtype.numpy()))
         (indices,) = builder.shared_op("Where", is_padded, _first_position(builder, indices), indices)
-    table = stored_codes(builder, weights, weights.codes[0], "rows")
-    if weights.block_size:
+    if is_packed:
+        rows = looked_up(builder, unit, weights, indices)
+    elif weights.block_size:
+        table = stored_codes(builder, weights, weights.codes[0], "rows")
         qparams = block_qparams(builder, weights, by_rows=True)
         options = {"block_size": weights.block_size, "gather_axis": 0, "quantize_axis": 1}
         rows = builder.op("GatherBlockQuantized", table, indices, *qparams, name=unit.name, domain=MICROSOFT, **options)
     else:
+        table = stored_codes(builder, weights, weights.codes[0], "rows")
         scale, zero_point = channel_qparams(weights)
         scales: ir.Value = builder.constant(scale, key=(weights, "lookup scales"))  # MatMulNBits shares none
         offset = offsets(zero_point)

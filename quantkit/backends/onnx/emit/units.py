@@ -13,13 +13,14 @@ from quantkit.backends.onnx.emit.fences import fence_cubic_resizes, fence_float_
 from quantkit.backends.onnx.emit.float_activations import needs_float_activations
 from quantkit.backends.onnx.emit.gates import write_hard_function
 from quantkit.backends.onnx.emit.matmul import write_matmul
+from quantkit.backends.onnx.emit.packed import write_block_product
 from quantkit.backends.onnx.emit.parts import give_in_parts
 from quantkit.backends.onnx.emit.stored import write_lookup, write_operand, write_recurrent
 from quantkit.backends.onnx.emit.strict_qdq import dequantize_codes_first
 from quantkit.backends.onnx.emit.traces import drop_stack_traces
 from quantkit.backends.onnx.lift.weights import has_outputs_in_rows
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
-from quantkit.model.arithmetic import Array, QParams
+from quantkit.model.arithmetic import Array, QParams, QuantizedWeights
 from quantkit.model.graph import Graph, Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
 
@@ -37,11 +38,12 @@ def emit(
     decodes_at_load: bool = False,
     fuses_decoders: bool = False,
     fuses_8_bits: bool = True,
+    packs_tables: bool = True,
     in_a_body: bool = False,
 ) -> ir.Model:
     """`fuses_8_bits`: the runtime has a kernel for a weight-only product with 8 bits.
 
-    `in_a_body`: the whole graph will be a branch of an If.
+    `in_a_body`: the whole graph will be a branch of an If. `packs_tables`: a lookup can read a MatMulNBits's codes.
     """
     model = prepared.clone()
     builder = Builder(
@@ -56,6 +58,13 @@ def emit(
     nested = {
         plan.units[name].weights for name in products if in_a_body or builder.nodes[name].graph is not model.graph
     }
+
+    def is_packed(weights: QuantizedWeights | None) -> bool:
+        """A 4-bit table that no product reads is stored as int4, which older releases take too."""
+        if not (weights and weights.block_size) or decodes_at_load:
+            return False
+        return weights.type.bits == 8 or weights not in tables or (packs_tables and weights in uses)
+
     for unit in graph.units:
         if unit.kind is Kind.CONSTANT:
             continue
@@ -70,18 +79,18 @@ def emit(
                 _scale_norm(builder, unit_plan.output_channel_scales)
         elif unit.window:
             write_conv(builder, unit, unit_plan, as_operator and unit.op == "Conv")
+        elif unit.kind is Kind.MATMUL and is_packed(unit_plan.weights):
+            in_float = needs_float_activations(graph, unit, unit_plan)
+            write_block_product(builder, unit, unit_plan, in_float=in_float)
         elif unit.kind is Kind.MATMUL:
             is_table = unit_plan.weights in tables
             is_nested = unit_plan.weights in nested
-            # Shared 8-bit weights are decoded once, as the model loads. Blocks would be decoded on every call.
-            is_packed = is_nested and for_onnxruntime and bool(unit_plan.weights and unit_plan.weights.block_size)
-            is_shared = uses[unit_plan.weights] > 1 and not is_packed
-            in_float = decodes_at_load or is_shared or needs_float_activations(graph, unit, unit_plan)
+            in_float = decodes_at_load or uses[unit_plan.weights] > 1 or needs_float_activations(graph, unit, unit_plan)
             if not fuses_8_bits and unit_plan.weights and unit_plan.weights.type.bits == 8:
                 in_float = True
             write_matmul(builder, unit, unit_plan, as_operator, is_table=is_table, in_float=in_float, nested=is_nested)
         elif unit.kind is Kind.EMBEDDING:
-            write_lookup(builder, unit, unit_plan, plan.idle_padding)
+            write_lookup(builder, unit, unit_plan, plan.idle_padding, is_packed=is_packed(unit_plan.weights))
         elif unit.kind is Kind.RECURRENT:
             write_recurrent(builder, unit, unit_plan)
         elif unit.weights:

@@ -5,10 +5,11 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder, Operand
-from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
+from quantkit.model.arithmetic import Array, IntType, QuantizedWeights, half_precision_unit
 from quantkit.model.plan import UnitPlan
 
 _LEAST_DERIVED = 32  # channels; fewer take less room than the nodes that would work them out
+_LEAST_HALVED = 64  # scales; fewer save less than the nodes that widen them take
 _THIN = 4  # weights for each channel, which take no more bytes than one scale
 
 
@@ -24,11 +25,21 @@ def channel_qparams(weights: QuantizedWeights) -> tuple[Array, Array]:
     return (scale, zero_point) if weights.per_channel and scale.size > 1 else (scale[0], zero_point[0])
 
 
+def block_scales(builder: Builder, weights: QuantizedWeights, *, by_rows: bool) -> ir.Value:
+    """Stored as float16 where that loses nothing. The runtime widens them once, as it loads."""
+    scale, key = weights.scale[0] if by_rows else weights.scale[0].T, (weights, "block scales", by_rows)
+    for unit in (np.float32(1), half_precision_unit(scale)) if scale.size >= _LEAST_HALVED else ():
+        with np.errstate(over="ignore"):
+            halves = (scale / unit).astype(np.float16)
+        if np.array_equal(halves.astype(np.float32) * unit, scale):
+            (widened,) = builder.shared_op("Cast", builder.constant(halves, key), to=ir.DataType.FLOAT)
+            return widened if unit == 1 else builder.shared_op("Mul", widened, unit)[0]
+    return builder.constant(scale, key)
+
+
 def block_qparams(builder: Builder, weights: QuantizedWeights, *, by_rows: bool) -> tuple[ir.Value, ir.Value | None]:
-    scale, zero_point = weights.scale[0], weights.zero_point[0]
-    if not by_rows:
-        scale, zero_point = scale.T, zero_point.T
-    scales = builder.constant(scale, key=(weights, "block scales", by_rows))
+    scales = block_scales(builder, weights, by_rows=by_rows)
+    zero_point = weights.zero_point[0] if by_rows else weights.zero_point[0].T
     if not zero_point.any():
         return scales, None
     return scales, builder.constant(zero_point.astype(ml_dtypes.int4), key=(weights, "block zero points", by_rows))

@@ -19,6 +19,7 @@ STANDARD_ATTENTION = Requirement(
 )
 # From here on a MatMul reads 8-bit weights in place. Before, their DequantizeLinear runs on every call.
 FUSED_8_BIT_WEIGHTS = Version(1, 25)
+PACKED_TABLES = Version(1, 23)  # from here on GatherBlockQuantized reads the codes of a MatMulNBits
 _MOST_REASONS = 3
 
 

@@ -19,7 +19,9 @@ def layer_codes(node: ir.Node) -> StoredCodes | None:
     if tensor is None or len(tensor.shape) < 2:
         return None
     if node.op_type == "MatMulNBits":
-        return _packed(node, tensor)
+        return _packed(node, tensor, node.attributes.get_int("K", 0))
+    if node.op_type == "GatherBlockQuantized" and tensor.dtype == ir.DataType.UINT8:
+        return _packed(node, tensor, math.prod(tensor.shape.numpy()[1:]) * 8 // node.attributes.get_int("bits", 4))
     first, second, *window = tensor.shape.numpy()
     if node.op_type in ("Conv", "FusedConv", "QLinearConv", "ConvInteger"):
         shape = (first, math.prod(window), second)
@@ -40,9 +42,9 @@ def layer_codes(node: ir.Node) -> StoredCodes | None:
     )
 
 
-def _packed(node: ir.Node, tensor: ir.TensorProtocol) -> StoredCodes | None:
+def _packed(node: ir.Node, tensor: ir.TensorProtocol, k: int) -> StoredCodes | None:
     """Several codes share a byte, the first in its lowest bits."""
-    rows, k, bits = (node.attributes.get_int(name, 4) for name in ("N", "K", "bits"))
+    rows, bits = node.attributes.get_int("N", tensor.shape.numpy()[0]), node.attributes.get_int("bits", 4)
     is_shuffled = len(node.inputs) > 4 and node.inputs[4] is not None
     if 8 % bits or is_shuffled or node.attributes.get_int("weight_prepacked"):
         return None

@@ -27,6 +27,9 @@ _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # Other float operators that the runtime turns into an integer kernel between DequantizeLinear and QuantizeLinear.
 FUSABLE = frozenset({"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Softmax"})
 _WEIGHT_POSITIONS = {"QLinearConv": (3,), "QLinearMatMul": (3,), "QGemm": (3,), "DynamicQuantizeLSTM": (1, 2)}
+_DECODING = frozenset(
+    {"DequantizeLinear", "Cast", "Mul", "Sub", "Sum", "Neg", "Transpose", "Reshape", "Flatten", "Slice"}
+)
 _LARGEST_FAST_BLOCK = 256
 
 
@@ -152,7 +155,7 @@ def stored_codes(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The narrow integer constant that `value` is, or is decoded from."""
     producer = producer_of(value)
     while producer is not None:
-        if producer.op_type not in ("DequantizeLinear", "Cast", "Mul", "Sub", "Sum", "Neg", "Transpose", "Reshape"):
+        if producer.op_type not in _DECODING:
             return None
         value = producer.inputs[0]
         producer = producer_of(value)
