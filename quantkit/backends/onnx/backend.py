@@ -18,6 +18,7 @@ from quantkit.backends.onnx.load.fixed_sizes import fixed_notes, with_fixed_size
 from quantkit.backends.onnx.load.source import load_model, open_file
 from quantkit.backends.onnx.lower.attention import Form, lower_attention, reads_a_grouped_cache
 from quantkit.backends.onnx.lower.opset import Origin, lower_opset, node_that_needs
+from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
 from quantkit.backends.onnx.prepare.attention_pattern import unfused_notes
 from quantkit.backends.onnx.prepare.integers import integer_rules
 from quantkit.backends.onnx.prepare.passes import prepare
@@ -139,12 +140,12 @@ class OnnxBackend:
     def with_rewrites(self, allowed: Collection[str]) -> Backend:
         return unprepared(self, allowed, *_PREPARED)
 
-    def for_part(self, branch: ir.Model | None, rewrites: Rewrites) -> Self:
-        """For this model, or a `branch` of it, as one of several that are prepared with the same `rewrites`."""
+    def for_part(self, model: ir.Model, rewrites: Rewrites) -> Self:
+        """For a copy of the source, or a branch of it, as one of several that are prepared with the same `rewrites`."""
         part = unprepared(self, None, *_PREPARED)
         part.rewrites = rewrites
-        if branch is not None:
-            part._loaded = part._as_given = replace(self._loaded, model=branch, size=None)
+        part._loaded = replace(self._loaded, model=model)
+        part._as_given = part._loaded if self._as_given is self._loaded else self._as_given
         return part
 
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
@@ -209,7 +210,7 @@ class OnnxBackend:
     def _notes_on_the_float_model(self) -> list[str]:
         """They are the same for all the plans of a search."""
         notes = [*fixed_notes(self._as_given, self._loaded), *about_defaults(self._loaded.model)]
-        if self._for_onnxruntime and not self._integer_only:
+        if self._for_onnxruntime and not self._integer_only and ONLY_STEPS not in self.source.graph.meta:
             notes += unfused_notes(self._prepared[0])
         return notes
 

@@ -19,7 +19,7 @@ from quantkit.backends.onnx.emit.weights import (
 )
 from quantkit.backends.onnx.ops import rank
 from quantkit.model.arithmetic import QuantizedWeights
-from quantkit.model.graph import Mode, Unit
+from quantkit.model.graph import UNCLAMPED, Mode, Unit
 from quantkit.model.plan import UnitPlan
 
 
@@ -114,7 +114,12 @@ def _is_read_by(builder: Builder, unit: Unit, op: str) -> bool:
 
 
 def _weight_only_bias(builder: Builder, unit: Unit, plan: UnitPlan, product: ir.Value) -> ir.Value:
-    """On two axes the runtime joins a MatMul and an Add, but not a Sum, into a Gemm, which misses MatMulNBits."""
+    """On two axes the runtime joins a MatMul and an Add, but not a Sum, into a Gemm, which misses MatMulNBits.
+
+    So does a MatMul that a Relu or a Clip reads directly.
+    """
+    if builder.for_onnxruntime and plan.bias is None and unit.clamp != UNCLAMPED:
+        return builder.op("Sum", product)
     joins = builder.for_onnxruntime and rank(builder.values[unit.inputs[0]]) in (2, None)
     if joins and (plan.bias is not None or _is_read_by(builder, unit, "Add")):
         return builder.op("Sum", product, np.float32(0) if plan.bias is None else plan.bias)

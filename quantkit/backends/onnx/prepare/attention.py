@@ -13,10 +13,14 @@ from quantkit.backends.onnx.prepare.opset import reach_fused_opset
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import entries, product, rank, sizes
 
+ONLY_STEPS = "only steps"  # marks a decoder's graph that gets one new token in a call, since another reads the prompt
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
 def _fuse_attention(editor: Editor, node: ir.Node) -> bool:
+    # With one query the kernel saves nothing, and its guards cost time, unless it spares repeating grouped keys.
+    if ONLY_STEPS in editor.model.graph.meta and not _unrepeated(node.inputs[1]):
+        return False
     scores = find_attention(node)
     if isinstance(scores, str) or not reach_fused_opset(editor.model):
         return False

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
+from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
 from quantkit.backends.onnx.several.artifact import Artifacts, part_of
 from quantkit.backends.onnx.several.joint import JointGraph, Part, join_graphs
 from quantkit.backends.onnx.several.merged import BRANCHES, branch_of, flag_of, put_together
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from quantkit.backends.onnx.backend import OnnxBackend
     from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 
+_STEPS = "with_past"  # in the name that exporters give a decoder's second file
 _PREPARED = "_parts", "graph", "prepared"  # the cached properties that prepare fills
 
 
@@ -145,11 +147,14 @@ class Graphs:
 
     @cached_property
     def _parts(self) -> Mapping[Part, "OnnxBackend"]:
-        return {
-            part: file.for_part(None if part.flag is None else branch_of(file.source, part.flag), self.rewrites)
-            for key, file in self._files.items()
-            for part in self._parts_of(key)
-        }
+        parts = {}
+        for key, file in self._files.items():
+            for part in self._parts_of(key):
+                model = file.source.clone() if part.flag is None else branch_of(file.source, part.flag)
+                if part.flag or (_STEPS in key and len(self._files) > 1):
+                    model.graph.meta[ONLY_STEPS] = True
+                parts[part] = file.for_part(model, self.rewrites)
+        return parts
 
 
 def _joint_digest(digests: Mapping[str, str]) -> str:
