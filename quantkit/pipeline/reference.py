@@ -19,6 +19,7 @@ from quantkit.pipeline.other_sizes import at_other_sizes
 from quantkit.pipeline.padding import idle_padding
 from quantkit.quantizer.tuning import Tuning
 from quantkit.report.measure.timing import Shapes, made_up_samples
+from quantkit.workloads.decoder import HAS_CACHE
 
 _SAMPLES = 2  # of each signature
 _CLUES, _MOST_CLUE_VALUES = 12, 4e6  # the samples, and the values of their answers, from which the task is worked out
@@ -84,6 +85,13 @@ class Reference:
     def _vary(self, runner: Runner, signature: Signature) -> None:
         for first in [call for call in self._answers if call.signature == signature.name][:1]:
             self.other_calls += [call for call in at_other_sizes(first, signature) if self._takes(runner, call)]
+            self._try_the_other_branch(runner, first)
+
+    def _try_the_other_branch(self, runner: Runner, first: Sample) -> None:
+        """Of a merged decoder, where no call has taken it yet."""
+        if len({bool(call.feeds[HAS_CACHE].any()) for call in self._answers if HAS_CACHE in call.feeds}) == 1:
+            flipped = {name: np.logical_not(flag) for name, flag in first.feeds.items() if name == HAS_CACHE}
+            self._takes(runner, replace(first, feeds={**first.feeds, **flipped}))
 
     def _takes(self, runner: Runner, call: Sample) -> bool:
         try:

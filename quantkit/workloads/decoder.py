@@ -17,8 +17,8 @@ _TOKENS = ("input_ids", "decoder_input_ids")
 _MASKS = ("attention_mask", "decoder_attention_mask")
 _POSITIONS = ("position_ids", "cache_position")
 _ZEROS = ("token_type_ids", "num_logits_to_keep")  # a count of zero keeps all logits
-_HAS_CACHE = "use_cache_branch"
-_KNOWN = (*_TOKENS, *_MASKS, *_POSITIONS, *_ZEROS, _HAS_CACHE, STATES, SOURCE_MASK)
+HAS_CACHE = "use_cache_branch"
+_KNOWN = (*_TOKENS, *_MASKS, *_POSITIONS, *_ZEROS, HAS_CACHE, STATES, SOURCE_MASK)
 _PAST, _PRESENT = (re.compile(rf"{word}(?:_key_values)?[._](.+)") for word in ("past", "present"))
 
 
@@ -65,7 +65,7 @@ class DecoderGraph:
 
     @property
     def is_merged(self) -> bool:
-        return any(port.name == _HAS_CACHE for port in self.signature.inputs)
+        return any(port.name == HAS_CACHE for port in self.signature.inputs)
 
     @property
     def can_begin(self) -> bool:
@@ -94,8 +94,8 @@ class DecoderGraph:
                 return mask
             if port.name in _POSITIONS:
                 return np.asarray(positions[0] if rank == 1 else positions)
-            if port.name in (_HAS_CACHE, *_ZEROS):
-                return np.full((batch, count) if rank == 2 else (1,) * rank, port.name == _HAS_CACHE and seen > 0)
+            if port.name in (HAS_CACHE, *_ZEROS):
+                return np.full((batch, count) if rank == 2 else (1,) * rank, port.name == HAS_CACHE and seen > 0)
             if port.name == SOURCE_MASK:
                 return np.ones(feeds[STATES].shape[:2], np.int64)
             return self._empty(port, batch)

@@ -213,7 +213,7 @@ def attention():
 
 def test_attention_over_an_empty_cache_needs_no_data():
     outcome = quantized(attention(), None, "dynamic")
-    assert outcome.operators["MultiHeadAttention"] == 1
+    assert outcome.operators["MultiHeadAttention"] == 1 and "left out" not in outcome.warnings
     empty = np.zeros((1, 2, 0, 16), np.float32)
     (answer,) = session(outcome.model).run(None, {"ids": np.array([[1]]), "k": empty, "v": empty})
     assert answer.shape == (1, 2, 1, 16) and not answer.any()

@@ -48,7 +48,7 @@ from quantkit.model.target import Target
 from quantkit.model.versions import Requirement
 
 # The cached properties that prepare fills.
-_PREPARED = "_prepared", "_portable", "_attention", "graph", "_notes_on_the_float_model"
+_PREPARED = "_prepared", "_runnable", "_portable", "_attention", "graph", "_notes_on_the_float_model"
 
 
 def open_model(source: ModelSource, target: Target) -> Backend:
@@ -130,7 +130,7 @@ class OnnxBackend:
 
     @property
     def prepared(self) -> OnnxArtifact:
-        return OnnxArtifact(with_defaults(self._prepared[0]), custom_ops=self._loaded.custom_ops, in_float=True)
+        return OnnxArtifact(self._runnable, custom_ops=self._loaded.custom_ops, in_float=True)
 
     def at_sizes(self, samples: Iterable[Sample], stated: Mapping[str, Sequence[int]]) -> Self:
         fixed = unprepared(self, self.rewrites.allowed, *_PREPARED)
@@ -149,7 +149,7 @@ class OnnxBackend:
         return part
 
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
-        return observe(with_defaults(self._prepared[0]), whole, extremes, self._loaded.custom_ops)
+        return observe(self._runnable, whole, extremes, self._loaded.custom_ops)
 
     def emit(self, plan: Plan) -> Artifact:
         draft = self.draft(plan)
@@ -201,7 +201,8 @@ class OnnxBackend:
     def split(self, splits: Sequence[Split]) -> Self:
         model, trained_weights = self._prepared
         wider = copy.copy(self)
-        vars(wider).pop("_portable", None)
+        for cached in ("_runnable", "_portable"):
+            vars(wider).pop(cached, None)
         wider._prepared = split_channels(model, splits), trained_weights
         wider.graph = lift(wider._prepared[0], integer_only=self._integer_only)
         return wider
@@ -213,6 +214,11 @@ class OnnxBackend:
         if self._for_onnxruntime and not self._integer_only and ONLY_STEPS not in self.source.graph.meta:
             notes += unfused_notes(self._prepared[0])
         return notes
+
+    @cached_property
+    def _runnable(self) -> ir.Model:
+        """The prepared model, guarded as results are: the runtime's Attention refuses an empty cache."""
+        return with_defaults(lower_attention(self._prepared[0], Form.STANDARD))
 
     @cached_property
     def _portable(self) -> tuple[ir.Model, Origin]:

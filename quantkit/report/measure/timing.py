@@ -15,6 +15,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Runner
 from quantkit.model.signature import Port, Sample, Signature
 from quantkit.model.workload import Phase
+from quantkit.workloads.decoder import HAS_CACHE, STATES
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -125,8 +126,11 @@ def made_up_samples(signature: Signature, shapes: Shapes) -> Iterator[Sample]:
     for integer_size, float_size in ((_TOKENS, 0 if has_tokens else None), (_TOKENS, None), (1, 1)):
         feeds = {}
         for port in ports:
-            shape = shapes.get(port.name) or _filled(port, integer_size if port.dtype.kind in "iub" else float_size)
+            size = integer_size if port.dtype.kind in "iub" or port.name == STATES else float_size
+            shape = shapes.get(port.name) or _filled(port, size)
             feeds[port.name] = _made_up(port, (1, *shape) if port.sequence else tuple(shape))
+        if float_size == 0 and HAS_CACHE in feeds:
+            feeds[HAS_CACHE] = np.zeros_like(feeds[HAS_CACHE])
         yield Sample(signature=signature.name, feeds=feeds, seed=0)
 
 
