@@ -23,7 +23,8 @@ from benchmarks.runtimes import seconds_in_turns
 from benchmarks.workspace import folder
 from quantkit.judges.ctc import edit_distance
 
-GRAPHS = ("encoder_model.onnx", "decoder_model_merged.onnx")
+MERGED = ("encoder_model.onnx", "decoder_model_merged.onnx")
+SEPARATE = ("encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx")
 MOST_TOKENS, TIMED_SAMPLES, ROUNDS = 64, 4, 3
 
 
@@ -41,10 +42,10 @@ class Course(LogitsProcessor):
         return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(self._tokens[len(self.rows) - 1]), 0)
 
 
-def dynamic_peer(source: Path, out: Path) -> Path:
+def dynamic_peer(source: Path, out: Path, graphs: Sequence[str]) -> Path:
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.onnx*"), dirs_exist_ok=True)
     options = {"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT}
-    for name in GRAPHS:
+    for name in graphs:
         operators = ["Gather", "Gemm", "MatMul"]
         quantize_dynamic(source / name, out / name, operators, per_channel=True, extra_options=options)
     return out
@@ -63,11 +64,14 @@ def written(model: Any, inputs: Any, course: Course | None = None) -> list[int]:
     return model.generate(**inputs, max_new_tokens=MOST_TOKENS, logits_processor=[course or Course()])[0].tolist()
 
 
-def rows(folders: dict[str, Path], source: Path, judged: Path) -> Iterator[Sequence[object]]:
+def rows(folders: dict[str, Path], source: Path, judged: Path, graphs: Sequence[str]) -> Iterator[Sequence[object]]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     loader = ORTModelForSeq2SeqLM if judged.is_file() else ORTModelForSpeechSeq2Seq
-    models = {tool: loader.from_pretrained(path, session_options=options) for tool, path in folders.items()}
+    models = {
+        tool: loader.from_pretrained(path, session_options=options, use_merged=graphs == MERGED)
+        for tool, path in folders.items()
+    }
     tokenizer, samples = AutoTokenizer.from_pretrained(source), inputs_of(source, judged)
     sums, scripts = {tool: np.zeros(5) for tool in models}, []
 
@@ -97,7 +101,7 @@ def rows(folders: dict[str, Path], source: Path, judged: Path) -> Iterator[Seque
             if tokens
             else ("",) * 3
         )
-        size = sum((path / name).stat().st_size for name in GRAPHS) / 1e6
+        size = sum((path / name).stat().st_size for name in graphs) / 1e6
         yield tool, *figures, f"{seconds[0] / time:.2f}x", f"{size:.0f}"
 
 
@@ -107,7 +111,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="to calibrate on: a file with a text on each line, or a folder of WAV")
     parser.add_argument("judged", type=Path, help="others of the same kind; sound at the model's rate")
     parser.add_argument("--result", type=Path, help="a folder that quantkit has made already")
+    parser.add_argument("--separate", action="store_true", help="run the two decoders, and not the merged one")
     options = parser.parse_args()
+    graphs = SEPARATE if options.separate else MERGED
     torch.set_num_threads(1)
     home = folder("encoder_decoder", options.model.name)
     result = options.result or home / "quantkit"
@@ -116,9 +122,9 @@ def main() -> None:
         command = Path(sys.executable).with_name("quantkit")
         print(cost_of(command, "quantize", options.model, "--data", options.data, "-o", result, "--quiet"))
     folders = {"float": options.model, "quantkit": result}
-    folders["ONNX Runtime dynamic"] = dynamic_peer(options.model, home / "dynamic")
+    folders["ONNX Runtime dynamic"] = dynamic_peer(options.model, home / "dynamic", graphs)
     header = ("Tool", "KL divergence", "Same next token", "Words that differ", "Speed", "MB")
-    print_table(header, rows(folders, options.model, options.judged))
+    print_table(header, rows(folders, options.model, options.judged, graphs))
 
 
 if __name__ == "__main__":
