@@ -35,7 +35,7 @@ class Moments:
             centred = np.empty((groups, count + 1, total.shape[-1]), np.float32)
             np.subtract(patches[..., span], mean[:, None, span].astype(np.float32), out=centred[:, :count])
             centred[:, count] = gap[:, span]
-            _add_products(total, centred)
+            add_products(total, centred)
         return cls(count=joint_count, mean=joint_mean, hessian=hessian)
 
     @property
@@ -64,7 +64,7 @@ def _pooled(first: Moments, mean: Array, count: int) -> tuple[Array, Array, int]
     return (gap * np.sqrt(first.count * count / total)).astype(np.float32), first.mean + gap * (count / total), total
 
 
-def _add_products(total: Array, rows: Array) -> None:
+def add_products(total: Array, rows: Array) -> None:
     """Adds rows.T @ rows for each group, in place: a wide product would take longer to copy than to compute."""
     from scipy.linalg.blas import ssyrk  # slow to import, and `minmax` never needs it
 

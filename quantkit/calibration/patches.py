@@ -1,6 +1,7 @@
 """Draws the vectors that a unit's weights multiply from a tensor."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,6 +42,13 @@ class Patching:
         window = self.window and (self.window.size, self.window.strides, self.window.dilations, self.window.pads)
         return f"{self.tensor}|{self.channel_axis}|{self.groups}x{self.k}|{window or ''}"
 
+    def positions(self, shape: tuple[int, ...]) -> int:
+        """How many patches an input of this shape has."""
+        if self.window is None:
+            return math.prod(shape) // (self.groups * self.k)
+        extents = shape[2:] if self.channel_axis == 1 else shape[1:-1]
+        return shape[0] * math.prod(_places(self.window, extents)[0])
+
     def draw(self, values: Array, count: int, rng: np.random.Generator) -> Array:
         """At most `count` patches for each entry of the batch, as [groups, n, k]."""
         if self.window is None:
@@ -70,15 +78,21 @@ def _pick(total: int, count: int, rng: np.random.Generator) -> Array:
     return np.arange(total) if total <= count else np.sort(rng.choice(total, count, replace=False, shuffle=False))
 
 
-def _draw_windows(values: Array, window: Window, count: int, rng: np.random.Generator) -> Array:
-    """From [batch, *spatial, channels] to [n, taps, channels], with zeros where a window overhangs."""
-    batch, *extents, _ = values.shape
+def _places(window: Window, extents: Sequence[int]) -> tuple[list[int], list[int]]:
+    """For each spatial axis, the places of the window, and the padding before the first."""
     places, before = [], []
     for axis, (extent, stride) in enumerate(zip(extents, window.strides, strict=True)):
         span = (window.size[axis] - 1) * window.dilations[axis] + 1
         first, last = window.pads[axis] if window.pads else same_pads(extent, span, stride)
         places.append(max((extent + first + last - span) // stride + 1, 1))
         before.append(first)
+    return places, before
+
+
+def _draw_windows(values: Array, window: Window, count: int, rng: np.random.Generator) -> Array:
+    """From [batch, *spatial, channels] to [n, taps, channels], with zeros where a window overhangs."""
+    batch, *extents, _ = values.shape
+    places, before = _places(window, extents)
     entry, *origins = np.unravel_index(_pick(batch * math.prod(places), count * batch, rng), (batch, *places))
     taps = np.indices(window.size).reshape(len(extents), -1)
     cells = [

@@ -16,6 +16,7 @@ from quantkit.model.versions import Requirement
 from quantkit.model.work import Work
 
 Observer = Callable[[Sample], Mapping[str, Array]]
+StageRun = Callable[[Sample, Mapping[str, Array]], Mapping[str, Array]]  # takes a call and what the stage reads
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -183,6 +184,25 @@ class Backend(Protocol):
 
     def emit(self, plan: Plan) -> Artifact:
         """Writes the plan down. It can be called many times, and changes nothing in this object."""
+
+
+class Stage(Protocol):
+    """A few layers of a model."""
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """Of what earlier stages gave."""
+
+    def open(self, plan: Plan | None) -> AbstractContextManager[StageRun]:
+        """In float without a `plan`. It gives its tensors as float32, and whatever later stages read."""
+
+
+@runtime_checkable
+class Staged(Protocol):
+    """A backend that can cut its graph."""
+
+    def stages(self, wanted: Sequence[Collection[str]]) -> Sequence[Stage] | None:
+        """For each set of tensors, a stage that computes no more than they need. None if this graph cannot be cut."""
 
 
 @runtime_checkable

@@ -1,10 +1,11 @@
 """Lets a search try plans on a few samples, in the stock runtime."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Self
 
+from quantkit.calibration.side_by_side import SideBySide
 from quantkit.data.spool import count_calls
 from quantkit.judges.panel import Panel, Scorecard
 from quantkit.model.backend import Artifact, Backend, Runner
@@ -100,6 +101,9 @@ class RuntimeEvaluator:
             return speedup_of(
                 time_both(first, second, phases_to_time(self._samples[0], first, self._recipe.timing_shapes))
             )
+
+    def side_by_side(self, wanted: Sequence[Collection[str]]) -> SideBySide | None:
+        return SideBySide(self._backend, self._evidence.fit, wanted) if self._evidence.fit else None
 
     def metric_drop(self, plan: Plan) -> float:
         assert self._scorer

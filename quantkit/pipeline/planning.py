@@ -32,6 +32,7 @@ from quantkit.recipe.settings import Recipe, UnitSettings
 from quantkit.report.diagnose.diagnosis import Suspect
 from quantkit.report.facts import FAR_DB
 from quantkit.report.measure.timing import made_up_samples
+from quantkit.report.render.terminal import printable
 from quantkit.report.report import Report
 from quantkit.report.verify import verify
 
@@ -161,7 +162,7 @@ class Planning:
             warnings=[*evidence.warnings, *decision.warnings],
             trials=decision.trials,
         )
-        return artifact, report
+        return artifact, report.changed(notes=[*report.notes, *map(printable, decision.notes)])
 
     def _advised(self, artifact: Artifact, report: Report, decided: Choices) -> Report:
         if not self._evaluator:

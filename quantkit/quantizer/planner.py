@@ -50,6 +50,7 @@ class Planner:
         self._ranges: dict[Hashable, Range] = {}
         self._fitter = Fitter(job)
         self._rescales = True
+        self._given: Mapping[str, Fit] = {}
         check_samples_are_pixels(job, stats)
         self._lopsided = lopsided_outputs(job, stats)
         self._cuts = {name: cut for name, cut in self._lopsided.items() if can_be_parted(job, stats, name, cut)}
@@ -72,19 +73,63 @@ class Planner:
         other._lstms = LstmFitter(self.job, self.stats, compensates=False)
         return other
 
+    def with_fits(self, fits: Mapping[str, Fit]) -> "Planner":
+        """Another planner, which takes these by the weights' keys. They hold for one set of choices."""
+        other = copy.copy(self)
+        other._given = fits
+        return other
+
     def rescale(self, choices: Choices) -> Rescaling:
         rescaling = rescale(self.job, self.stats, choices, self.scale_search)
         return rescaling if self._rescales else Rescaling(importance=rescaling.importance)
 
     def plan(self, choices: Choices, rescaling: Rescaling | None = None, rounded_for: Choices | None = None) -> Plan:
         """A probe holds parts of another plan fixed: its `rescaling`, and weights that are `rounded_for` its modes."""
+        plain = self._plain(choices, rescaling or self.rescale(choices), rounded_for or choices)
+        return with_gates(self.job.graph, for_fast_kernels(self.job, plain))
+
+    def draft(self, choices: Choices, rescaling: Rescaling) -> Plan:
+        """It computes what the plan does, with the float model's channels and none that fast kernels want added."""
+        return with_gates(self.job.graph, self._plain(choices, rescaling, choices))
+
+    def with_fit(self, draft: Plan, unit: Unit, fit: Fit, rescaling: Rescaling) -> Plan:
+        """The draft with another fit in one unit."""
+        fit, own = _for_output(fit, unit, rescaling), draft.units[unit.name]
+        bias_codes = self._bias_codes(unit, fit, own.inputs[0]) if own.inputs else None
+        changed = replace(own, weights=fit.weights, bias=fit.biases[unit.name], bias_codes=bias_codes)
+        return replace(draft, units={**draft.units, unit.name: changed})
+
+    def uses(
+        self, key: str, choices: Choices, reads: Mapping[str, Sequence[QParams]], rescaling: Rescaling
+    ) -> list[Use]:
+        """Of one stored weight. `reads` has the qparams of the static units' inputs."""
+        layers_first = sorted(self.job.sharers[key], key=lambda unit: unit.kind in (Kind.EMBEDDING, Kind.CONSTANT))
+        return [
+            Use(
+                unit=unit,
+                mode=choices[unit.name].mode,
+                moments=self.stats.moments.get(Patching.of(unit).key) if unit.inputs else None,
+                input_scale=reads[unit.name][0].scale if reads.get(unit.name) else None,
+                centre=rescaling.centres.get(unit.name),
+            )
+            for unit in layers_first
+            if choices[unit.name].mode is not Mode.FLOAT
+        ]
+
+    def fit(self, uses: Sequence[Use], rescaling: Rescaling) -> Fit:
+        """Before the output's channel scales divide it."""
+        first = uses[0].unit
+        assert first.weights
+        key = first.weights.key
+        return self._given.get(key) or self._fitter.fit(key, uses, rescaling.of_input(first))
+
+    def _plain(self, choices: Choices, rescaling: Rescaling, rounded_for: Choices) -> Plan:
         job, graph = self.job, self.job.graph
-        rescaling = rescaling or self.rescale(choices)
         activations = ActivationQParams(
             job, choices, self.stats, rescaling, self._ranges, clips=self.clips, cuts=self._cuts.values()
         )
         reads = {unit.name: activations.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
-        fits = {key: self._fit(key, rounded_for or choices, reads, rescaling) for key in job.sharers}
+        fits = {key: self._fit(key, rounded_for, reads, rescaling) for key in job.sharers}
         units = {}
         for unit in graph.units:
             choice = choices[unit.name]
@@ -122,29 +167,13 @@ class Planner:
             *about_guesses(graph, self.stats, choices, plan.ports),
             *about_ports(self._lopsided, plan),
         )
-        plan = replace(plan, warnings=warnings)
-        return with_gates(graph, for_fast_kernels(job, self._lstms.completed(plan)))
+        return self._lstms.completed(replace(plan, warnings=warnings))
 
     def _fit(
         self, key: str, choices: Choices, reads: Mapping[str, Sequence[QParams]], rescaling: Rescaling
     ) -> Fit | None:
-        layers_first = sorted(self.job.sharers[key], key=lambda unit: unit.kind in (Kind.EMBEDDING, Kind.CONSTANT))
-        uses = [
-            Use(
-                unit=unit,
-                mode=choices[unit.name].mode,
-                moments=self.stats.moments.get(Patching.of(unit).key) if unit.inputs else None,
-                input_scale=reads[unit.name][0].scale if reads.get(unit.name) else None,
-                centre=rescaling.centres.get(unit.name),
-            )
-            for unit in layers_first
-            if choices[unit.name].mode is not Mode.FLOAT
-        ]
-        if not uses:
-            return None
-        first = uses[0].unit
-        fit = self._fitter.fit(key, uses, rescaling.of_input(first))
-        return fit.divided(rescaling.of_output(first, first.outputs[0])) if first.outputs else fit
+        uses = self.uses(key, choices, reads, rescaling)
+        return _for_output(self.fit(uses, rescaling), uses[0].unit, rescaling) if uses else None
 
     def _bias_codes(self, unit: Unit, fit: Fit, reads: QParams) -> Array | None:
         bias = fit.biases[unit.name]
@@ -169,6 +198,10 @@ class Planner:
         assert simulation
         scales = rescaling.of_input(unit)
         return token_floor(simulation, np.ones(1) if scales is None else scales, self.job.tuning)
+
+
+def _for_output(fit: Fit, unit: Unit, rescaling: Rescaling) -> Fit:
+    return fit.divided(rescaling.of_output(unit, unit.outputs[0])) if unit.outputs else fit
 
 
 def _output_channel_scales(unit: Unit, fit: Fit | None, rescaling: Rescaling) -> Array | None:

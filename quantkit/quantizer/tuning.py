@@ -114,6 +114,19 @@ class Tuning:
     shared_scale_spread: float = 1.25  # past that, inputs this near take one scale and one bias, for about 1 dB
     fold_stems: bool = True  # a first convolution reads several pixels as one, which fills the fast kernel's lanes
 
+    # Refining
+
+    # Of the way to the least-squares fit. The rest of it mostly fits the samples' own noise.
+    refine_move: float = 0.7
+    massive_power: float = 4.0  # times the median token's. A few tokens have thousands, and would own the Hessian.
+    refine_patches: int = 16_384  # of a convolution's input, over all calls; a matrix product gets four times as many
+    # A layer is refined if its whole Hessian has no more columns than this, or holds this share of the model's values.
+    widest_refined: int = 4608
+    most_hessian_share: float = 1 / 8
+    # Unasked, stages that each run the whole model may take about a minute. Opening one counts as so many multiplies.
+    most_uncut_work: float = 2e12
+    least_stage_work: float = 2e10
+
     # Large constants that are no layer's weights
 
     minor_constant_share: float = 0.005  # of all values: the smallest that add up to this stay float, 2% of the file

@@ -6,7 +6,7 @@ import pytest
 
 import quantkit
 from quantkit.backends.formats import identify, open_backend
-from quantkit.calibration.runner import _padding_marks, _real_tokens
+from quantkit.calibration.padding import padding_marks, real_tokens
 from quantkit.data.options import Described
 from quantkit.data.spool import open_spool
 from quantkit.errors import DataError
@@ -97,7 +97,7 @@ def test_calibration_keeps_the_real_tokens(kind):
     body, mask = KEEPS[kind]
     backend = masked(body)
     given = samples(backend, [{"ids": [5, 6, 7, 3, 3], "mask": mask}])
-    assert _real_tokens(given[0], _padding_marks(backend, given)).tolist() == [[True] * 3 + [False] * 2]
+    assert real_tokens(given[0], padding_marks(backend, given)).tolist() == [[True] * 3 + [False] * 2]
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -37,9 +37,10 @@ from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.backends.onnx.several.artifact import LONE, Artifacts
 from quantkit.backends.onnx.several.graphs import Graphs
 from quantkit.backends.onnx.several.merged import switch_of
+from quantkit.backends.onnx.stages import cut
 from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType
-from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
+from quantkit.model.backend import Artifact, Backend, ModelSource, Observer, Stage
 from quantkit.model.graph import Graph, Kind
 from quantkit.model.plan import Plan, Split
 from quantkit.model.rewrites import Rewrites, unprepared
@@ -163,18 +164,7 @@ class OnnxBackend:
             notes.append("ONNX Runtime's CPU runs units with 16-bit activations in float.")
         notes += self._notes_on_the_float_model
         portable, origin = self._portable
-        model = emit(
-            portable,
-            self.graph,
-            plan,
-            for_onnxruntime=self._for_onnxruntime,
-            strict_qdq=self._strict_qdq,
-            decodes_at_load=self._decodes_at_load,
-            fuses_decoders=self._fuses_decoders,
-            fuses_8_bits=self._version >= FUSED_8_BIT_WEIGHTS,
-            packs_tables=self._version >= PACKED_TABLES,
-            in_a_body=in_a_body,
-        )
+        model = self._written(portable, self.graph, plan, in_a_body=in_a_body)
         relies_on = [STANDARD_ATTENTION] if self._attention is Form.STANDARD else []
         return Draft(model=model, origin=origin, notes=notes, relies_on=relies_on)
 
@@ -187,6 +177,13 @@ class OnnxBackend:
             notes += about_older_speed(model)
         relies_on = [need for draft in drafts for need in draft.relies_on]
         return OnnxArtifact(with_defaults(model), custom_ops=self._loaded.custom_ops, notes=notes, relies_on=relies_on)
+
+    def stages(self, wanted: Sequence[Collection[str]]) -> Sequence[Stage] | None:
+        def write(piece: ir.Model, graph: Graph, plan: Plan | None) -> Artifact:
+            model = with_defaults(self._written(piece, graph, plan) if plan else piece)
+            return OnnxArtifact(model, custom_ops=self._loaded.custom_ops, in_float=plan is None)
+
+        return cut(self._portable[0], self.graph, wanted, write)
 
     def least_requirement(self) -> Requirement:
         portable, origin = self._portable
@@ -206,6 +203,20 @@ class OnnxBackend:
         wider._prepared = split_channels(model, splits), trained_weights
         wider.graph = lift(wider._prepared[0], integer_only=self._integer_only)
         return wider
+
+    def _written(self, model: ir.Model, graph: Graph, plan: Plan, *, in_a_body: bool = False) -> ir.Model:
+        return emit(
+            model,
+            graph,
+            plan,
+            for_onnxruntime=self._for_onnxruntime,
+            strict_qdq=self._strict_qdq,
+            decodes_at_load=self._decodes_at_load,
+            fuses_decoders=self._fuses_decoders,
+            fuses_8_bits=self._version >= FUSED_8_BIT_WEIGHTS,
+            packs_tables=self._version >= PACKED_TABLES,
+            in_a_body=in_a_body,
+        )
 
     @cached_property
     def _notes_on_the_float_model(self) -> list[str]:

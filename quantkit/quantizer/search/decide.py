@@ -12,11 +12,13 @@ from quantkit.quantizer.placement.costs import Costs
 from quantkit.quantizer.placement.modes import place
 from quantkit.quantizer.placement.payoff import unpaid_choices
 from quantkit.quantizer.planner import Planner
+from quantkit.quantizer.refine.order import is_asked_to_refine
 from quantkit.quantizer.search.budget import Budget
 from quantkit.quantizer.search.evaluator import Evaluator
 from quantkit.quantizer.search.fastest import speed_up
 from quantkit.quantizer.search.mixed_precision import best_plan
 from quantkit.quantizer.search.per_token import per_token_choices
+from quantkit.quantizer.search.refining import NO_SAMPLES, with_refining
 from quantkit.quantizer.search.trials import Search
 from quantkit.quantizer.search.worth import worth_having
 
@@ -26,6 +28,7 @@ class Decision:
     plan: Plan
     trials: list[Trial] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def decide(
@@ -35,29 +38,34 @@ def decide(
     job, recipe = planner.job, planner.job.recipe
     warnings = _missing_statistics(planner)
     decided = {**decided, **unpaid_choices(job, planner.stats, costs, decided)}
-    if recipe.placement == "table" and not budget:
-        return Decision(plan=planner.plan(place(job, planner.stats, decided)), warnings=warnings)
+    refines, by_table = is_asked_to_refine(job), recipe.placement == "table" and not budget
+    notes = [NO_SAMPLES] if refines and evaluator is None else []
+    if by_table and not (refines and evaluator):
+        return Decision(plan=planner.plan(place(job, planner.stats, decided)), warnings=warnings, notes=notes)
     if evaluator is None:
         per_token = per_token_choices(planner, place(job, planner.stats, decided), costs, thrifty=True)
         skipped = "the choice of modes by their effect on the outputs"
         if recipe.placement == "measured":
             skipped += ", timing the candidates"
         warnings.append(f"Without samples, these steps were skipped: {skipped}, and measuring the error.")
-        return Decision(plan=planner.plan(place(job, planner.stats, {**decided, **per_token})), warnings=warnings)
+        plan = planner.plan(place(job, planner.stats, {**decided, **per_token}))
+        return Decision(plan=plan, warnings=warnings, notes=notes)
     search = Search(planner, evaluator, costs, budget, thorough=thorough)
-    kept = best_plan(search, decided)
+    kept = search.attempt("the target's table", decided) if by_table else best_plan(search, decided)
+    if not budget and recipe.leaves_modes_open:
+        kept = worth_having(search, kept)
+    if not budget.shortfall(kept.fidelity) and recipe.placement == "measured":
+        kept = speed_up(search, kept)
+    if refines:
+        kept, notes = with_refining(search, kept)
     shortfall = budget.shortfall(kept.fidelity)
     if shortfall:
         warnings.append(f"No plan was found within the budget. This one, the nearest, {shortfall}.")
-    elif not budget and recipe.leaves_modes_open:
-        kept = worth_having(search, kept)
-    if not shortfall and recipe.placement == "measured":
-        kept = speed_up(search, kept)
     plan = search.plan(kept.decided)
     if budget and not any(unit.weights for unit in plan.units.values()):
         warnings.append("No quantized plan was found within the budget, so all weights stay float.")
     trials = search.report(kept)
-    return Decision(plan=plan, trials=trials if len(trials) > 1 else [], warnings=warnings)
+    return Decision(plan=plan, trials=trials if len(trials) > 1 else [], warnings=warnings, notes=notes)
 
 
 def _missing_statistics(planner: Planner) -> list[str]:

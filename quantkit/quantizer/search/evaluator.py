@@ -1,8 +1,9 @@
 """The one way in which a search learns how a plan does in the real runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from quantkit.calibration.side_by_side import SideBySide
 from quantkit.judges.panel import Scorecard
 from quantkit.model.plan import Plan
 from quantkit.model.workload import Outputs
@@ -24,6 +25,9 @@ class Evaluator(Protocol):
 
     def speedup(self, plan: Plan, over: Plan | None = None) -> float:
         """Measured in turns, against another plan or else the float model."""
+
+    def side_by_side(self, wanted: Sequence[Collection[str]]) -> SideBySide | None:
+        """Both networks on the samples of the fit, with a stage for each set of tensors. None without such samples."""
 
     def metric_drop(self, plan: Plan) -> float:
         """How much of the user's metric the plan loses."""

@@ -80,7 +80,7 @@ class Fitter:
     def fit(self, key: str, uses: Sequence[Use], channel_scales: Array | None) -> Fit:
         job, cached = self._job, self._cache[key]
         inputs = (
-            tuple((use.unit.name, _corrects_bias(job, use), _bytes(use.centre)) for use in uses),
+            tuple((use.unit.name, corrects_bias(job, use), _bytes(use.centre)) for use in uses),
             _bytes(channel_scales),
             _pairing(job, uses),
             _is_per_channel(job, uses),
@@ -105,17 +105,15 @@ def _fit(job: Job, uses: Sequence[Use], channel_scales: Array | None, *, compens
     assert unit.weights
     weights = unit.weights.read()
     groups, _, k = weights.shape
-    column_scales = np.ones((groups, k), np.float32)
+    column_scales = per_column_of(channel_scales, groups, k)
     if channel_scales is not None:
-        per_group = channel_scales.reshape(groups, -1).astype(np.float32)
-        column_scales = np.tile(per_group, k // per_group.shape[1])
         weights = weights * column_scales[:, None]
     sources = [
-        Source(use.moments, _corrects_bias(job, use))
+        Source(use.moments, corrects_bias(job, use))
         for use in uses
         if use.moments and use.moments.hessian and use.moments.count > 1
     ]
-    qparams = _qparams(job, uses, weights, hessian_diagonal(sources, column_scales) if sources else None)
+    qparams = qparams_of_uses(job, uses, weights, hessian_diagonal(sources, column_scales) if sources else None)
     if not np.isfinite(qparams.scale).all():
         raise ModelError(f"The weights or the bias of {unit.name!r} hold NaN or infinity. Check the float model.")
     wants_gptq = compensates and job.settings[unit.name].rounding == "compensated"
@@ -124,7 +122,24 @@ def _fit(job: Job, uses: Sequence[Use], channel_scales: Array | None, *, compens
         codes = round_gptq(weights, qparams, hessians(sources, column_scales, job.tuning, is_table=is_table))
     else:
         codes = round_nearest(weights, qparams)
-    quantized = QuantizedWeights(
+    quantized = as_stored(job, uses, codes, qparams)
+    biases = {}
+    for use in uses:
+        mean = use.moments.mean if use.moments and corrects_bias(job, use) else None
+        biases[use.unit.name] = corrected_bias(use.unit.bias, weights, quantized, column_scales, use.centre, mean)
+    return Fit(weights=quantized, biases=biases, channel_scales=channel_scales)
+
+
+def per_column_of(channel_scales: Array | None, groups: int, k: int) -> Array:
+    """[groups, k]: the scale of the input channel that each column multiplies."""
+    if channel_scales is None:
+        return np.ones((groups, k), np.float32)
+    per_group = channel_scales.reshape(groups, -1).astype(np.float32)
+    return np.tile(per_group, k // per_group.shape[1])
+
+
+def as_stored(job: Job, uses: Sequence[Use], codes: Array, qparams: WeightQParams) -> QuantizedWeights:
+    return QuantizedWeights(
         type=IntType.I8 if qparams.type is IntType.I7 else qparams.type,
         codes=codes,
         scale=qparams.scale,
@@ -132,14 +147,9 @@ def _fit(job: Job, uses: Sequence[Use], channel_scales: Array | None, *, compens
         per_channel=_is_per_channel(job, uses) or bool(qparams.block_size),
         block_size=qparams.block_size,
     )
-    biases = {}
-    for use in uses:
-        mean = use.moments.mean if use.moments and _corrects_bias(job, use) else None
-        biases[use.unit.name] = corrected_bias(use.unit.bias, weights, quantized, column_scales, use.centre, mean)
-    return Fit(weights=quantized, biases=biases, channel_scales=channel_scales)
 
 
-def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array | None) -> WeightQParams:
+def qparams_of_uses(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array | None) -> WeightQParams:
     unit = uses[0].unit
     assert unit.weights
     settings = job.settings[unit.name]
@@ -204,7 +214,7 @@ def _is_per_channel(job: Job, uses: Sequence[Use]) -> bool:
     )
 
 
-def _corrects_bias(job: Job, use: Use) -> bool:
+def corrects_bias(job: Job, use: Use) -> bool:
     """Only a static kernel gets a new bias for free."""
     has_room = use.unit.bias is not None or use.centre is not None or (use.unit.takes_bias and use.mode is Mode.STATIC)
     return has_room and job.settings[use.unit.name].bias_correction and not job.is_shared_widely(use.unit)

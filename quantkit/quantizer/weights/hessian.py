@@ -45,12 +45,17 @@ def hessians(sources: Sequence[Source], column_scales: Array, tuning: Tuning, *,
         normalizers = 1 / (column_scales[:, span] * np.sqrt(np.where(typical > 1e-30, typical, 1)))
         hessian *= normalizers[:, :, None]
         hessian *= normalizers[:, None, :]
-        shortfall = width / patches
-        # The 0.001 covers float32 sums, which can leave a huge entry slightly indefinite.
-        diagonal *= 1.001 + tuning.own_damping_per_shortfall * shortfall
-        diagonal += tuning.damping + tuning.damping_per_shortfall * shortfall
+        damp(hessian, patches, tuning)
         yield hessian
         start = span.stop
+
+
+def damp(hessian: Array, patches: float, tuning: Tuning) -> None:
+    """In place, for one whose mean diagonal is 1."""
+    diagonal, shortfall = _diagonal(hessian), hessian.shape[-1] / patches
+    # The 0.001 covers float32 sums, which can leave a huge entry slightly indefinite.
+    diagonal *= 1.001 + tuning.own_damping_per_shortfall * shortfall
+    diagonal += tuning.damping + tuning.damping_per_shortfall * shortfall
 
 
 def _diagonal(blocks: Array) -> Array:

@@ -11,9 +11,10 @@ from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
 from quantkit.backends.onnx.several.artifact import Artifacts, part_of
 from quantkit.backends.onnx.several.joint import JointGraph, Part, join_graphs
 from quantkit.backends.onnx.several.merged import BRANCHES, branch_of, flag_of, put_together
+from quantkit.backends.onnx.several.stages import JointStage
 from quantkit.errors import RecipeError
 from quantkit.model.arithmetic import Array
-from quantkit.model.backend import Backend, Observer
+from quantkit.model.backend import Backend, Observer, Stage
 from quantkit.model.padding import IdlePadding
 from quantkit.model.plan import Plan, Split
 from quantkit.model.rewrites import Rewrites, unprepared
@@ -113,6 +114,19 @@ class Graphs:
                 return {name: seen[own] for name, own in names.items() if own in seen}
 
             yield observe
+
+    def stages(self, wanted: Sequence[Collection[str]]) -> Sequence[Stage] | None:
+        views, cuts = self.graph.views, {}
+        for part, view in views.items():
+            own = [{view.tensors[name] for name in names if name in view.tensors} for names in wanted]
+            cut = self._parts[part].stages(own)
+            if cut is None:
+                return None
+            cuts[part] = cut
+        return [
+            JointStage(parts={part: cuts[part][number] for part in cuts}, views=views, flags=self._flags, wanted=names)
+            for number, names in enumerate(wanted)
+        ]
 
     def emit(self, plan: Plan) -> Artifacts:
         if len(self._parts) > 1 and (plan.ports or plan.parted):

@@ -1,0 +1,77 @@
+"""Runs a model a few layers at a time. What a later stage reads waits on disk, so one stage's weights are in memory."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from quantkit.model.backend import Backend, Stage, Staged, StageRun
+from quantkit.model.plan import Plan
+from quantkit.model.signature import Sample
+from quantkit.model.workload import Outputs
+from quantkit.scratch import Scratch
+
+
+def cut_into_stages(backend: Backend, wanted: Sequence[Collection[str]]) -> Sequence[Stage] | None:
+    """One stage for each set of tensors, or None where the backend cannot cut this graph."""
+    return backend.stages(wanted) if isinstance(backend, Staged) else None
+
+
+@dataclass(frozen=True, eq=False)
+class WholeModel:
+    """The stage that any backend has: it runs all of the model, with taps."""
+
+    backend: Backend
+    wanted: Collection[str]
+    reads: frozenset[str] = frozenset()
+
+    @contextmanager
+    def open(self, plan: Plan | None) -> Iterator[StageRun]:
+        if plan is None:
+            with self.backend.observe(self.wanted, ()) as observe:
+                yield lambda call, held: observe(call)
+        else:
+            with self.backend.emit(plan).open(taps=self.wanted) as runner:
+                yield lambda call, held: runner.tap(call)
+
+
+class Walk:
+    """One network's way through the stages, in their order."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages, self._scratch = stages, Scratch()
+        self._last_read = {name: number for number, stage in enumerate(stages) for name in stage.reads}
+        self._numbers = {name: number for number, name in enumerate(self._last_read)}  # names are the user's text
+        self._held: dict[tuple[int, str], int] = {}  # the bytes, by call and tensor
+        self.bytes = 0  # on disk
+
+    def through(self, number: int, calls: Sequence[Sample], plan: Plan | None) -> Iterator[Outputs]:
+        """What the stage gives for each call. Later stages may be given fewer calls, from the first on."""
+        stage = self._stages[number]
+        for key in [(call, name) for call, name in self._held if call >= len(calls)]:
+            self._drop(*key)
+        with stage.open(plan) as run:
+            for index, call in enumerate(calls):
+                held = {name: np.load(self._path(index, name)) for name in stage.reads if (index, name) in self._held}
+                given = run(call, held)
+                for name in held:
+                    if self._last_read[name] == number:
+                        self._drop(index, name)
+                for name, values in given.items():
+                    if self._last_read.get(name, 0) > number and name not in held:
+                        np.save(self._path(index, name), values)
+                        self._held[index, name] = values.nbytes
+                        self.bytes += values.nbytes
+                yield given
+
+    def close(self) -> None:
+        self._scratch.remove()
+
+    def _path(self, call: int, name: str) -> Path:
+        return self._scratch.path / f"{call}-{self._numbers[name]}.npy"
+
+    def _drop(self, call: int, name: str) -> None:
+        self._path(call, name).unlink()
+        self.bytes -= self._held.pop((call, name))

@@ -1,0 +1,48 @@
+"""Moves a layer's weights toward their least-squares fit, rounds them there, and gives the bias what is left."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantkit.model.arithmetic import Array, QuantizedWeights
+from quantkit.quantizer.job import Job
+from quantkit.quantizer.refine.layers import Regression
+from quantkit.quantizer.weights.bias_correction import corrected_bias
+from quantkit.quantizer.weights.fitting import Use, as_stored, qparams_of_uses
+from quantkit.quantizer.weights.gptq import round_gptq
+from quantkit.quantizer.weights.hessian import damp
+from quantkit.quantizer.weights.qparams import round_nearest
+
+
+def refitted_weights(job: Job, uses: Sequence[Use], found: Regression) -> QuantizedWeights:
+    """The regression's Hessian is used up."""
+    tuning, hessian = job.tuning, found.hessian
+    typical = np.einsum("gii->g", hessian)[:, None, None] / hessian.shape[-1]
+    typical = np.where(typical > 1e-30, typical, 1)
+    hessian /= typical
+    damp(hessian, found.count, tuning)
+    moved = found.weights + tuning.refine_move * _solved(hessian, found.cross / typical)
+    qparams = qparams_of_uses(job, uses, moved, np.einsum("gii->gi", hessian))
+    if job.settings[uses[0].unit.name].rounding == "nearest":
+        return as_stored(job, uses, round_nearest(moved, qparams), qparams)
+    return as_stored(job, uses, round_gptq(moved, qparams, [hessian]), qparams)
+
+
+def refitted_bias(use: Use, found: Regression, weights: QuantizedWeights, column_scales: Array) -> Array:
+    """With it, the layer's outputs have the float network's mean."""
+    mean = found.mean * column_scales + (0 if use.centre is None else use.centre)
+    bias = corrected_bias(use.unit.bias, found.weights, weights, column_scales, use.centre, mean)
+    assert bias is not None
+    return np.asarray(bias + found.mean_error.ravel(), np.float32)
+
+
+def _solved(hessian: Array, cross: Array) -> Array:
+    """cross / hessian, for each group."""
+    from scipy.linalg.lapack import sposv  # slow to import
+
+    solutions = np.zeros_like(cross)
+    for solution, matrix, sums in zip(solutions, hessian, cross, strict=True):
+        _, solved, failed = sposv(matrix.T, sums.T)
+        if not failed:  # indefinite in float32: the weights stay
+            solution[:] = solved.T
+    return solutions

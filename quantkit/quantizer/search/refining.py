@@ -1,0 +1,47 @@
+"""Refines the plan that the search chose, and keeps the result unless the samples that were kept out say otherwise."""
+
+from contextlib import closing
+
+from quantkit.errors import RuntimeRefusal
+from quantkit.model.graph import Mode
+from quantkit.quantizer.refine.order import can_be_refined, gets_new_codes, groups_of
+from quantkit.quantizer.refine.sequence import refined
+from quantkit.quantizer.search.trials import Attempt, Search
+
+NO_SAMPLES = "Refining was skipped: it fits each layer on samples, and statistics cannot stand in for them."
+_TOO_SLOW = (
+    "Refining was skipped: this model cannot be cut into stages, so each of its {} steps would run all of it."
+    " Set refine = true to take that time."
+)
+_WORSE = "The refined weights were dropped: on the samples that the search judges, they were no nearer to float."
+
+
+def with_refining(search: Search, start: Attempt) -> tuple[Attempt, list[str]]:
+    """The attempt to keep, and notes for the report."""
+    job, choices, plan = search.job, search.choices(start.decided), search.plan(start.decided)
+    layers = {
+        unit.name
+        for unit in job.graph.units
+        if choices[unit.name].mode is not Mode.FLOAT
+        and can_be_refined(job, unit)
+        and (gets_new_codes(job, unit) or plan.units[unit.name].bias is not None)
+    }
+    groups = groups_of(job, layers)
+    if not groups:
+        return start, []
+    networks = search.evaluator.side_by_side([group.tensors for group in groups])
+    if networks is None:
+        return start, [NO_SAMPLES]
+    with closing(networks):
+        work = len(groups) * max(len(networks.calls) * search.costs.in_float(), job.tuning.least_stage_work)
+        if not networks.is_cut and job.recipe.refine == "auto" and work > job.tuning.most_uncut_work:
+            return start, [_TOO_SLOW.format(len(groups))]
+        try:
+            search.planner = refined(start.planner, choices, groups, networks)
+        except RuntimeRefusal as refusal:
+            return start, [f"Refining was skipped, since a stage does not run: {refusal}"]
+    tried = search.attempt("each layer refined on the quantized network's inputs", start.decided)
+    if tried.db >= start.db and search.suffices(tried) >= search.suffices(start):
+        return tried, []
+    search.planner = start.planner
+    return start, [_WORSE]
