@@ -16,7 +16,7 @@ from quantkit.backends.onnx.lift.units import lift
 from quantkit.backends.onnx.load import digests
 from quantkit.backends.onnx.load.fixed_sizes import fixed_notes, with_fixed_sizes
 from quantkit.backends.onnx.load.source import load_model, open_file
-from quantkit.backends.onnx.lower.attention import Form, lower_attention, reads_a_grouped_cache
+from quantkit.backends.onnx.lower.attention import Form, all_own_their_caches, lower_attention, reads_a_grouped_cache
 from quantkit.backends.onnx.lower.opset import Origin, lower_opset, node_that_needs
 from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
 from quantkit.backends.onnx.prepare.attention_pattern import unfused_notes
@@ -25,6 +25,7 @@ from quantkit.backends.onnx.prepare.passes import prepare
 from quantkit.backends.onnx.prepare.qat import clamp_after_rounding, store_trained_weights, unsign_activations
 from quantkit.backends.onnx.prepare.split import split_channels
 from quantkit.backends.onnx.releases.oldest import (
+    ATTENTION_WITH_CACHE,
     FUSED_8_BIT_WEIGHTS,
     INSTALLED,
     PACKED_TABLES,
@@ -165,7 +166,7 @@ class OnnxBackend:
         notes += self._notes_on_the_float_model
         portable, origin = self._portable
         model = self._written(portable, self.graph, plan, in_a_body=in_a_body)
-        relies_on = [STANDARD_ATTENTION] if self._attention is Form.STANDARD else []
+        relies_on = [self._standard_attention] if self._attention is Form.STANDARD else []
         return Draft(model=model, origin=origin, notes=notes, relies_on=relies_on)
 
     def finished(self, model: ir.Model, drafts: Sequence[Draft]) -> OnnxArtifact:
@@ -241,8 +242,12 @@ class OnnxBackend:
     def _attention(self) -> Form:
         if not self._for_onnxruntime:
             return Form.SPELLED_OUT
-        is_standard = self._version >= STANDARD_ATTENTION.version and reads_a_grouped_cache(self._prepared[0])
+        is_standard = self._version >= self._standard_attention.version and reads_a_grouped_cache(self._prepared[0])
         return Form.STANDARD if is_standard else Form.ONNXRUNTIME
+
+    @property
+    def _standard_attention(self) -> Requirement:
+        return ATTENTION_WITH_CACHE if all_own_their_caches(self._prepared[0]) else STANDARD_ATTENTION
 
     @cached_property
     def _prepared(self) -> tuple[ir.Model, int]:

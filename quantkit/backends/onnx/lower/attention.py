@@ -3,6 +3,8 @@
 ONNX Runtime's own MultiHeadAttention is about as fast without a mask, and a third slower with one. Most masks hide
 nothing, or only each row's padding, which can be left out of the keys. So each call looks at its mask and picks the
 way. Both operators refuse or crash on an empty operand, so where sizes are open they stand in an If.
+
+A decoder's step would feel each If. An Attention that was given its cache is never empty, and stands in none.
 """
 
 import math
@@ -17,6 +19,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.lower.branches import choose, for_each_row
 from quantkit.backends.onnx.prepare.attention_masks import HIDES_SCORES
+from quantkit.backends.onnx.prepare.caches import OWNS_CACHE
 from quantkit.backends.onnx.prepare.editor import Editor, made_by
 from quantkit.backends.onnx.prepare.inference import CONTRIB
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
@@ -49,6 +52,11 @@ class _Attention:
         return self.node.attributes.get_float("scale") or 1 / math.sqrt(self.key_width)
 
     @property
+    def cache(self) -> tuple[ir.Value | None, ...]:
+        """The earlier keys and values, or nothing."""
+        return tuple(self.node.inputs[4:]) if OWNS_CACHE in self.node.meta else ()
+
+    @property
     def fits_the_kernel(self) -> bool:
         same_widths = self.is_flat or self.key_width == self.value_width
         return isinstance(self.heads, int) and self.heads == self.key_heads and same_widths
@@ -67,10 +75,15 @@ def reads_a_grouped_cache(model: ir.Model) -> bool:
     """A decoder whose heads share keys. Only the standard operator reads those in place."""
     for attention in filter(None, map(_read, model.graph.all_nodes())):
         joined = made_by(attention.node.inputs[1], "Concat")
-        parts = joined.inputs if joined else attention.node.inputs[1:2]
+        parts = attention.cache or (joined.inputs if joined else attention.node.inputs[1:2])
         if attention.heads != attention.key_heads and any(part and part.is_graph_input() for part in parts):
             return True
     return False
+
+
+def all_own_their_caches(model: ir.Model) -> bool:
+    """Then no standard Attention of the result meets a query that sees no key."""
+    return all(OWNS_CACHE in node.meta for node in model.graph.all_nodes() if node.op_type == "Attention")
 
 
 def lower_attention(prepared: ir.Model, form: Form) -> ir.Model:
@@ -87,7 +100,8 @@ def lower_attention(prepared: ir.Model, form: Form) -> ir.Model:
 
 def _read(node: ir.Node) -> _Attention | None:
     """None for other operators, and for a source's Attention that has a cache of its own or special attributes."""
-    if (node.domain, node.op_type) != ("", "Attention") or len(node.outputs) > 1 or any(node.inputs[4:]):
+    has_its_own_cache = OWNS_CACHE not in node.meta and (len(node.outputs) > 1 or any(node.inputs[4:]))
+    if (node.domain, node.op_type) != ("", "Attention") or has_its_own_cache:
         return None
     is_special = any(each.value for name, each in node.attributes.items() if name not in _KNOWN_ATTRIBUTES)
     query, key, value = (sizes(each) or () for each in node.inputs[:3])
@@ -109,20 +123,78 @@ class _Writer:
         self._add, self._ints = editor.add, editor.ints
         self._made: dict[Hashable, ir.Value] = {}
         self._masks: dict[Hashable, _Mask] = {}
+        self._safe_terms: dict[Hashable, tuple[ir.Value, ir.Value]] = {}
 
     def replace(self, attention: _Attention) -> None:
         node, editor = attention.node, self._editor
         editor.visit(node)
-        zeros = partial(self._zeros, attention)
+        results = self._with_cache(attention) if attention.cache else [self._without_cache(attention)]
+        for old, new in zip(list(node.outputs), results, strict=True):
+            new.shape, new.meta["sizes"] = old.shape, sizes(old)
+            editor.replace(old, new)
+
+    def _is_spelled_out(self, attention: _Attention) -> bool:
+        return self._form is Form.SPELLED_OUT or (self._form is Form.ONNXRUNTIME and not attention.fits_the_kernel)
+
+    def _without_cache(self, attention: _Attention) -> ir.Value:
+        node, zeros = attention.node, partial(self._zeros, attention)
         if self._form is Form.STANDARD:
-            result = self._unless_empty(attention, lambda: editor.copy(node, *node.inputs), zeros)
-        elif self._form is Form.SPELLED_OUT or not attention.fits_the_kernel:
-            result = self._unless_empty(attention, partial(self._spelled_out, attention), zeros)
+            return self._unless_empty(attention, lambda: self._editor.copy(node, *node.inputs), zeros)
+        if self._is_spelled_out(attention):
+            return self._unless_empty(attention, lambda: self._spelled_out(attention)[0], zeros)
+        return self._in_the_kernel(attention)
+
+    def _with_cache(self, attention: _Attention) -> list[ir.Value]:
+        """The result, and the longer keys and values."""
+        node, heads = attention.node, attention.heads
+        assert isinstance(heads, int)
+        if self._is_spelled_out(attention):
+            return self._spelled_out(attention)
+        term, live = self._safe_term(node) if operand(node, 3) else (None, None)
+        kernel = partial(self._editor.add_node, name=node.name, outputs=3)
+        if self._form is Form.STANDARD:
+            result, *longer = kernel("Attention", [*node.inputs[:3], term, *attention.cache], node.attributes).outputs
         else:
-            result = self._in_the_kernel(attention)
-        old = node.outputs[0]
-        result.shape, result.meta["sizes"] = old.shape, sizes(old)
-        editor.replace(old, result)
+            query, term = self._refused_if_empty(attention), term and self._in_full(attention, term)
+            inputs = [query, *node.inputs[1:3], None, None, term, *attention.cache]
+            attributes = {"num_heads": heads, "scale": attention.scale}
+            result, *longer = kernel("MultiHeadAttention", inputs, attributes, domain=CONTRIB).outputs
+        return [self._clear_dead_rows(attention, result, live) if live else result, *longer]
+
+    def _refused_if_empty(self, attention: _Attention) -> ir.Value | None:
+        """The queries. In the first layer a Reshape refuses empty ones as the source did, where older kernels crash."""
+        query = attention.node.inputs[0]
+        if attention.lengths in self._made:
+            return query
+        return self._made.setdefault(attention.lengths, self._add("Reshape", query, self._ints([0, 0, -1])))
+
+    def _safe_term(self, node: ir.Node) -> tuple[ir.Value, ir.Value]:
+        """`_without_dead_rows` of its mask. The layers of one graph share it."""
+        key = (self._editor.cursor.graph, node.inputs[3])
+        if key not in self._safe_terms:
+            self._safe_terms[key] = self._without_dead_rows(self._term(node))
+        return self._safe_terms[key]
+
+    def _in_full(self, attention: _Attention, term: ir.Value) -> ir.Value:
+        """With the batch and the heads, which older kernels do not spread it over."""
+        assert isinstance(attention.heads, int)
+        key = (term, attention.lengths, attention.heads)
+        if key not in self._made:
+            batch, queries = (self._length(attention.node.inputs[0], axis) for axis in (0, 1))
+            shape = self._add("Concat", batch, self._ints([attention.heads]), queries, self._ints([1]), axis=0)
+            self._made[key] = self._add("Expand", term, shape)
+        return self._made[key]
+
+    def _clear_dead_rows(self, attention: _Attention, flat: ir.Value, live: ir.Value) -> ir.Value:
+        """`live` is [batch, heads, queries, 1]."""
+        if (sizes(attention.node.inputs[3]) or (None,) * 3)[-3:-2] in ((), (1,)):
+            if live not in self._made:
+                self._made[live] = self._add("Squeeze", live, self._ints([1]))
+            return self._add("Mul", flat, self._made[live])
+        assert isinstance(attention.heads, int)
+        by_head = self._by_head(flat, attention.heads, attention.value_width)
+        by_head = self._add("Mul", by_head, self._add("Transpose", live, perm=_HEADS_FIRST))
+        return self._add("Reshape", by_head, self._ints([0, 0, attention.heads * attention.value_width]))
 
     def _either(self, condition: ir.Value, then: Callable[[], ir.Value], otherwise: Callable[[], ir.Value]) -> ir.Value:
         return choose(self._editor, condition, lambda: [then()], lambda: [otherwise()], _FLOAT)[0]
@@ -257,34 +329,38 @@ class _Writer:
         is_live = self._add("Greater", self._add("ReduceMax", term, self._ints([3])), self._number(_LOWEST))
         return self._add("Where", is_live, term, self._number(0)), self._add("Cast", is_live, to=_FLOAT)
 
-    def _spelled_out(self, attention: _Attention) -> ir.Value:
+    def _spelled_out(self, attention: _Attention) -> list[ir.Value]:
+        """The result, and with a cache the longer keys and values."""
         node, heads, key_heads = attention.node, attention.heads, attention.key_heads
         query, key, value = node.inputs[:3]
         if attention.is_flat:
             query = self._heads_first(query, heads, attention.key_width)
             key = self._heads_first(key, key_heads, attention.key_width)
             value = self._heads_first(value, key_heads, attention.value_width)
+        longer = [self._add("Concat", *pair, axis=2) for pair in zip(attention.cache, (key, value), strict=False)]
+        key, value = longer or (key, value)
 
-        def product(rows: ir.Value | None, matrix: ir.Value | None, name: str | None = None) -> ir.Value:
-            """The heads that share a matrix are stacked, so that it need not be repeated."""
+        def regrouped(rows: ir.Value | None, count: Size, like: ir.Value | None) -> ir.Value | None:
+            """The heads that share keys are stacked, so that those need not be repeated. `like` has `count` heads."""
             if heads == key_heads:
-                return self._add("MatMul", rows, matrix, name=name)
-            stacked = self._add("Concat", self._add("Shape", matrix, end=2), self._ints([-1, 0]), axis=0)
-            result = self._add("MatMul", self._add("Reshape", rows, stacked), matrix, name=name)
-            return self._add(
-                "Reshape", result, self._add("Concat", self._add("Shape", rows, end=3), self._ints([0]), axis=0)
-            )
+                return rows
+            if isinstance(count, int):
+                return self._add("Reshape", rows, self._ints([0, count, -1, 0]))
+            shape = self._add("Concat", self._add("Shape", like, end=2), self._ints([-1, 0]), axis=0)
+            return self._add("Reshape", rows, shape)
 
-        scores = product(query, self._add("Transpose", key, perm=[0, 1, 3, 2]))
-        scores = self._add("Mul", scores, self._number(attention.scale))
-        term, live = self._without_dead_rows(self._term(node)) if operand(node, 3) else (None, None)
+        turned = self._add("Transpose", key, perm=[0, 1, 3, 2])
+        products = self._add("MatMul", regrouped(query, key_heads, key), turned)
+        scores = regrouped(self._add("Mul", products, self._number(attention.scale)), heads, query)
+        term, live = self._safe_term(node) if operand(node, 3) else (None, None)
         weights = self._add("Softmax", self._add("Add", scores, term) if term else scores, axis=-1)
-        result = product(weights, value, node.name)
+        result = regrouped(self._add("MatMul", regrouped(weights, key_heads, key), value, name=node.name), heads, query)
+        assert result is not None
         result = self._add("Mul", result, live) if live else result
         if not attention.is_flat:
-            return result
+            return [result]
         assert isinstance(heads, int)
-        return self._flat(result, heads * attention.value_width)
+        return [self._flat(result, heads * attention.value_width), *longer]
 
     def _by_head(self, flat: ir.Value | None, heads: Size, width: int) -> ir.Value:
         assert isinstance(heads, int)

@@ -14,7 +14,7 @@ from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import entries, product, rank, sizes
 
 ONLY_STEPS = "only steps"  # marks a decoder's graph that gets one new token in a call, since another reads the prompt
-_HEADS_FIRST = [0, 2, 1, 3]
+HEADS_FIRST = [0, 2, 1, 3]
 
 
 def _fuse_attention(editor: Editor, node: ir.Node) -> bool:
@@ -84,7 +84,7 @@ def _length(editor: Editor, value: ir.Value) -> ir.Value:
     return editor.add("Shape", source, start=order[-2], end=order[-2] + 1)
 
 
-def _is_plain(attention: ir.Node) -> bool:
+def is_plain(attention: ir.Node) -> bool:
     """One with heads as an axis, and without a cache of its own."""
     return rank(attention.inputs[0]) == 4 and len(attention.outputs) == 1 and not any(attention.inputs[4:])
 
@@ -92,7 +92,7 @@ def _is_plain(attention: ir.Node) -> bool:
 def _share_heads(editor: Editor, node: ir.Node) -> bool:
     """Keys and values that are repeated for each group of query heads need not be."""
     originals = [_unrepeated(value) for value in node.inputs[1:3]]
-    if not _is_plain(node) or not all(originals) or len({(sizes(value) or ())[1] for value in originals}) > 1:
+    if not is_plain(node) or not all(originals) or len({(sizes(value) or ())[1] for value in originals}) > 1:
         return False
     editor.set_input(node, 1, originals[0])
     return editor.set_input(node, 2, originals[1])
@@ -118,10 +118,10 @@ def _unrepeated(value: ir.Value | None) -> ir.Value | None:
 def _skip_head_transposes(editor: Editor, node: ir.Node) -> bool:
     """The kernel can read heads that lie side by side, as the projections write them, and write them so."""
     transposes = [made_by(value, "Transpose") for value in node.inputs[:3]]
-    sources = [t.inputs[0] for t in transposes if t and permutation(t) == _HEADS_FIRST]
+    sources = [t.inputs[0] for t in transposes if t and permutation(t) == HEADS_FIRST]
     heads = [shape[2:] for shape in map(sizes, sources) if shape]
     numbers = [(count, width) for count, width in heads if isinstance(count, int) and isinstance(width, int)]
-    if not _is_plain(node) or len(numbers) < 3:
+    if not is_plain(node) or len(numbers) < 3:
         return False
     flat = [
         editor.add("Reshape", source, editor.ints([0, 0, count * width]))
@@ -130,7 +130,7 @@ def _skip_head_transposes(editor: Editor, node: ir.Node) -> bool:
     (query_heads, _), (key_heads, _), (_, value_width) = numbers
     result = editor.copy(node, *flat, operand(node, 3), q_num_heads=query_heads, kv_num_heads=key_heads)
     split = editor.add("Reshape", result, editor.ints([0, 0, query_heads, value_width]))
-    return editor.replace(node.outputs[0], editor.add("Transpose", split, perm=_HEADS_FIRST))
+    return editor.replace(node.outputs[0], editor.add("Transpose", split, perm=HEADS_FIRST))
 
 
 def _shape_of_operands(editor: Editor, node: ir.Node) -> bool:

@@ -10,7 +10,13 @@ import onnx
 import onnx_ir as ir
 
 from quantkit.backends.onnx.prepare.evaluation import sizes_as_run
-from quantkit.backends.onnx.prepare.shape_arithmetic import operand, output_entries, output_sizes, overlaid_sizes
+from quantkit.backends.onnx.prepare.shape_arithmetic import (
+    extends_a_cache,
+    operand,
+    output_entries,
+    output_sizes,
+    overlaid_sizes,
+)
 from quantkit.backends.onnx.prepare.sizes import MOST_ENTRIES, Entry, Size, Symbolic, entries, product, sizes
 from quantkit.backends.onnx.storage import is_large
 
@@ -68,6 +74,7 @@ class Inference:
         self._counter = itertools.count()
         self._inputs = list(model.graph.inputs)
         self._declared_names: dict[Size, str] = {}
+        self._cache_lengths: dict[tuple[str, Size], Size] = {}  # by their name, and the tokens that they grow by
         for value in self._inputs:
             declared = list(value.shape or ())
             if value.shape is not None and isinstance(value.type, ir.TensorType):
@@ -85,9 +92,10 @@ class Inference:
         """Takes two sizes of inputs as equal once they have one name and `node` lays them over each other.
 
         The name alone is not enough: exports often call both an encoder's and a decoder's length "sequence".
+        Caches that grow by the same tokens count as laid over each other.
         """
         equated = False
-        for column in overlaid_sizes(node):
+        for column in (*overlaid_sizes(node), self._alike_caches(node)):
             named = [size for size in dict.fromkeys(column) if size in self._declared_names]
             for size in named[1:]:
                 if self._declared_names[size] == self._declared_names[named[0]]:
@@ -95,6 +103,13 @@ class Inference:
                     del self._declared_names[size]
                     self._replace_input_size(size, named[0])
         return equated
+
+    def _alike_caches(self, node: ir.Node) -> list[Size]:
+        if not extends_a_cache(node):
+            return []
+        old, new = ((sizes(value) or ())[2] for value in node.inputs)
+        name = self._declared_names.get(old)
+        return [self._cache_lengths.setdefault((name, new), old), old] if name else []
 
     def _replace_input_size(self, old: Size, new: Size) -> None:
         for value in self._inputs:

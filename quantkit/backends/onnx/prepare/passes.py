@@ -9,14 +9,17 @@ from quantkit.backends.onnx.prepare import (
     affine,
     attention,
     blocked,
+    caches,
     constants,
     doubles,
+    empty_calls,
     fused,
     fused_attention,
     layout,
     norms,
     products,
     residuals,
+    rotary,
     tokens,
     trained_weights,
 )
@@ -24,6 +27,7 @@ from quantkit.backends.onnx.prepare.editor import Editor, Rule, drop_unused_doma
 from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
 from quantkit.backends.onnx.prepare.opset import lift_opset
 from quantkit.backends.onnx.prepare.precision import compute_in_float32
+from quantkit.backends.onnx.prepare.shape_arithmetic import extends_a_cache
 from quantkit.model.rewrites import Rewrites
 
 # For each node, the first rule that applies wins. So whole patterns come before rules that would take a part of them.
@@ -51,9 +55,12 @@ def prepare(
     editor = Editor(prepared, rewrites)
     lift_opset(editor)
     compute_in_float32(editor)
-    editor.rewrite((*blocked.RULES, *fused.RULES, *fused_attention.RULES, *_RULES))
+    editor.rewrite((*empty_calls.RULES, *blocked.RULES, *fused.RULES, *fused_attention.RULES, *_RULES))
     if contrib_ops:
         editor.rewrite((*attention.RULES, *_RULES))
+    if contrib_ops and any(map(extends_a_cache, prepared.graph)):
+        editor.rewrite((*rotary.RULES, *caches.SHAPE_RULES, *_RULES))
+        editor.rewrite((*caches.RULES, *_RULES))
     editor.rewrite((*tokens.RULES, *_RULES))
     if last:
         editor.rewrite((*_RULES, *last))

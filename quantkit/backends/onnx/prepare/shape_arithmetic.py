@@ -34,6 +34,14 @@ def operand(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
 
 
+def extends_a_cache(node: ir.Node) -> bool:
+    """Whether it appends tokens to an input of the shape [batch, heads, tokens, width], and gives that back."""
+    if (node.domain, node.op_type) != ("", "Concat") or node.attributes.get_int("axis") not in (2, -2):
+        return False
+    cache, ranks = node.inputs[0], [len(sizes(value) or ()) for value in node.inputs]
+    return ranks == [4, 4] and cache is not None and cache.is_graph_input() and node.outputs[0].is_graph_output()
+
+
 def output_entries(node: ir.Node) -> Sequence[Entry] | None:
     """The content of the node's output, which is a short integer or boolean vector or scalar."""
     first = operand(node, 0)
@@ -191,9 +199,15 @@ def _expand(node: ir.Node) -> Sequence[Entry] | None:
 
 
 def _range(node: ir.Node) -> Sequence[Entry] | None:
-    counts = integers(node.inputs[0]) == [0] and integers(operand(node, 2)) == [1]
-    limit = entries(operand(node, 1))
-    return _as_sizes(*limit) if counts and limit else None
+    """From zero to a size, or from any start to that start plus a size, as a decoder counts its positions."""
+    start, limit = node.inputs[0], operand(node, 1)
+    count = entries(limit) if integers(start) == [0] else None
+    adder = limit.producer() if limit else None
+    if adder and (adder.domain, adder.op_type) == ("", "Add"):
+        for first, second in itertools.permutations(adder.inputs, 2):
+            if first is start:
+                count = entries(second)
+    return _as_sizes(*count) if count and integers(operand(node, 2)) == [1] else None
 
 
 def _concat(node: ir.Node) -> Sequence[Entry] | None:

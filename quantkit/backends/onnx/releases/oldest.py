@@ -17,6 +17,10 @@ INSTALLED = Version.parse(onnxruntime.__version__)
 STANDARD_ATTENTION = Requirement(
     runtime="ONNX Runtime", version=Version(1, 28), reason="the standard Attention, which has faults before"
 )
+# A decoder that gave its cache to the Attention keeps such queries away from it.
+ATTENTION_WITH_CACHE = Requirement(
+    runtime="ONNX Runtime", version=Version(1, 24), reason="the standard Attention, which has faults before"
+)
 # From here on a MatMul reads 8-bit weights in place. Before, their DequantizeLinear runs on every call.
 FUSED_8_BIT_WEIGHTS = Version(1, 25)
 PACKED_TABLES = Version(1, 23)  # from here on GatherBlockQuantized reads the codes of a MatMulNBits
