@@ -65,8 +65,9 @@ ifneq ($(shell command -v npm),)
 endif
 	touch $@
 
+# Each export starts a process, which would else compile PyTorch's source again.
 loaders-test: $(LOADERS)/installed $(WEB)
-	$(LOADERS)/bin/python -m pytest --numprocesses 2 --dist loadfile --durations 5 tests/loaders
+	PYTHONDONTWRITEBYTECODE= $(LOADERS)/bin/python -m pytest --numprocesses 2 --durations 5 tests/loaders
 
 # Builds the wheel from the tracked files, and uses it in fresh environments outside the checkout.
 wheel-test: $(INSTALLED)

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 import quantkit
 from quantkit.backends.folders.export import checkpoint, hub, program
+from quantkit.backends.folders.export.loader import Loader
 from quantkit.backends.folders.export.source import needs_export
 from quantkit.backends.formats import identify
 from quantkit.cli import main
@@ -140,6 +141,23 @@ def test_side_files_lose_paths_and_code(folder, tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("loader", "head", "kept"),
+    [
+        (Loader(), 64, ["decoder_model_merged"]),
+        (Loader(), 32, ["decoder_model", "decoder_with_past_model"]),
+        (Loader(is_transformers_js=True), 32, ["decoder_model_merged"]),
+        (Loader(graphs={"encoder_model", "decoder_model"}), 64, ["decoder_model"]),
+    ],
+)
+def test_one_form_of_a_decoder_is_kept(loader, head, kept, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"d_kv": head, "num_heads": 2, "d_model": 128}))
+    graphs = ("encoder_model", "decoder_model", "decoder_with_past_model", "decoder_model_merged")
+    files = {f"onnx/{graph}.onnx{ending}" for graph in graphs for ending in ("", "_data")}
+    left = files - loader.spare_files(files, tmp_path)
+    assert left == {file for file in files if Path(file).stem in ("encoder_model", *kept)}
+
+
 # The hub, as a server on this machine
 
 REPOSITORIES = {
@@ -192,7 +210,7 @@ def cache(tmp_path, monkeypatch):
 def test_only_float_graphs_are_fetched_and_then_found_offline(cache, tmp_path, monkeypatch):
     wanted = ["config.json", "model.onnx", "model.onnx_data"]
     for output in (tmp_path / "online", tmp_path / "offline"):
-        hub.export("maker/graphs", output, for_genai=True, progress=False)
+        hub.export("maker/graphs", output, loader=Loader(), progress=False)
         for folder in (output, cache / "models--maker--graphs" / "snapshots"):
             assert sorted(file.name for file in folder.rglob("*") if file.is_file()) == wanted
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")

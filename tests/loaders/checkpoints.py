@@ -97,14 +97,14 @@ def gpt2(folder: Path) -> Path:
     return _saved(transformers.GPT2LMHeadModel, config, folder)
 
 
-def t5(folder: Path) -> Path:
+def t5(folder: Path, head_size: int = 32) -> Path:
     pieces = _byte_pairs(["<pad>", "</s>"])
     pieces.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=pieces, pad_token="<pad>", eos_token="</s>", model_input_names=["input_ids", "attention_mask"]
     )
     tokenizer.save_pretrained(folder)
-    sizes = {"d_model": WIDTH, "d_ff": 2 * WIDTH, "d_kv": 32, "num_layers": 2, "num_heads": 4}
+    sizes = {"d_model": WIDTH, "d_ff": 2 * WIDTH, "d_kv": head_size, "num_layers": 2, "num_heads": 4}
     config = transformers.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes)
     return _saved(transformers.T5ForConditionalGeneration, config, folder)
 

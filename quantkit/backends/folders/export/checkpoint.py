@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from quantkit.backends.folders.export.child import call_in, exporting, require_torch
 from quantkit.backends.folders.export.kinds import ADAPTER_CONFIG, WEIGHTS
+from quantkit.backends.folders.export.loader import Loader
 from quantkit.backends.folders.layout import check_inside
 from quantkit.data.files.model_folder import read_json
 from quantkit.errors import ModelError
@@ -34,7 +35,7 @@ _POINTER = re.compile(
 _AGAIN = "Download the checkpoint again."
 
 
-def export(folder: Path, label: str, output: Path, *, for_genai: bool, progress: bool) -> None:
+def export(folder: Path, label: str, output: Path, *, loader: Loader, progress: bool) -> None:
     """`label` is the user's name for it."""
     first = next((name for name in WEIGHTS if os.path.lexists(folder / name)), None)
     if first is None and not (folder / ADAPTER_CONFIG).exists():
@@ -57,7 +58,9 @@ def export(folder: Path, label: str, output: Path, *, for_genai: bool, progress:
             (shutil.copyfile if os.name == "nt" else os.symlink)((folder / name).absolute(), shown / name)
         has_code = "auto_map" in read_json(folder / "config.json")
         with exporting(progress=progress) as worker:
-            worker.call(call_in, "exporters", "export", shown, label, output, for_genai, has_code)
+            worker.call(call_in, "exporters", "export", shown, label, output, loader.is_genai, has_code)
+        for name in loader.spare_files([file.name for file in output.iterdir()], output):
+            (output / name).unlink()
         for side in sides:
             if not (output / side).exists():
                 _copy(shown / side, output / side)

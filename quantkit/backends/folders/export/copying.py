@@ -9,13 +9,13 @@ from quantkit.errors import ModelError
 
 
 def float_copy(module: Any) -> Any:
-    """In eval mode, on the CPU and in float32. Weights that are already so are shared."""
+    """In eval mode, on the CPU and in float32."""
     module = getattr(module, "_orig_mod", module)  # under torch.compile
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
     if any(weight.is_meta or torch.nn.parameter.is_lazy(weight) for weight in module.parameters()):
         raise ModelError("Some of the module's weights have no values, or are offloaded. Load it whole, and run it.")
-    copies = {id(weight): torch.nn.Parameter(as_float(weight), requires_grad=False) for weight in module.parameters()}
+    copies = {id(each): torch.nn.Parameter(as_float(each).clone(), requires_grad=False) for each in module.parameters()}
     for part in module.modules():
         # Pruning and weight_norm keep computed tensors, which deepcopy refuses.
         held = (*part.buffers(recurse=False), *vars(part).values())

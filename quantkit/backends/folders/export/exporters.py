@@ -3,6 +3,7 @@
 import logging
 import shutil
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -89,10 +90,13 @@ def _load(kind: Any, task: str, folder: Path, label: str) -> Any:
     try:
         model, loading = kind.from_pretrained(folder, dtype=torch.float32, weights_only=True, output_loading_info=True)
     except Exception as error:
-        cause = " ".join(str(error).replace(str(folder), label).split())[:300]
-        if "weights only load failed" in cause.lower():
-            cause = "its .bin file holds more than tensors, and quantkit unpickles nothing else"
-        raise ModelError(f"{label} cannot be loaded: {cause}. Download it again, or save it as safetensors.") from error
+        if _is_from_unpickling(error):
+            raise ModelError(
+                f"The .bin file of {label} is damaged, or holds more than tensors, and quantkit unpickles nothing "
+                "else. Download it again, or save the model as safetensors."
+            ) from error
+        cause = " ".join(str(error).replace(str(folder), label).split())[:300].rstrip(".")
+        raise ModelError(f"{label} cannot be loaded: {cause}. Download the checkpoint again.") from error
     # transformers fills what is missing with random numbers. The features leave the pooler out.
     missing = sorted(key for key in loading["missing_keys"] if not (task == _FEATURES and key.startswith("pooler.")))
     missing = [key for key in missing if not key.endswith("masked_spec_embed")]  # used only in training
@@ -102,6 +106,10 @@ def _load(kind: Any, task: str, folder: Path, label: str) -> Any:
             "Check that its config.json and its weights belong together."
         )
     return model.eval()
+
+
+def _is_from_unpickling(error: BaseException | None) -> bool:
+    return error is not None and (isinstance(error, UnpicklingError) or _is_from_unpickling(error.__context__))
 
 
 def _built_for_genai(folder: Path, output: Path) -> bool:
@@ -152,9 +160,6 @@ def _export_by_optimum(model: Any, task: str, output: Path, label: str) -> None:
             f"The graphs that Optimum makes of {label} answer otherwise than PyTorch. Export it to ONNX with another "
             "tool, and give that folder."
         )
-    if (output / "decoder_model_merged.onnx").exists():  # it holds both of the others, and loaders prefer it
-        for file in (*output.glob("decoder_model.onnx*"), *output.glob("decoder_with_past_model.onnx*")):
-            file.unlink()
 
 
 def _tokenizer(model: Any) -> Any:

@@ -11,12 +11,13 @@ from tqdm import tqdm
 from quantkit.backends.folders.export import checkpoint
 from quantkit.backends.folders.export.child import child
 from quantkit.backends.folders.export.kinds import ADAPTER_CONFIG, WEIGHTS
+from quantkit.backends.folders.export.loader import Loader
 from quantkit.backends.folders.layout import GENAI_CONFIG, is_variant
 from quantkit.backends.worker import Worker
 from quantkit.errors import ModelError, missing_extra
 
 
-def export(name: str, output: Path, *, for_genai: bool, progress: bool) -> None:
+def export(name: str, output: Path, *, loader: Loader, progress: bool) -> None:
     """Where a repository has both, its checkpoint is the original, and its graphs were made for some other runtime."""
     if not importlib.util.find_spec("huggingface_hub"):
         raise missing_extra("huggingface", f"{name} is no file or folder here. Fetching it from the hub")
@@ -31,14 +32,17 @@ def export(name: str, output: Path, *, for_genai: bool, progress: bool) -> None:
         sides = [file for file in files if checkpoint.is_side_file(file) or file in (GENAI_CONFIG, ADAPTER_CONFIG)]
         if not {"config.json", GENAI_CONFIG, ADAPTER_CONFIG}.intersection(sides) and not graphs:
             raise checkpoint.no_config(name)
-        folder = _fetch(worker, name, [*sides, *graphs], progress)
-        if not graphs:
+        folder = _fetch(worker, name, sides or graphs, progress)
+        if graphs:
+            graphs = sorted(set(graphs) - loader.spare_files(graphs, folder))
+            _fetch(worker, name, graphs, progress)
+        else:
             checkpoint.check_config(folder, name)  # before the large files
             first = next(weights for weights in WEIGHTS if weights in files)
             _fetch(worker, name, [first], progress)
             _fetch(worker, name, checkpoint.shards(folder, first), progress)
     if not graphs:
-        checkpoint.export(folder, name, output, for_genai=for_genai, progress=progress)
+        checkpoint.export(folder, name, output, loader=loader, progress=progress)
         return
     for file in (*sides, *graphs):  # the snapshot may hold more, from other programs' downloads
         (output / file).parent.mkdir(parents=True, exist_ok=True)
@@ -84,6 +88,8 @@ def _listing(name: str) -> list[str]:
                 raise
             folder = Path(config).parent
             files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+            if set(files).isdisjoint(WEIGHTS) and not float_graphs(files):
+                raise
     return [file for file in files if checkpoint.stays_inside(file)]
 
 

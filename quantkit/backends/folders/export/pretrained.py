@@ -7,11 +7,12 @@ import huggingface_hub
 
 from quantkit.backends.folders.export import checkpoint
 from quantkit.backends.folders.export.copying import float_copy
+from quantkit.backends.folders.export.loader import Loader
 from quantkit.process import warnings_ignored
 from quantkit.scratch import scratch_folder
 
 
-def export(model: Any, output: Path, *, for_genai: bool, progress: bool) -> None:
+def export(model: Any, output: Path, *, loader: Loader, progress: bool) -> None:
     with scratch_folder() as folder:
         with warnings_ignored():
             # Saving writes into the model's settings. The card of sentence-transformers would quote training samples.
@@ -19,9 +20,9 @@ def export(model: Any, output: Path, *, for_genai: bool, progress: bool) -> None
         origin = _origin(str(getattr(model, "name_or_path", "")))
         if origin:
             checkpoint.copy_side_files(origin, folder)
-            if not type(model).__name__.endswith("Model"):  # an embedding model that was given a head
+            if model.base_model is not model:  # an embedding model that was given a head
                 (folder / "modules.json").unlink(missing_ok=True)
-        checkpoint.export(folder, f"The {type(model).__name__}", output, for_genai=for_genai, progress=progress)
+        checkpoint.export(folder, f"The {type(model).__name__}", output, loader=loader, progress=progress)
 
 
 def _origin(name: str) -> Path | None:

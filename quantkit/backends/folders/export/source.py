@@ -6,7 +6,7 @@ from pathlib import Path
 from quantkit.backends.folders.export import checkpoint, hub, program
 from quantkit.backends.folders.export.child import require_torch
 from quantkit.backends.folders.export.kinds import is_checkpoint, is_from_torch, is_program
-from quantkit.backends.folders.layout import GENAI_CONFIG
+from quantkit.backends.folders.export.loader import Loader
 from quantkit.data.options import Described
 from quantkit.errors import ModelError
 from quantkit.model.backend import ModelSource
@@ -33,14 +33,11 @@ def export(
     """
     if not needs_export(source):
         return source, None
-    # GenAI's graphs use operators that only ONNX Runtime itself has.
-    for_genai = target.for_onnxruntime and not target.runtime
-    if result and isinstance(result.model, Path):
-        for_genai = (result.model / GENAI_CONFIG).exists()
+    loader = Loader.of(target, result)
     scratch = Scratch()
     output = scratch.path / ("model" if source.gives_folder else "model.onnx")
     with needing_room(scratch.path):
-        _write(source, output, data, for_genai=for_genai, progress=progress)
+        _write(source, output, data, loader=loader, progress=progress)
     return replace(source, model=output, becomes_folder=False), scratch
 
 
@@ -49,18 +46,18 @@ def refuse_as_result(source: ModelSource) -> None:
         raise ModelError("The quantized model must be an ONNX file or folder on this machine. Check the order.")
 
 
-def _write(source: ModelSource, output: Path, data: Described | None, *, for_genai: bool, progress: bool) -> None:
+def _write(source: ModelSource, output: Path, data: Described | None, *, loader: Loader, progress: bool) -> None:
     model = source.model
     if isinstance(model, str):
-        hub.export(model, output, for_genai=for_genai, progress=progress)
+        hub.export(model, output, loader=loader, progress=progress)
     elif isinstance(model, Path) and source.gives_folder:
-        checkpoint.export(model, str(model), output, for_genai=for_genai, progress=progress)
+        checkpoint.export(model, str(model), output, loader=loader, progress=progress)
     elif isinstance(model, Path):
         program.export(model, output, progress=progress)
     elif source.gives_folder:
         from quantkit.backends.folders.export import pretrained
 
-        pretrained.export(model, output, for_genai=for_genai, progress=progress)
+        pretrained.export(model, output, loader=loader, progress=progress)
     else:
         require_torch("onnxscript")
         from quantkit.backends.folders.export import module
