@@ -96,12 +96,16 @@ class Inference:
         """
         equated = False
         for column in (*overlaid_sizes(node), self._alike_caches(node)):
-            named = [size for size in dict.fromkeys(column) if size in self._declared_names]
+            # The size of the earliest input stays, since most has been inferred from it. Were it renamed at each
+            # layer's cache, a sweep would get through only one layer.
+            named = [size for size in self._declared_names if size in column]
             for size in named[1:]:
                 if self._declared_names[size] == self._declared_names[named[0]]:
                     equated = True
                     del self._declared_names[size]
                     self._replace_input_size(size, named[0])
+        if equated:
+            self.infer(node)
         return equated
 
     def _alike_caches(self, node: ir.Node) -> list[Size]:
