@@ -1,4 +1,4 @@
-"""A decoder of two layers as PyTorch exports it, with its attention, rotation and cache in small operators."""
+"""A decoder as PyTorch exports it, with its attention, rotation and cache in small operators."""
 
 import numpy as np
 
@@ -42,8 +42,8 @@ def _cache(name, new):
 def _layer(n, turned):
     q, k, v = (f"{letter}{n}" for letter in "qkv")
     projections = (
-        f"""[{name}] {name} = MatMul(n{n}, W{name}) {name}4 = Reshape({name}, {shape})
-        {name}h = Transpose<perm=[0,2,1,3]>({name}4)"""
+        f"""[{name}] {name} = MatMul(n{n}, W{name}) {name}split = Reshape({name}, {shape})
+        {name}h = Transpose<perm=[0,2,1,3]>({name}split)"""
         for name, shape in ((q, "by_head"), (k, "by_key_head"), (v, "by_key_head"))
     )
     rotations, end = (_rotation(q, turned) + " " + _rotation(k, turned), "r") if turned else ("", "h")
@@ -57,23 +57,24 @@ def _layer(n, turned):
         [o{n}] o{n} = MatMul(flat{n}, Wo{n}) x{n + 1} = Add(x{n}, o{n})"""
 
 
-def decoder(*, key_heads=2, turned=WIDTH, angles="computed", mask="infinite", edit=("", ""), **constants):
+def decoder(*, key_heads=2, turned=WIDTH, angles="computed", mask="infinite", depth=2, edit=("", ""), **constants):
     """`turned`: how many channels of a head are rotated. `edit` replaces a piece of its text."""
-    caches = [f"{letter}{n}" for n in range(2) for letter in "kv"]
+    caches = [f"{letter}{n}" for n in range(depth) for letter in "kv"]
     text = f"""(float[B,S,{_CHANNELS}] x0, int64[B,T] mask, int64[B,S] positions,
-        {", ".join(f"float[B,{key_heads},P,{WIDTH}] {name}_in" for name in caches)}) => (float[B,S,{_CHANNELS}] x2,
+        {", ".join(f"float[B,{key_heads},P,{WIDTH}] {name}_in" for name in caches)})
+        => (float[B,S,{_CHANNELS}] x{depth},
         {", ".join(f"float[B,{key_heads},T,{WIDTH}] {name}_out" for name in caches)}) {{
         old = Shape(k0_in) cached = Gather(old, second) new = Shape(x0) tokens = Gather(new, step)
         total = Add(cached, tokens) own = Range(cached, total, step) column = Unsqueeze(own, one)
         places = Range(start, total, step) earlier = LessOrEqual(places, column) kept = Cast<to=9>(mask)
         kept4 = Unsqueeze(kept, inner) allowed = And(earlier, kept4) {_MASKS[mask]}
         {_ANGLES[angles]} cos = Unsqueeze(c3, one) sin = Unsqueeze(s3, one)
-        {_layer(0, turned)} {_layer(1, turned)} }}"""
+        {" ".join(_layer(n, turned) for n in range(depth))} }}"""
     assert edit[0] in text
     speeds = np.geomspace(1, 0.01, (turned or WIDTH) // 2, dtype=np.float32)
     table = np.tile(np.arange(PLACES, dtype=np.float32)[:, None] * speeds, 2)
     widths = {"q": _CHANNELS, "k": key_heads * WIDTH, "v": key_heads * WIDTH, "o": _CHANNELS}
-    layers = [(f"W{letter}{n}", width) for n in range(2) for letter, width in widths.items()]
+    layers = [(f"W{letter}{n}", width) for n in range(depth) for letter, width in widths.items()]
     defaults = {name: normal(_CHANNELS, width, seed=seed) / 6 for seed, (name, width) in enumerate(layers)}
     defaults |= {"G": 1 + normal(_CHANNELS) / 4, "slopes": normal(HEADS, 1, 1), "speeds": speeds[None, :, None]}
     defaults |= {"cosines": np.cos(table), "sines": np.sin(table), "gain": 1.1, "scale": 0.3}

@@ -80,6 +80,24 @@ def test_each_form_answers_as_the_source_does(kind, sizes, pads, first_position,
             np.testing.assert_allclose(actual, wanted, atol=1e-4, strict=True)
 
 
+def test_a_deep_decoder_is_fused_to_its_last_layer():
+    found = counts(prepare(load(decoder(depth=26)).model, contrib_ops=True))
+    assert (found["Attention"], found["Softmax"], found["Where"]) == (26, 0, 1)
+
+
+@pytest.mark.parametrize(("change", "copies"), [(0, 1), (1e-3, 2)])
+def test_an_output_layer_with_the_values_of_a_table_is_stored_once(change, copies):
+    table = normal(2000, 32)
+    head = table.T.copy()
+    head[-1, -1] += change
+    edit = (
+        "x2 = Add(x1, o1)",
+        "e = Gather(table, positions) h = Add(o1, e) y = MatMul(h, head) x2 = Slice(y, zero, channels, last)",
+    )
+    result = prepared(decoder(edit=edit, table=table, head=head, channels=[32]), *CALLS)
+    assert [value.const_value.size for value in result.graph.initializers.values()].count(table.size) == copies
+
+
 def test_one_row_of_positions_serves_a_batch():
     feeds = call(3, 2, 4)
     prepared(decoder(), feeds | {"positions": feeds["positions"][:1]}, contrib_ops=True)

@@ -20,6 +20,7 @@ from quantkit.backends.onnx.prepare import (
     products,
     residuals,
     rotary,
+    tied,
     tokens,
     trained_weights,
 )
@@ -58,12 +59,15 @@ def prepare(
     editor.rewrite((*empty_calls.RULES, *blocked.RULES, *fused.RULES, *fused_attention.RULES, *_RULES))
     if contrib_ops:
         editor.rewrite((*attention.RULES, *_RULES))
-    if contrib_ops and any(map(extends_a_cache, prepared.graph)):
+    is_decoder = any(map(extends_a_cache, prepared.graph))
+    if contrib_ops and is_decoder:
         editor.rewrite((*rotary.RULES, *caches.SHAPE_RULES, *_RULES))
         editor.rewrite((*caches.RULES, *_RULES))
     editor.rewrite((*tokens.RULES, *_RULES))
     if last:
         editor.rewrite((*_RULES, *last))
+    if is_decoder and attention.ONLY_STEPS not in prepared.graph.meta:  # several graphs share equal weights anyway
+        editor.rewrite(tied.RULES)
     if contrib_ops:
         editor.rewrite(residuals.HIDE_RULES)
     remove_dead_code(prepared)
