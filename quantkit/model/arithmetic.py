@@ -90,8 +90,11 @@ class QuantizedWeights:
     zero_point: Array  # as scale, of int32
     per_channel: bool = True
     block_size: int | None = None  # None: one block spans k. The last block may be short.
+    # The codes hold rows that were rotated in runs of this length. A product rotates its input too; a lookup, its rows.
+    rotation: int | None = None
 
     def dequantize(self) -> Array:
+        """Still rotated, if the codes are."""
         k = self.codes.shape[-1]
         values = np.subtract(self.codes, per_column(self.zero_point, self.block_size, k), dtype=np.float32)
         values *= per_column(self.scale, self.block_size, k)

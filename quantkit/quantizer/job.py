@@ -51,8 +51,11 @@ class Job:
             if not (settings.symmetric_weights or self.target.asymmetric_weights):
                 raise RecipeError(f"The target {self.target.name} takes symmetric weights only. Drop that setting.")
         has_size = any(settings.block_size for settings in self.settings.values())
-        if has_size and not any(kernel.int4 for kernel in self.target.kernels.values()):
-            raise RecipeError(f"The target {self.target.name} has no weights in blocks. Drop block_size.")
+        has_int4 = any(settings.weights == "int4" for settings in self.settings.values())
+        if has_size and not (
+            has_int4 or self.recipe.max_size or any(kernel.in_blocks for kernel in self.target.kernels.values())
+        ):
+            raise RecipeError(f"The target {self.target.name} has no 8-bit weights in blocks. Drop block_size.")
 
     def _require(self, key: str, value: str, known: list[str]) -> None:
         if value not in known:
@@ -77,9 +80,29 @@ class Job:
         wanted = WEIGHT_TYPES[self.settings[unit.name].weights]
         return IntType.I8_NARROW if wanted is IntType.I4 and not self._plain_kernel(unit).int4 else wanted
 
+    def stored_type(self, unit: Unit) -> IntType:
+        """Of its weights: the widest that any unit which shares them wants."""
+        assert unit.weights
+        units = [other for other in self.sharers[unit.weights.key] if self.settings[other.name].mode != "float"]
+        return max(map(self.weight_type, (unit, *units)), key=lambda type: type.bits)
+
     def block_size(self, unit: Unit) -> int | None:
         """How many of a row's weights share a scale; None if all do. It is the same for all that share the weights."""
         return self._block_sizes.get(unit.weights.key) if unit.weights else None
+
+    def rotation(self, unit: Unit) -> int | None:
+        """The length of the runs in which the rows of its weights are rotated, and with them a product's input."""
+        size = self.tuning.rotation
+        if not (size and unit.weights and self.block_size(unit)) or unit.weights.shape[2] % size:
+            return None
+        products = [other for other in self.sharers[unit.weights.key] if other.inputs]
+        return size if products and all(map(self._pays_for_rotation, products)) else None
+
+    def _pays_for_rotation(self, unit: Unit) -> bool:
+        """The products that read one tensor share its rotation."""
+        outputs = sum(other.output_channels for other in self.graph.readers(unit.inputs[0]) if other.weights)
+        is_allowed = self.settings[unit.name].smooth and self._plain_kernel(unit).in_blocks is not None
+        return is_allowed and outputs >= self.tuning.least_rotated_outputs
 
     @cached_property
     def _block_sizes(self) -> Mapping[str, int]:

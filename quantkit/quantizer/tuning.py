@@ -42,7 +42,10 @@ class Tuning:
     smoothing_strengths: tuple[float, ...] = (0.3, 0.5, 0.6, 0.7, 0.85, 1.0)
     outlier_strengths: tuple[float, ...] = (0.5, 0.75, 1.0)  # these shrink only the channels above a percentile
     weight_strengths: tuple[float, ...] = (0.25, 0.5)  # these protect the weights of busy channels, as AWQ does
-    block_smoothing_strength: float = 0.25  # for weights in blocks: the power of the inputs' mean square over theirs
+    # For weights in blocks, the power of the inputs' mean square over theirs. 0.25 is best for nearest rounding. GPTQ
+    # already protects the weights of busy channels, and with 4 bits the weights make nearly all the noise.
+    int8_smoothing: float = 0.2
+    int4_smoothing: float = 0.125
     least_channel_power: float = 0.01  # of the median channel's mean square, there
     # By how much the noise must fall to pay for one more pass at run time. Beside a matrix product a pass costs least.
     gain_for_matmul_scales: float = 1.15
@@ -104,7 +107,9 @@ class Tuning:
     own_damping_per_shortfall: float = 0.3  # and as a share of each column's own entry
     lookup_damping: float = 0.25  # of the median diagonal, for a tied table: its lookups feel every error alike
     int4_block: int = 32
-    int8_block: int = 32
+    int8_block: int = 64  # quicker and smaller than 32; behind the rotation it adds only a fifth to the noise
+    rotation: int = 32  # a longer run takes more time and spreads outliers little further; 0 turns it off
+    least_rotated_outputs: int = 256  # the rotation takes as long as about 64 more outputs would
     # Of the range that just holds a block. With 16 codes, clipping often pays, and so does a range that fits by luck.
     block_shrinks: tuple[float, ...] = (1.04, 1.0, 0.96, 0.92, 0.88, 0.83, 0.78)
     # Of a tensor's channels, padded with zeros: the fast kernels are two to three times as fast as the general ones.

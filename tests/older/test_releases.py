@@ -15,6 +15,7 @@ from quantkit.backends.onnx.releases.oldest import first_releases
 from quantkit.model.versions import Version
 from tests.onnx.older_models import convolution, grouped_cache, lookup, vision_transformer
 from tests.onnx.outcome import decibels, recipe, rule, session
+from tests.onnx.test_blocks import IDS, IN_BLOCKS, gated
 from tests.onnx.test_convolutions import BETWEEN, around
 from tests.onnx.test_prepare_attention import BATCHES, FORMS, layer
 from tests.onnx.test_products import after_float_work, encoder, feed_forward, recurrent, samples, sentences
@@ -60,6 +61,10 @@ CASES = {
     "held weights": (_TEXT, recipe("weight_only"), "1.17", "1.17"),
     "held decoder": (grouped_cache(), recipe("dynamic"), "1.17", "1.17"),
     "held int4": (_TEXT, recipe("int4"), "1.20", "1.20"),
+    "held tied int4": ((gated(), IDS), recipe("int4"), "1.20", "1.20"),
+    "tied int4": ((gated(), IDS), recipe("int4"), None, "1.23"),
+    "tied int4 with zero points": ((gated(96), IDS), recipe("int4", symmetric_weights=False), None, "1.23"),
+    "blocks of 8 bits": ((gated(96), IDS), recipe(**IN_BLOCKS), None, "1.23"),
     "int16": (convolution(), recipe(activations="int16"), None, "1.18"),
     "opset 22": (convolution("m = MaxPool<kernel_shape=[1,1], ceil_mode=1>(c)", 22, 10), recipe(), None, "1.21"),
     "opset 23": (_ROTARY, recipe("weight_only"), None, "1.23"),

@@ -66,6 +66,16 @@ FAMILIES = {
     "one row": (PRODUCT, (1, 1, 64), {"W": large(64, 32)}, {"mode": "dynamic"}, "DynamicQuantizeMatMul"),
     "weight only": (PRODUCT, ROWS, {"W": large(64, 32)}, {"mode": "weight_only"}, "MatMulNBits"),
     "four bits": (PRODUCT, ROWS, {"W": large(64, 32)}, {"mode": "weight_only", "weights": "int4"}, "MatMulNBits"),
+    **{
+        f"blocks of {size} with {rows} rows": (
+            PRODUCT,
+            (1, rows, 128),
+            {"W": large(128, 30)},
+            {"mode": "dynamic", "block_size": size},
+            "MatMulNBits",
+        )
+        for size, rows in ((16, 3), (32, 3), (64, 1), (64, 3), (128, 3))
+    },
     "two activations": (
         "h = MatMul(x, W) t = Transpose<perm=[0,2,1]>(h) s = MatMul(h, t) y = MatMul(s, V)",
         ROWS,

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.stats import Stats
-from quantkit.model.arithmetic import Array
+from quantkit.model.arithmetic import Array, IntType
 from quantkit.model.graph import Unit
 from quantkit.quantizer.equalize.groups import ChannelGroup
 from quantkit.quantizer.job import Job
@@ -32,7 +32,8 @@ def block_smoothing(
         np.maximum.at(inputs, indices, power)
         weights += np.bincount(indices, np.einsum("ok,ok->k", matrix, matrix), group.size)
     inputs, weights = _floored(inputs, tuning.least_channel_power), _floored(weights, tuning.least_channel_power)
-    scales = (inputs / weights) ** tuning.block_smoothing_strength
+    has_4_bits = any(job.stored_type(unit) is IntType.I4 for unit in group.readers)
+    scales = (inputs / weights) ** (tuning.int4_smoothing if has_4_bits else tuning.int8_smoothing)
     scales = np.maximum(scales / scales.max(), 1 / tuning.widest_channel_spread)
     starts = np.arange(0, group.size, job.block_size(group.readers[0]))
 

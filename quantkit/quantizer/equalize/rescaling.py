@@ -62,7 +62,8 @@ def rescale(job: Job, stats: Stats, choices: Choices, search: ChannelScaleSearch
             # With no integer kernel to make up for it, the pass would leave the model slower than its source.
             is_unpaid = promises_gain(job) and all(choices[unit.name].mode is Mode.WEIGHT_ONLY for unit in readers)
             is_fused = job.target.fuses_channel_scales and all(choices[u.name].mode is Mode.STATIC for u in readers)
-            is_cheap = is_fused or (only_matmuls and not is_unpaid)
+            is_rotated = all(map(job.rotation, readers))  # that does most of what the scales would
+            is_cheap = is_fused or (only_matmuls and not is_unpaid and not is_rotated)
             least_gain = tuning.gain_for_matmul_scales if is_cheap else tuning.gain_for_conv_scales
             group = ChannelGroup(channels={tensor: np.arange(channels)}, readers=readers)
             scales = scales_for(group, least_gain, stored=False)

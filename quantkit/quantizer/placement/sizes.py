@@ -28,11 +28,10 @@ def sizes_in_a_call(job: Job, stats: Stats, guessed: Mapping[str, int]) -> dict[
 
 def stored_bytes(job: Job, key: str) -> int:
     """Of one stored weight in integers, with its scales and zero points."""
-    units = job.sharers[key]
-    first = min(units, key=lambda unit: unit.kind is Kind.EMBEDDING)
+    first = min(job.sharers[key], key=lambda unit: unit.kind is Kind.EMBEDDING)
     assert first.weights
     groups, out, k = first.weights.shape
-    bits, block = max(job.weight_type(unit).bits for unit in units), job.block_size(first)
+    bits, block = job.stored_type(first).bits, job.block_size(first)
     if not block:
         return groups * out * (k + job.target.bytes_per_scale) + job.target.bytes_per_decoder
     zero_point_bits = 0 if job.settings[first.name].symmetric_weights else bits

@@ -8,10 +8,8 @@ from quantkit.model.arithmetic import Array, QuantizedWeights
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.refine.layers import Regression
 from quantkit.quantizer.weights.bias_correction import corrected_bias
-from quantkit.quantizer.weights.fitting import Use, as_stored, qparams_of_uses
-from quantkit.quantizer.weights.gptq import round_gptq
+from quantkit.quantizer.weights.fitting import Use, rounded
 from quantkit.quantizer.weights.hessian import damp
-from quantkit.quantizer.weights.qparams import round_nearest
 
 
 def refitted_weights(job: Job, uses: Sequence[Use], found: Regression) -> QuantizedWeights:
@@ -22,10 +20,7 @@ def refitted_weights(job: Job, uses: Sequence[Use], found: Regression) -> Quanti
     hessian /= typical
     damp(hessian, found.count, tuning)
     moved = found.weights + tuning.refine_move * _solved(hessian, found.cross / typical)
-    qparams = qparams_of_uses(job, uses, moved, np.einsum("gii->gi", hessian))
-    if job.settings[uses[0].unit.name].rounding == "nearest":
-        return as_stored(job, uses, round_nearest(moved, qparams), qparams)
-    return as_stored(job, uses, round_gptq(moved, qparams, [hessian]), qparams)
+    return rounded(job, uses, moved, np.einsum("gii->gi", hessian), [hessian])
 
 
 def refitted_bias(use: Use, found: Regression, weights: QuantizedWeights, column_scales: Array) -> Array:

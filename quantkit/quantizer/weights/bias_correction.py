@@ -3,6 +3,7 @@
 import numpy as np
 
 from quantkit.model.arithmetic import Array, QuantizedWeights, per_column
+from quantkit.model.rotation import rotated
 from quantkit.quantizer.weights.qparams import row_chunks
 
 
@@ -34,6 +35,7 @@ def _mean_error(weights: Array, quantized: QuantizedWeights, mean: Array) -> Arr
     for rows in row_chunks(weights.shape):
         scale = per_column(quantized.scale[:, rows], quantized.block_size, k)
         zero_point = per_column(quantized.zero_point[:, rows], quantized.block_size, k)
-        error = weights[:, rows] - np.subtract(quantized.codes[:, rows], zero_point, dtype=np.float32) * scale
+        decoded = np.subtract(quantized.codes[:, rows], zero_point, dtype=np.float32) * scale
+        error = weights[:, rows] - rotated(decoded, quantized.rotation)
         parts.append(error @ mean[..., None].astype(np.float32))
     return np.concatenate(parts, 1).ravel()

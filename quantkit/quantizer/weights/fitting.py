@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +12,11 @@ from quantkit.errors import ModelError
 from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.pairs import Pairing
+from quantkit.model.rotation import rotated
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.weights.bias_correction import corrected_bias
 from quantkit.quantizer.weights.gptq import round_gptq
-from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians
+from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians, rotated_hessians
 from quantkit.quantizer.weights.qparams import WeightQParams, in_half_precision, round_nearest, weight_qparams
 from quantkit.quantizer.weights.trained import trained_qparams
 
@@ -113,16 +114,11 @@ def _fit(job: Job, uses: Sequence[Use], channel_scales: Array | None, *, compens
         for use in uses
         if use.moments and use.moments.hessian and use.moments.count > 1
     ]
-    qparams = qparams_of_uses(job, uses, weights, hessian_diagonal(sources, column_scales) if sources else None)
-    if not np.isfinite(qparams.scale).all():
-        raise ModelError(f"The weights or the bias of {unit.name!r} hold NaN or infinity. Check the float model.")
-    wants_gptq = compensates and job.settings[unit.name].rounding == "compensated"
-    if sources and wants_gptq and unit.weights.qat_scale is None:
+    damped = None
+    if sources and compensates and unit.weights.qat_scale is None:
         is_table = any(use.unit.kind in (Kind.EMBEDDING, Kind.CONSTANT) for use in uses)
-        codes = round_gptq(weights, qparams, hessians(sources, column_scales, job.tuning, is_table=is_table))
-    else:
-        codes = round_nearest(weights, qparams)
-    quantized = as_stored(job, uses, codes, qparams)
+        damped = hessians(sources, column_scales, job.tuning, is_table=is_table)
+    quantized = rounded(job, uses, weights, hessian_diagonal(sources, column_scales) if sources else None, damped)
     biases = {}
     for use in uses:
         mean = use.moments.mean if use.moments and corrects_bias(job, use) else None
@@ -138,7 +134,22 @@ def per_column_of(channel_scales: Array | None, groups: int, k: int) -> Array:
     return np.tile(per_group, k // per_group.shape[1])
 
 
-def as_stored(job: Job, uses: Sequence[Use], codes: Array, qparams: WeightQParams) -> QuantizedWeights:
+def rounded(
+    job: Job, uses: Sequence[Use], weights: Array, column_costs: Array | None, damped: Iterable[Array] | None
+) -> QuantizedWeights:
+    """By GPTQ against the `damped` blocks of a Hessian, if there are any and the recipe wants it."""
+    unit = uses[0].unit
+    rotation = job.rotation(unit)
+    if rotation:  # the columns of a run then cost alike
+        weights, column_costs = rotated(weights, rotation), None
+        damped = None if damped is None else rotated_hessians(damped, rotation)
+    qparams = _qparams(job, uses, weights, column_costs)
+    if not np.isfinite(qparams.scale).all():
+        raise ModelError(f"The weights or the bias of {unit.name!r} hold NaN or infinity. Check the float model.")
+    if damped is not None and job.settings[unit.name].rounding == "compensated":
+        codes = round_gptq(weights, qparams, damped)
+    else:
+        codes = round_nearest(weights, qparams)
     return QuantizedWeights(
         type=IntType.I8 if qparams.type is IntType.I7 else qparams.type,
         codes=codes,
@@ -146,16 +157,15 @@ def as_stored(job: Job, uses: Sequence[Use], codes: Array, qparams: WeightQParam
         zero_point=qparams.zero_point,
         per_channel=_is_per_channel(job, uses) or bool(qparams.block_size),
         block_size=qparams.block_size,
+        rotation=rotation,
     )
 
 
-def qparams_of_uses(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array | None) -> WeightQParams:
+def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array | None) -> WeightQParams:
     unit = uses[0].unit
     assert unit.weights
     settings = job.settings[unit.name]
-    type = max((job.weight_type(use.unit) for use in uses), key=lambda type: type.bits)
-    if type is IntType.I4 and not job.block_size(unit):  # a unit that shares them wants 8 bits, and is spared
-        type = IntType.I8_NARROW
+    type = job.stored_type(unit)
     per_channel = _is_per_channel(job, uses)
     least = _least_scale_for_biases(job, uses)
     pairing = _pairing(job, uses)

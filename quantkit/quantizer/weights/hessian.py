@@ -1,12 +1,13 @@
 """The Hessian that GPTQ works against: the covariance of the divided inputs, summed over uses, and damped."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.calibration.moments import Moments, symmetric
 from quantkit.model.arithmetic import Array
+from quantkit.model.rotation import rotated
 from quantkit.quantizer.tuning import Tuning
 
 
@@ -48,6 +49,20 @@ def hessians(sources: Sequence[Source], column_scales: Array, tuning: Tuning, *,
         damp(hessian, patches, tuning)
         yield hessian
         start = span.stop
+
+
+def rotated_hessians(blocks: Iterable[Array], size: int) -> Iterator[Array]:
+    """Those of the rotated inputs, for one group. A run that two blocks share goes to the later one."""
+    rest = np.zeros((0, 0), np.float32)
+    for (block,) in blocks:
+        joined = block
+        if len(rest):
+            joined = np.pad(block, (len(rest), 0))
+            joined[: len(rest), : len(rest)] = rest
+        end = len(joined) // size * size
+        rest = joined[end:, end:]
+        if end:
+            yield rotated(rotated(joined[:end, :end], size).T, size)[None]
 
 
 def damp(hessian: Array, patches: float, tuning: Tuning) -> None:

@@ -154,7 +154,7 @@ class Diagnosis:
         assert unit.weights
         settings = self._settings[unit.name]
         stored = self._plan.units[unit.name].weights if self._plan else None
-        if stored and settings.weights == "int4":
+        if stored and stored.type.bits == 4:
             return "4 bits are too few for its weights.", {unit.name: {"weights": "int8"}}
         if stored and not settings.per_channel:
             ratio = spread(np.abs(unit.weights.read()).max(-1))

@@ -12,6 +12,7 @@ from quantkit.backends.onnx.ops import SHAPE_READERS
 from quantkit.backends.onnx.storage import graphs_of
 from quantkit.model.arithmetic import Array, QParams
 from quantkit.model.graph import UNCLAMPED
+from quantkit.model.rotation import hadamard
 
 MICROSOFT = "com.microsoft"
 LAST_AXIS = np.array([-1], np.int64)
@@ -130,6 +131,14 @@ class Builder:
         key = ("channel scales", trailing_axes, channel_scales.tobytes())
         per_channel = channel_scales.reshape((-1,) + (1,) * trailing_axes)
         return self.shared_op("Mul", value, self.constant(per_channel, key))[0]
+
+    def rotated(self, value: ir.Value, size: int | None) -> ir.Value:
+        """As `quantkit.model.rotation.rotated`."""
+        if not size:
+            return value
+        (runs,) = self.shared_op("Reshape", value, np.array([-1, size], np.int64))
+        (turned,) = self.shared_op("MatMul", runs, hadamard(size))
+        return self.shared_op("Reshape", turned, self.shared_op("Shape", value)[0], allowzero=1)[0]
 
     def clamped(self, value: ir.Value, clamp: tuple[float, float]) -> ir.Value:
         if clamp == UNCLAMPED:

@@ -32,7 +32,7 @@ def write_block_product(builder: Builder, unit: Unit, plan: UnitPlan, *, in_floa
         if plan.bias is not None:
             result = builder.op("Add", result, plan.bias)
     else:
-        source = builder.scaled(source, plan.input_channel_scales, 0)
+        source = builder.rotated(builder.scaled(source, plan.input_channel_scales, 0), weights.rotation)
         operands = _codes(builder, weights), block_scales(builder, weights, by_rows=True), plan.bias
         result = _kernel(builder, unit, weights, source, *operands, in_float=in_float)
     builder.define(unit.outputs[0], builder.clamped(result, unit.clamp))
@@ -143,7 +143,8 @@ def _decoded(builder: Builder, weights: QuantizedWeights) -> ir.Value:
         zero_points = builder.op("Unsqueeze", builder.op("Cast", stored, to=ir.DataType.FLOAT), LAST_AXIS)
     scales = builder.op("Unsqueeze", block_scales(builder, weights, by_rows=True), LAST_AXIS)
     rows = builder.op("Flatten", folded_at_load(builder, codes, scales, zero_points), axis=1)
-    return builder.op("Transpose", _without_padding(builder, weights, rows), perm=[1, 0])
+    rows = builder.rotated(_without_padding(builder, weights, rows), weights.rotation)
+    return builder.op("Transpose", rows, perm=[1, 0])
 
 
 def _without_padding(builder: Builder, weights: QuantizedWeights, rows: ir.Value) -> ir.Value:

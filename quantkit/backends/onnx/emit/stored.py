@@ -52,6 +52,7 @@ def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan, padding: IdlePadd
             if shift is not None:
                 shift = _per_row(builder, shift, indices)
         rows = folded_at_load(builder, builder.op("Gather", table, indices, name=unit.name), scales, shift)
+    rows = builder.rotated(rows, weights.rotation)
     builder.define(unit.outputs[0], builder.scaled(rows, plan.output_channel_scales, 0))
 
 

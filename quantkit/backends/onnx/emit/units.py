@@ -15,6 +15,7 @@ from quantkit.backends.onnx.emit.gates import write_hard_function
 from quantkit.backends.onnx.emit.matmul import write_matmul
 from quantkit.backends.onnx.emit.packed import write_block_product
 from quantkit.backends.onnx.emit.parts import give_in_parts
+from quantkit.backends.onnx.emit.rotary import compute_rotary_tables
 from quantkit.backends.onnx.emit.stored import write_lookup, write_operand, write_recurrent
 from quantkit.backends.onnx.emit.strict_qdq import dequantize_codes_first
 from quantkit.backends.onnx.emit.traces import drop_stack_traces
@@ -106,6 +107,7 @@ def emit(
             _give_integers(builder, name, plan.ports[name])
     remove_dead_code(model)
     drop_stack_traces(model)
+    compute_rotary_tables(builder)
     shrink_constants(builder, graph, plan, narrow_integers=not strict_qdq)
     if strict_qdq:
         dequantize_codes_first(builder)
@@ -116,9 +118,8 @@ def emit(
 
 
 def _reads_rows(unit: Unit) -> bool:
-    return (
-        unit.kind in (Kind.EMBEDDING, Kind.CONSTANT) and unit.weights is not None and has_outputs_in_rows(unit.weights)
-    )
+    is_stored_so = unit.kind is Kind.CONSTANT and unit.weights is not None and has_outputs_in_rows(unit.weights)
+    return unit.kind is Kind.EMBEDDING or is_stored_so
 
 
 def _write_weightless(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) -> None:

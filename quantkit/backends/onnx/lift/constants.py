@@ -19,6 +19,7 @@ from quantkit.backends.constants import (
 )
 from quantkit.backends.onnx.lift.packing import FLOATS, packing_of
 from quantkit.backends.onnx.lift.qat import holds_integers, is_integer_operator
+from quantkit.backends.onnx.lift.rotary import has_formula
 from quantkit.backends.onnx.ops import op_of
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Unit, Weights
@@ -82,7 +83,7 @@ def _is_large(value: ir.Value) -> bool:
     if tensor is None or tensor.dtype not in FLOATS or tensor.size < LEAST_VALUES or value.is_graph_input():
         return False
     packing = packing_of(tensor)
-    return math.prod(packing.shape) >= LEAST_VALUES and not packing.holds_integers
+    return math.prod(packing.shape) >= LEAST_VALUES and not packing.holds_integers and not has_formula(value)
 
 
 def _as_float32(tensor: ir.TensorProtocol) -> Array:

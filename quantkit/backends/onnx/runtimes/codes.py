@@ -5,10 +5,14 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.ops import producer_of
+from quantkit.backends.onnx.ops import constant, producer_of
 from quantkit.backends.onnx.runtimes.kernels import stored_codes, weight_positions
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import StoredCodes
+from quantkit.model.rotation import hadamard
+from quantkit.quantizer.tuning import TUNING
+
+_FARTHEST_ROTATION = 3  # in nodes from its layer
 
 
 def layer_codes(node: ir.Node) -> StoredCodes | None:
@@ -16,7 +20,7 @@ def layer_codes(node: ir.Node) -> StoredCodes | None:
     position = 0 if is_lookup else weight_positions(node)[0]
     value = node.inputs[position] if position < len(node.inputs) else None
     tensor = stored_codes(value)
-    if tensor is None or len(tensor.shape) < 2:
+    if tensor is None or len(tensor.shape) < 2 or _is_rotated(node):
         return None
     if node.op_type == "MatMulNBits":
         return _packed(node, tensor, node.attributes.get_int("K", 0))
@@ -32,6 +36,8 @@ def layer_codes(node: ir.Node) -> StoredCodes | None:
     block_size = node.attributes.get_int("block_size", 0)
     decoder = producer_of(value)
     while decoder is not None:
+        if decoder.op_type == "Flatten":  # blocks that are decoded as the model loads; no attribute tells their size
+            return None
         by_rows ^= decoder.op_type == "Transpose"
         block_size = decoder.attributes.get_int("block_size", block_size)
         decoder = producer_of(decoder.inputs[0])
@@ -40,6 +46,16 @@ def layer_codes(node: ir.Node) -> StoredCodes | None:
         read=lambda: (tensor.numpy() if by_rows else tensor.numpy().T)[:, None],
         block_size=block_size,
     )
+
+
+def _is_rotated(node: ir.Node) -> bool:
+    """Whether its input, or the rows that it looks up, pass the Hadamard transform. Its codes then show no weights."""
+    step = ir.Node.successors if "Gather" in node.op_type else ir.Node.predecessors
+    around = {node}
+    for _ in range(_FARTHEST_ROTATION):
+        around |= {other for each in around for other in step(each)}
+    matrices = (constant(other, 1) for other in around if other.op_type == "MatMul")
+    return any(np.array_equal(matrix, hadamard(TUNING.rotation)) for matrix in matrices if matrix is not None)
 
 
 def _packed(node: ir.Node, tensor: ir.TensorProtocol, k: int) -> StoredCodes | None:

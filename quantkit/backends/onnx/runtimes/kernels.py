@@ -5,7 +5,7 @@ from collections.abc import Set
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.ops import producer_of
+from quantkit.backends.onnx.ops import constant, producer_of
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Mode
 from quantkit.model.pairs import Pairing
@@ -155,7 +155,8 @@ def stored_codes(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The narrow integer constant that `value` is, or is decoded from."""
     producer = producer_of(value)
     while producer is not None:
-        if producer.op_type not in _DECODING:
+        is_rotation = producer.op_type == "MatMul" and constant(producer, 1) is not None
+        if producer.op_type not in _DECODING and not is_rotation:
             return None
         value = producer.inputs[0]
         producer = producer_of(value)
