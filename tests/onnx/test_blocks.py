@@ -53,7 +53,7 @@ def db(outcome, feeds=IDS[0]):
         (128, IN_BLOCKS, 32),
         (72, {**IN_BLOCKS, "weights": "uint8", "symmetric_weights": False}, 32),
         (128, {"preset": "int4"}, 13),
-        (72, {"preset": "int4", "symmetric_weights": False}, 14),
+        (120, {"preset": "int4", "symmetric_weights": False}, 14),
         (128, {"preset": "int4", "rules": [rule("head", weights="int8"), rule("up", weights="int8")]}, 17),
     ],
 )

@@ -64,7 +64,11 @@ def emit(
         """A 4-bit table that no product reads is stored as int4, which older releases take too."""
         if not (weights and weights.block_size) or decodes_at_load:
             return False
-        return weights.type.bits == 8 or weights not in tables or (packs_tables and weights in uses)
+        if weights.type.bits == 8 or weights not in tables:
+            return True
+        # Release 1.23 looks up the wrong zero points where a row's end in the middle of a byte.
+        has_odd_zero_points = weights.zero_point.any() and weights.zero_point.shape[2] % 2
+        return packs_tables and weights in uses and not has_odd_zero_points
 
     for unit in graph.units:
         if unit.kind is Kind.CONSTANT:
