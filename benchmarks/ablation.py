@@ -17,6 +17,7 @@ from benchmarks.runtimes import open_runner, seconds_in_turns, sqnr_db
 from benchmarks.workspace import folder, load_samples
 from quantkit import pipeline
 from quantkit.quantizer.tuning import TUNING
+from quantkit.recipe.load import resolve_recipe
 
 HEADER = ("Model", "Without", "SQNR, dB", "Time of the result", "Size", "CPU time to plan")
 
@@ -26,6 +27,7 @@ class Without:
     """The changes that turn one method off."""
 
     mode: str = ""  # it can matter only if the default has a unit with weights in this mode
+    kernel: str = ""  # or only if a unit runs on this kernel
     recipe: Mapping[str, object] = field(default_factory=dict)
     tuning: Mapping[str, object] = field(default_factory=dict)
 
@@ -55,6 +57,10 @@ METHODS = {
     "outlier channel splitting": Without(mode="dynamic", tuning={"most_split_growth": 0}),
     "per-token scales": Without(mode="dynamic", tuning={"gain_for_per_token": math.inf}),
     "a float patch embedding": Without(mode="weight_only", tuning={"minor_convolution_share": 0}),
+    "blocks of 8 bits": Without(kernel="MatMulNBits", recipe={"int8_blocks": False}),
+    "smoothing of blocks": Without(kernel="MatMulNBits", tuning={"int8_smoothing": 0, "int4_smoothing": 0}),
+    "the rotation of blocks": Without(kernel="MatMulNBits", tuning={"rotation": 0}),
+    "the search for a block's scale": Without(kernel="MatMulNBits", tuning={"block_shrinks": (1.0,)}),
 }
 
 
@@ -62,16 +68,16 @@ def tuned(changes: Mapping[str, object]) -> AbstractContextManager[object]:
     return patch.object(pipeline, "TUNING", dataclasses.replace(TUNING, **changes))
 
 
-def rows(model: Path, data: Path, methods: Sequence[str]) -> Iterator[Sequence[object]]:
+def rows(model: Path, data: Path, methods: Sequence[str], base: quantkit.Recipe) -> Iterator[Sequence[object]]:
     samples = load_samples(data)
     calibration, judged = samples[::2], samples[1::2]
     with tuned({"minor_convolution_share": 0}):  # the one change that needs more statistics than the default
-        stats = quantkit.calibrate(model, calibration, progress=False)
+        stats = quantkit.calibrate(model, calibration, recipe=base, progress=False)
 
     def make(name: str, without: Without) -> tuple[Path, quantkit.Report, float]:
         start = time.process_time()
         with tuned(without.tuning):
-            recipe = quantkit.Recipe(**without.recipe)
+            recipe = dataclasses.replace(base, **without.recipe)
             result = quantkit.quantize(model, calibration, stats=stats, recipe=recipe, progress=False)
         path = folder("ablation") / f"{name}{model.suffix}"
         result.save(path)
@@ -84,6 +90,8 @@ def rows(model: Path, data: Path, methods: Sequence[str]) -> Iterator[Sequence[o
     yield model.stem, "", f"{default_db:.1f}", "", "", f"{default_seconds:.0f} s"
     for name in methods:
         if METHODS[name].mode and METHODS[name].mode not in modes:
+            continue
+        if METHODS[name].kernel and all(unit.kernel != METHODS[name].kernel for unit in report.units):
             continue
         changed, _, seconds = make("changed", METHODS[name])
         if changed.read_bytes() == default.read_bytes():
@@ -106,9 +114,10 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a float .onnx or .tflite file")
     parser.add_argument("samples", type=Path, help="a folder of .npz files; half calibrate, and the others judge")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="NAME")
+    parser.add_argument("--recipe", help="a preset or a file to start from, such as int4")
     options = parser.parse_args()
     print_machine("onnxruntime" if options.model.suffix == ".onnx" else "ai-edge-litert")
-    print_table(HEADER, rows(options.model, options.samples, options.methods))
+    print_table(HEADER, rows(options.model, options.samples, options.methods, resolve_recipe(options.recipe)))
 
 
 if __name__ == "__main__":
