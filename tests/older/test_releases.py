@@ -13,6 +13,7 @@ import quantkit
 from benchmarks import releases
 from quantkit.backends.onnx.releases.oldest import first_releases
 from quantkit.model.versions import Version
+from tests.onnx.decoders import call, decoder
 from tests.onnx.older_models import convolution, grouped_cache, lookup, vision_transformer
 from tests.onnx.outcome import decibels, recipe, rule, session
 from tests.onnx.test_blocks import IDS, IN_BLOCKS, gated
@@ -60,6 +61,8 @@ CASES = {
     "new source": (convolution("m = Swish(c)", 24, 12), recipe(), None, "1.17"),
     "held weights": (_TEXT, recipe("weight_only"), "1.17", "1.17"),
     "held decoder": (grouped_cache(), recipe("dynamic"), "1.17", "1.17"),
+    "rotary decoder": ((decoder(key_heads=4), [call(2, key_heads=4, pads=(1, 0))]), recipe("dynamic"), None, "1.17"),
+    "held rotary decoder": ((decoder(), [call(2, 3, 2, pads=(3, 0))]), recipe("dynamic"), "1.17", "1.17"),
     "held int4": (_TEXT, recipe("int4"), "1.20", "1.20"),
     "held tied int4": ((gated(), IDS), recipe("int4"), "1.20", "1.20"),
     "tied int4": ((gated(), IDS), recipe("int4"), None, "1.23"),

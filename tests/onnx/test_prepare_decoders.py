@@ -94,7 +94,7 @@ def test_an_output_layer_with_the_values_of_a_table_is_stored_once(change, copie
         "x2 = Add(x1, o1)",
         "e = Gather(table, positions) h = Add(o1, e) y = MatMul(h, head) x2 = Slice(y, zero, channels, last)",
     )
-    result = prepared(decoder(edit=edit, table=table, head=head, channels=[32]), *CALLS)
+    result = prepared(decoder(edit=edit, table=table, head=head, channels=[32]), *CALLS, contrib_ops=True)
     assert [value.const_value.size for value in result.graph.initializers.values()].count(table.size) == copies
 
 

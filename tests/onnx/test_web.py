@@ -18,6 +18,7 @@ import quantkit
 from quantkit.backends.onnx.runtimes import web, web_process
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.errors import ModelError, QuantkitError, RuntimeRefusal
+from tests.onnx.decoders import call, decoder
 from tests.onnx.outcome import decibels, recipe, samples, session, weight
 from tests.onnx.spelled import normal, sample, spell
 
@@ -178,6 +179,12 @@ def test_results_run_in_the_version_that_transformers_js_pins(monkeypatch):
     for model, shape, preset in ((encoder(), (1, 8, 128), None), (encoder(), (1, 8, 128), "int4")):
         report = for_the_web(model, samples(x=shape), preset).report
         assert report.runtime.startswith("onnxruntime-web 1.24.3") and report.sqnr_db > 15
+
+
+def test_a_decoder_takes_a_padded_batch_in_that_version(monkeypatch):
+    monkeypatch.chdir(OLDEST)
+    report = for_the_web(decoder(), [call(2, 3, 2, pads=(3, 0), seed=seed) for seed in range(4)], "dynamic").report
+    assert report.runtime.startswith("onnxruntime-web 1.24.3") and report.sqnr_db > 25
 
 
 def test_a_refusal_names_its_cause_and_spares_the_session():

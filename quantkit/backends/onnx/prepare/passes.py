@@ -66,7 +66,8 @@ def prepare(
     editor.rewrite((*tokens.RULES, *_RULES))
     if last:
         editor.rewrite((*_RULES, *last))
-    if is_decoder and attention.ONLY_STEPS not in prepared.graph.meta:  # several graphs share equal weights anyway
+    # Several graphs share equal weights anyway. OpenVINO runs a tied output layer in float.
+    if contrib_ops and is_decoder and attention.ONLY_STEPS not in prepared.graph.meta:
         editor.rewrite(tied.RULES)
     if contrib_ops:
         editor.rewrite(residuals.HIDE_RULES)
