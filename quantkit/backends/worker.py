@@ -30,8 +30,8 @@ class _Child(NamedTuple):
 class Worker:
     """Runs module-level functions. Unlike multiprocessing, it neither forks threads nor imports the user's script."""
 
-    def __init__(self, who: str, max_seconds: float) -> None:
-        self._who, self._max_seconds = who, max_seconds
+    def __init__(self, who: str, max_seconds: float, environment: dict[str, str] | None = None) -> None:
+        self._who, self._max_seconds, self._environment = who, max_seconds, environment or {}
         self._lock = threading.Lock()
         self._child: _Child | None = None
 
@@ -84,7 +84,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 pipesize=1 << 20,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | self._environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
             self._child = _Child(process, log, os.getpid())
             atexit.register(self.stop)

@@ -12,7 +12,10 @@ from safetensors.torch import load_file, save_file
 
 import quantkit
 from quantkit.backends.folders.export import exporters
+from quantkit.backends.folders.export.source import export
+from quantkit.backends.formats import identify
 from quantkit.errors import ModelError
+from quantkit.targets.catalog import TARGETS
 from tests.loaders import checkpoints
 
 TEXTS = checkpoints.sentences(24)
@@ -42,6 +45,14 @@ def test_statistics_of_a_snapshot_fit_the_same_model_in_memory(tmp_path, capfd):
     found = ORTModelForSequenceClassification.from_pretrained(tmp_path / "result")(**inputs).logits
     wanted = model.eval()(**inputs).logits.detach()
     assert np.linalg.norm(found - wanted) < 0.1 * np.linalg.norm(wanted)
+
+
+def test_two_exports_have_the_same_bytes(tmp_path):
+    source = identify(checkpoints.t5(tmp_path / "source"))
+    exports = [export(source, TARGETS["onnxruntime"]) for _ in range(2)]
+    first, second = ({file.name: file.read_bytes() for file in each.model.iterdir()} for each, _ in exports)
+    assert "decoder_model_merged.onnx" in first
+    assert [name for name in first if first[name] != second[name]] == []
 
 
 def test_the_code_of_a_checkpoint_is_not_run(tmp_path):

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from distributed import Client
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -75,6 +76,12 @@ def test_a_generator_loses_no_item_and_its_statistics_fit_a_second_export():
     assert quantkit.quantize(convolutions(), stats=stats, eval_data=IMAGES[:7], progress=False).report.sqnr_db > 25
 
 
+def test_workers_open_the_export():
+    with Client(processes=False, n_workers=1, dashboard_address=None) as client:
+        stats = quantkit.calibrate(torch.compile(convolutions()), IMAGES, cluster=client, progress=False)
+    assert stats.samples == len(IMAGES)
+
+
 @pytest.mark.parametrize(
     ("module", "dataset", "shapes"),
     [
@@ -111,6 +118,7 @@ class Deciding(nn.Linear):
         (convolutions(), ROWS, DataError, r"fails on the data \(input float32\[2, 64\]\)"),
         (nn.Softmax(1), [ROWS[:4], ROWS[:4], ROWS[:4], ROWS[:4]], DataError, "both as a batch and as one sample"),
         (Branching(64, 4), [ROWS[None, :3], ROWS[None, :9]], ModelError, "answers otherwise"),
+        (torch.jit.script(nn.Linear(64, 4)), ROWS, ModelError, "no TorchScript"),
         (Deciding(64, 64), ROWS, ModelError, "cannot export"),
     ],
 )

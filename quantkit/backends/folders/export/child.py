@@ -2,7 +2,6 @@
 
 import importlib.util
 import io
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ MAX_SECONDS = 6 * 3600  # for one export, or the download of one file
 _SETTINGS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONHASHSEED": "0",  # Optimum merges decoders in the order of a set
     "TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1",  # also where a library asks for a full unpickling
     "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0",
 }
@@ -28,9 +28,8 @@ def require_torch(*packages: str) -> None:
 
 @contextmanager
 def child(who: str, *, online: bool = False) -> Iterator[Worker]:
-    worker = Worker(who, MAX_SECONDS)
+    worker = Worker(who, MAX_SECONDS, _SETTINGS if online else _SETTINGS | {"HF_HUB_OFFLINE": "1"})
     try:
-        worker.call(_settle, _SETTINGS if online else {**_SETTINGS, "HF_HUB_OFFLINE": "1"})
         yield worker
     finally:
         worker.stop()
@@ -43,14 +42,7 @@ def exporting(*, progress: bool) -> Iterator[Worker]:
         yield worker
 
 
-def _settle(settings: dict[str, str]) -> None:
-    """Libraries read these when they are imported."""
-    os.environ.update(settings)
-    sys.stdin = io.StringIO()  # a question gets no answer, where it would read the parent's next request
-
-
-# The parent must not import the exporters, and a function is sent by the name of its module.
-
-
 def call_in(module: str, function: str, *arguments: object) -> None:
+    """Runs in the child. The parent names the function, since it must not import the exporters."""
+    sys.stdin = io.StringIO()  # a library's question gets no answer, where it would wait for the parent
     getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)

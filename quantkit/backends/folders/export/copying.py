@@ -13,6 +13,11 @@ def float_copy(module: Any) -> Any:
     module = getattr(module, "_orig_mod", module)  # under torch.compile
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError(
+            "PyTorch's exporter takes no TorchScript. Pass the module that it was made from, or the ONNX file that "
+            "torch.onnx.export(..., dynamo=False) writes."
+        )
     if any(weight.is_meta or torch.nn.parameter.is_lazy(weight) for weight in module.parameters()):
         raise ModelError("Some of the module's weights have no values, or are offloaded. Load it whole, and run it.")
     copies = {id(each): torch.nn.Parameter(as_float(each).clone(), requires_grad=False) for each in module.parameters()}
