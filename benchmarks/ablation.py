@@ -34,6 +34,9 @@ class Without:
 
 METHODS = {
     "GPTQ": Without(recipe={"rounding": "nearest"}),
+    "refining": Without(recipe={"refine": False}),
+    "the move to the least-squares fit": Without(tuning={"refine_move": 0}),
+    "scales chosen within GPTQ": Without(kernel="MatMulNBits", tuning={"block_gptq": False}),
     "bias correction": Without(recipe={"bias_correction": False}),
     "bounded pairs": Without(recipe={"bounded_pairs": False}),
     "cross-layer equalization": Without(mode="static", recipe={"equalize": False}),

@@ -90,15 +90,15 @@ class TensorCollector:
 
 
 class MomentsCollector:
-    def __init__(self, patching: Patching, block: int) -> None:
-        self._patching, self._block = patching, block
+    def __init__(self, patching: Patching, block: int, patches: int = 64) -> None:
+        self._patching, self._block, self._patches = patching, block, patches
         self._moments: Moments | None = None
         self._pending: list[Array] = []
         self._pending_rows = 0
 
     def add(self, values: Array, seed: int) -> None:
         narrow = self._patching.groups * self._patching.k <= 512  # more patches cost little there
-        patches = self._patching.draw(values, 256 if narrow else 64, np.random.default_rng(seed))
+        patches = self._patching.draw(values, max(256 * narrow, self._patches), np.random.default_rng(seed))
         if not max(-patches.min(), patches.max()) < _LARGEST_SQUARABLE:
             patches = patches[:, (np.abs(patches) < _LARGEST_SQUARABLE).all((0, 2))]
         self._pending.append(patches)

@@ -7,6 +7,8 @@ import numpy as np
 
 from quantkit.model.arithmetic import Array
 
+DIAGONAL = -1  # in place of a block's width
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Moments:
@@ -17,17 +19,22 @@ class Moments:
     # GPTQ's Hessian: the sum of the centred patches' outer products, as blocks [groups, b, b] along the diagonal that
     # together span k; or none. Only a block's lower triangle counts, and the rest may hold anything.
     hessian: tuple[Array, ...]
+    diagonal: Array | None = None  # [groups, k]: the Hessian's, where no more of it was asked for. It is never saved.
 
     @classmethod
     def of(cls, patches: Array, block: int, earlier: "Moments | None" = None) -> Self:
         """The moments of `patches`, [groups, n, k], together with `earlier`, whose memory they take over.
 
-        `block` is the widest block of the Hessian that is kept, or 0 for the mean alone.
+        `block` is the widest block of the Hessian that is kept, 0 for the mean alone, or `DIAGONAL`.
         """
         groups, count, k = patches.shape
         mean = patches.mean(1, dtype=np.float64)
         # One more row accounts for the distance between the two means.
         gap, joint_mean, joint_count = _pooled(earlier, mean, count) if earlier else (np.zeros_like(mean), mean, count)
+        if block == DIAGONAL:
+            squares = np.square(patches - mean[:, None].astype(np.float32)).sum(1, np.float64) + np.square(gap)
+            squares += earlier.diagonal if earlier and earlier.diagonal is not None else 0
+            return cls(count=joint_count, mean=joint_mean, hessian=(), diagonal=squares)
         spans = [slice(start, min(start + block, k)) for start in range(0, k, block)] if block else []
         widths = [span.stop - span.start for span in spans]
         hessian = earlier.hessian if earlier else tuple(np.zeros((groups, w, w), np.float32) for w in widths)
@@ -43,6 +50,13 @@ class Moments:
         """The widths of the Hessian's blocks."""
         return [block.shape[-1] for block in self.hessian]
 
+    @property
+    def squares(self) -> Array | None:
+        """[groups, k]: the Hessian's diagonal, however it is held."""
+        if not self.hessian:
+            return self.diagonal
+        return np.concatenate([block.diagonal(0, 1, 2) for block in self.hessian], 1)
+
     def merge(self, other: "Moments") -> "Moments":
         gap, mean, count = _pooled(self, other.mean, other.count)
         hessian, start = [], 0
@@ -50,7 +64,8 @@ class Moments:
             part = gap[:, start : start + mine.shape[-1]]
             hessian.append(mine + theirs + part[:, :, None] * part[:, None, :])
             start += mine.shape[-1]
-        return Moments(count=count, mean=mean, hessian=tuple(hessian))
+        diagonal = None if self.diagonal is None or other.diagonal is None else self.diagonal + other.diagonal + gap**2
+        return Moments(count=count, mean=mean, hessian=tuple(hessian), diagonal=diagonal)
 
 
 def symmetric(lower: Array) -> Array:

@@ -21,6 +21,7 @@ class StatsRequest:
     tensors: Mapping[str, Detail]
     channel_axes: Mapping[str, int]  # of each of those tensors
     moments: Mapping[Patching, int]  # the widest block of each covariance; 0 asks for the mean alone
+    patches: int = 64  # of each sample, for a wide covariance
 
     @property
     def whole(self) -> list[str]:

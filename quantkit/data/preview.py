@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
+from tqdm import tqdm
 
 from quantkit.data.item import TEXT_KINDS, show_shape
 from quantkit.model.arithmetic import Array
@@ -32,7 +33,7 @@ def tell(line: str, *, progress: bool = False) -> None:
     if lines is not None:
         lines.append(line)
     elif progress and sys.stderr and sys.stderr.isatty():
-        print(line, file=sys.stderr)
+        tqdm.write(line, sys.stderr)  # above any bar
 
 
 def describe(feeds: Mapping[str, Array], text: Sequence[str], remark: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Shape
 from quantkit.model.workload import Outputs, Run, Workload
 
+_Item = TypeVar("_Item")
 Decode = Callable[[Sequence[int]], str]
 
 
@@ -86,7 +87,7 @@ def stated_order(inputs: Sequence[Port]) -> list[Port]:
     return sorted(inputs, key=lambda port: port.place or 0)
 
 
-def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
+def spread(samples: Sequence[_Item], count: int) -> list[_Item]:
     """From the first sample to the last, so that a data set sorted by class or signature is met all over."""
     places = np.linspace(0, len(samples) - 1, max(min(count, len(samples)), 0))
     return [samples[round(place)] for place in places.tolist()]

@@ -29,8 +29,10 @@ from quantkit.pipeline.result import Result
 from quantkit.pipeline.runtime_version import check_before_planning, check_result
 from quantkit.pipeline.statistics import for_job, labelled, of_model
 from quantkit.process import as_a_run
+from quantkit.progress import showing, skip_step, step
 from quantkit.quantizer.needs import needs_data, stats_request
 from quantkit.quantizer.placement.modes import place
+from quantkit.quantizer.refine.order import is_asked_to_refine
 from quantkit.quantizer.search.budget import Metric
 from quantkit.quantizer.tuning import TUNING
 from quantkit.recipe.settings import Recipe
@@ -42,6 +44,8 @@ from quantkit.sources import files_read, note_read
 from quantkit.targets.catalog import target_for_result
 
 __all__ = ["Result", "calibrate", "compare", "inspect", "load", "quantize"]
+
+_STEPS = "loading", "reading", "preparing", "calibrating", "planning", "refining", "verifying"
 
 AnyPath = str | os.PathLike[str]
 Columns = str | int | Sequence[str | int]
@@ -76,32 +80,40 @@ def quantize(
     dataset, eval_data = given = [None if data is None else Described(data, flags) for data in (dataset, eval_data)]
     stated = task_named(task)
     check_metric(metric)
-    opened = Opened.of(model, recipe, target, TUNING, runtime_version, data=given[0] or given[1], progress=progress)
-    runtime, frame = opened.runtime(), opened.frame()
-    with ExitStack() as stack:
+    with showing(_STEPS, progress=progress), ExitStack() as stack:
+        opened = Opened.of(model, recipe, target, TUNING, runtime_version, data=given[0] or given[1], progress=progress)
+        runtime, frame = opened.runtime(), opened.frame()
         workers = stack.enter_context(opened.workers(cluster, progress=progress))
         stats = None if stats is None else of_model(stats, opened.backend)
         note_read(stats.sources if stats else ())
+        step("reading")
         read = partial(opened.read, progress=progress)
         samples = None if dataset is None else stack.enter_context(read(dataset))
         evaluation = None if eval_data is None else stack.enter_context(read(eval_data, judged=True))
         refuse_idle(flags, [name for spool in (samples, evaluation) if spool for name in spool.applied])
         evidence = Evidence.of(samples, evaluation, calibrated=stats is not None)
+        step("preparing")
+        opened = replace(opened, has_samples=evidence.may_calibrate and not workers)
         opened = opened.checked(evidence.fit or evidence.judged)
         check_before_planning(opened.backend, opened.job)
         check_size_is_in_reach(opened.job)
+        if not (evidence.fit and is_asked_to_refine(opened.job)):
+            skip_step("refining")
         noted = [*evidence.warnings, *opened.warnings]
         evidence = replace(evidence, other_calls=opened.other_calls, warnings=noted)
+        evidence = evidence.answered_by(opened.backend.original)
         panel = opened.panel(stated if evidence.judged else Task.OTHER)
         scorer = Scorer(metric, opened.backend, runtime, settings_of(flags)) if metric else None
         budget = budget_of(opened.recipe, scorer, panel, evidence)
         if stats:
             stats = for_job(stats, opened.job)
         elif samples:
+            step("calibrating")
             stats = opened.gather(dataset, samples, cast(Spool, evidence.fit), workers, progress=progress)
         elif needs_data(opened.job):
             raise DataError("This recipe needs samples. Give some, or use the recipe dynamic, weight_only or int4.")
         stats = stats or Stats(digest="")
+        step("planning")
         planning_for = partial(
             Planning,
             opened.backend,

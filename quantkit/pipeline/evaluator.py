@@ -8,6 +8,7 @@ from typing import Self
 from quantkit.calibration.side_by_side import SideBySide
 from quantkit.data.spool import count_calls
 from quantkit.judges.panel import Panel, Scorecard
+from quantkit.memory import Shelf
 from quantkit.model.backend import Artifact, Backend, Runner
 from quantkit.model.plan import Plan
 from quantkit.model.runtime import HOME, Runtime
@@ -16,6 +17,7 @@ from quantkit.model.work import tensor_sizes
 from quantkit.model.workload import Outputs
 from quantkit.pipeline.evidence import Evidence
 from quantkit.pipeline.metric import Scorer
+from quantkit.progress import within_step
 from quantkit.quantizer.search.evaluator import Answers
 from quantkit.recipe.settings import Recipe
 from quantkit.report.measure.other_uses import OtherUses
@@ -65,11 +67,12 @@ class RuntimeEvaluator:
         if not self._last or self._last[0] is not plan:
             self._drop_last()
             self.emitted += 1
+            within_step(f"plan {self.emitted}")
             self._last = plan, self._backend.emit(plan)
         return self._last[1]
 
     def answers(self, plan: Plan, *, plain: bool = False) -> Answers:
-        return _run(self._judging.host(self.emit(plan)), self._samples, plain)
+        return self._run(self._judging.host(self.emit(plan)), self._samples, plain)
 
     def score(self, answers: Answers, against: Answers | None = None) -> Scorecard:
         return self._panel.score(self._samples, against or self._expected, answers)
@@ -79,19 +82,21 @@ class RuntimeEvaluator:
 
     def judged(self, artifact: Artifact) -> Scorecard:
         judged = self._evidence.judged
+        is_held = len(judged) * self._values <= _MOST_ANSWER_VALUES or self._evidence.answers
+        expected, other_uses = self._judged_expected if is_held else None, self._other_uses
         with self._judging.host(artifact).open() as runner:
-            if len(judged) * self._values <= _MOST_ANSWER_VALUES:
-                card = self._panel.score(judged, self._judged_expected, _answers(runner, judged))
+            if expected is not None:
+                card = self._panel.score(judged, expected, _answers(runner, judged))
             else:
                 with self._backend.original.open() as original:
                     card = self._panel.score(judged, _answers(original, judged), _answers(runner, judged))
-            self._other_uses.add_to(card, runner)
+            other_uses.add_to(card, runner)
         return card
 
     def at_home_and_in_the_target(self, artifact: Artifact) -> tuple[float, float]:
         """The file's distortion on a few samples, in dB."""
         files = artifact, self._runtime.host(artifact)
-        at_home, in_the_target = (self.score(_run(file, self._samples)).distortion_db for file in files)
+        at_home, in_the_target = (self.score(self._run(file, self._samples)).distortion_db for file in files)
         return at_home, in_the_target
 
     def speedup(self, plan: Plan, over: Plan | None = None) -> float:
@@ -130,16 +135,24 @@ class RuntimeEvaluator:
 
     @cached_property
     def _expected(self) -> Answers:
-        return _run(self._backend.original, self._samples)
+        known = self._evidence.answers
+        if len(known) >= self._count and not self._panel.has_rare_events:
+            return spread(known, self._count)
+        return self._run(self._backend.original, self._samples)
 
     @cached_property
     def _judged_expected(self) -> Answers:
-        return _run(self._backend.original, self._evidence.judged)
+        return self._evidence.answers or self._run(self._backend.original, self._evidence.judged)
 
     @cached_property
     def _other_uses(self) -> OtherUses:
         with self._backend.original.open() as original:
             return OtherUses(self._backend, self._evidence.judged, original)
+
+    def _run(self, artifact: Artifact, samples: Sequence[Sample], plain: bool = False) -> Answers:
+        shelf = Shelf(self._backend.original.size)
+        with artifact.open(plain=plain) as runner:
+            return list(map(shelf.all_kept, _answers(runner, samples)))
 
     def _drop_last(self) -> None:
         if self._last:
@@ -150,11 +163,6 @@ class RuntimeEvaluator:
         if self._dropped_weights > _MOST_DROPPED_WEIGHTS:
             self._dropped_weights = 0
             gc.collect()
-
-
-def _run(artifact: Artifact, samples: Sequence[Sample], plain: bool = False) -> Answers:
-    with artifact.open(plain=plain) as runner:
-        return list(_answers(runner, samples))
 
 
 def _answers(runner: Runner, samples: Sequence[Sample]) -> Iterator[Outputs]:

@@ -22,7 +22,7 @@ from quantkit.errors import ModelError, RecipeError, RuntimeRefusal
 from quantkit.judges.judge import Task
 from quantkit.judges.panel import Panel
 from quantkit.judges.recognize import convene
-from quantkit.model.backend import Backend, ModelSource, Sizing
+from quantkit.model.backend import Backend, ModelSource, Sizing, Staged
 from quantkit.model.graph import Graph, Mode
 from quantkit.model.padding import IdlePadding
 from quantkit.model.runtime import Runtime
@@ -62,6 +62,7 @@ class Opened:
     other_calls: Sequence[Sample] = ()  # of other sizes than the samples have, which the source takes
     clues: Mapping[Sample, Outputs] = field(default_factory=dict)  # the source's answers to a few samples
     idle_padding: IdlePadding | None = None
+    has_samples: bool = False  # for the whole run, in place of stored statistics
 
     @classmethod
     def of(
@@ -175,6 +176,7 @@ class Opened:
             tuning=self.tuning,
             idle_padding=self.idle_padding,
             generates=self.generation is not None,
+            can_refine=self.has_samples and isinstance(self.backend, Staged),
         )
 
     def workers(self, cluster: object, *, progress: bool) -> AbstractContextManager[Workers | None]:

@@ -161,6 +161,7 @@ class Planning:
             stats=self._stats,
             warnings=[*evidence.warnings, *decision.warnings],
             trials=decision.trials,
+            expected=() if self._job.target.runtime else evidence.answers,
         )
         return artifact, report.changed(notes=[*report.notes, *map(printable, decision.notes)])
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from quantkit.errors import RuntimeRefusal
 from quantkit.judges.sqnr import Reading, View
+from quantkit.memory import Shelf
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Artifact, Backend, Runner
 from quantkit.model.fidelity import MAX_DB
@@ -32,6 +33,7 @@ class Reference:
     def __init__(self, backend: Backend, samples: Sequence[Sample], shapes: Shapes, tuning: Tuning) -> None:
         """Without `samples`, calls are made up. Calls that the source refuses are dropped."""
         self._source, self._tuning = backend.original, tuning
+        self._shelf = Shelf(self._source.size)
         self._answers: dict[Sample, Outputs] = {}
         self.clues: dict[Sample, Outputs] = {}  # the answers to more samples, or else to a made-up call
         self.other_calls: list[Sample] = []  # those of other sizes than the samples have
@@ -54,7 +56,7 @@ class Reference:
         if not self._answers:
             return worst
         with model.open() as runner:
-            answers = {call: runner.run(call) for call in self._answers}
+            answers = {call: self._shelf.all_kept(runner.run(call)) for call in self._answers}
         for call, outputs in answers.items():
             for name, expected in self._answers[call].items():
                 found = _agreement(expected, outputs.get(name))
@@ -69,7 +71,8 @@ class Reference:
         episodes = [each for each, calls in typical.items() if all(self._takes(runner, call) for call in calls)]
         if episodes:
             self.clues |= {
-                each: each.answer(lambda call: self._answers.get(call) or runner.run(call)) for each in episodes
+                each: self._shelf.all_kept(each.answer(lambda call: self._answers.get(call) or runner.run(call)))
+                for each in episodes
             }
             values = max(sum(each.size for each in self.clues[episodes[0]].values()), 1)
             more = min(_CLUES - _SAMPLES, _MOST_CLUE_VALUES / values, _MOST_CLUE_CALLS / (1 + len(episodes[0].later)))
@@ -95,7 +98,7 @@ class Reference:
 
     def _takes(self, runner: Runner, call: Sample) -> bool:
         try:
-            self._answers[call] = runner.run(call)
+            self._answers[call] = self._shelf.all_kept(runner.run(call))
         except RuntimeRefusal:
             return False
         return True

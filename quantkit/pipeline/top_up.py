@@ -18,8 +18,14 @@ def lacking(old: Job, new: Job) -> StatsRequest | None:
     tensors = {
         name: kept for name, kept in wanted.tensors.items() if name not in had.tensors or kept not in had.tensors[name]
     }
-    moments = {patching: block for patching, block in wanted.moments.items() if had.moments.get(patching, -1) < block}
+    moments = {
+        patching: block for patching, block in wanted.moments.items() if _is_more(block, had.moments.get(patching))
+    }
     return replace(wanted, tensors=tensors, moments=moments) if tensors or moments else None
+
+
+def _is_more(block: int, had: int | None) -> bool:
+    return had is None or abs(had) < abs(block)  # the diagonal lies between the mean alone and any block
 
 
 def topped_up(backend: Backend, stats: Stats, old: Job, new: Job, evidence: Evidence) -> Stats:

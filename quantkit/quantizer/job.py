@@ -39,6 +39,7 @@ class Job:
     tuning: Tuning = TUNING
     idle_padding: IdlePadding | None = None
     generates: bool = False  # the model writes token by token, with a cache
+    can_refine: bool = False  # this run gathers its own statistics, and its backend cuts stages
 
     def __post_init__(self) -> None:
         activations = [name for name, type in ACTIVATION_TYPES.items() if type in self.target.activation_types]
@@ -146,6 +147,10 @@ class Job:
         assert unit.weights
         others = len(self.sharers[unit.weights.key]) - 1
         return others > 1 and 4 * others > self.tuning.most_bias_copies * unit.weights.shape[2]
+
+    @property
+    def float_bytes(self) -> int:
+        return 4 * self.stored_values
 
     @cached_property
     def sharers(self) -> Mapping[str, list[Unit]]:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
+from quantkit.calibration.moments import DIAGONAL
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.ranges import RANGE_METHODS
 from quantkit.calibration.request import Detail, StatsRequest
@@ -12,6 +13,7 @@ from quantkit.quantizer.activations.parts import joined_into
 from quantkit.quantizer.equalize.groups import may_rescale
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.placement.modes import place
+from quantkit.quantizer.refine.order import gets_new_codes, is_asked_to_refine
 from quantkit.quantizer.tuning import Tuning
 
 _NARROWEST_BLOCK = 96
@@ -60,12 +62,27 @@ def stats_request(job: Job) -> StatsRequest:
         if is_fitted:
             tensors[unit.inputs[0]] |= Detail.EXTREMES  # stored moments are found again by their tensor
             hessians[Patching.of(unit)] |= settings.rounding == "compensated"
-    block = _block_width(hessians, job.tuning)
+    later = _left_to_refining(job, hessians)
+    block = _block_width(
+        {patching: wanted and patching not in later for patching, wanted in hessians.items()}, job.tuning
+    )
+    widths = {patching: _evenly(patching.k, block) if wanted else 0 for patching, wanted in hessians.items()}
     return StatsRequest(
         tensors={name: Detail.EXTREMES if graph.tensors[name].nested else kept for name, kept in tensors.items()},
         channel_axes={name: graph.tensors[name].channel_axis for name in tensors},
-        moments={patching: _evenly(patching.k, block) if wanted else 0 for patching, wanted in hessians.items()},
+        moments=widths | dict.fromkeys(later, DIAGONAL),
+        patches=job.tuning.patches_for_few_hessians if later else StatsRequest.patches,
     )
+
+
+def _left_to_refining(job: Job, hessians: Mapping[Patching, bool]) -> set[Patching]:
+    """Where all Hessians together would be large, the search does without those that refining gathers one by one."""
+    wanted = {patching for patching, needed in hessians.items() if needed}
+    size = sum(4 * patching.groups * patching.k**2 for patching in wanted)
+    if not (job.can_refine and is_asked_to_refine(job) and size > job.tuning.hessian_bytes_before_refining):
+        return set()
+    layers = (unit for unit in job.graph.units if _reads_patches(job, unit))
+    return wanted - {Patching.of(unit) for unit in layers if not gets_new_codes(job, unit)}
 
 
 def _reads_patches(job: Job, unit: Unit) -> bool:

@@ -12,6 +12,7 @@ from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
+from quantkit.progress import counting
 from quantkit.quantizer.activations.gates import with_gates
 from quantkit.quantizer.activations.narrowing import narrowed, useful_limits
 from quantkit.quantizer.activations.parts import can_be_parted, lopsided_outputs
@@ -129,7 +130,9 @@ class Planner:
             job, choices, self.stats, rescaling, self._ranges, clips=self.clips, cuts=self._cuts.values()
         )
         reads = {unit.name: activations.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
-        fits = {key: self._fit(key, rounded_for, reads, rescaling) for key in job.sharers}
+        fits = {
+            key: self._fit(key, rounded_for, reads, rescaling) for key in counting(job.sharers, "Rounding", "weight")
+        }
         units = {}
         for unit in graph.units:
             choice = choices[unit.name]

@@ -112,6 +112,11 @@ class Tuning:
     least_rotated_outputs: int = 256  # the rotation takes as long as about 64 more outputs would
     # Of the range that just holds a block. With 16 codes, clipping often pays, and so does a range that fits by luck.
     block_shrinks: tuple[float, ...] = (1.04, 1.0, 0.96, 0.92, 0.88, 0.83, 0.78)
+    # With a whole Hessian, each block is rounded under each of these ranges, and the least error wins. Even with 8
+    # bits, one in a few fits by luck.
+    block_gptq: bool = True
+    block_gptq_int4_ranges: tuple[float, ...] = (1.01, 0.96, 0.91, 0.85)
+    block_gptq_int8_ranges: tuple[float, ...] = (0.995, 1.0, 1.005, 1.01, 1.015)
     # Of a tensor's channels, padded with zeros: the fast kernels are two to three times as fast as the general ones.
     most_channel_growth: float = 2.0
     most_layout_growth: float = 0.5  # of all weights, for padding and folding: they still shrink to 3/8 of float
@@ -128,6 +133,13 @@ class Tuning:
     # A layer is refined if its whole Hessian has no more columns than this, or holds this share of the model's values.
     widest_refined: int = 4608
     most_hessian_share: float = 1 / 8
+    # Past so many bytes of Hessians, calibration leaves them to refining, and the search rounds to the nearest code.
+    hessian_bytes_before_refining: int = 1 << 26
+    patches_for_few_hessians: int = 512  # of each sample, for those that calibration then still gathers
+    # A language model meets text that is unlike its samples, so their Hessian is trusted less. Both are shares of the
+    # mean diagonal and of each column's own entry. The move must also tell a stream's small drift from its large noise.
+    text_damping: float = 0.2
+    move_damping_per_shortfall: float = 5.0
     # Unasked, stages that each run the whole model may take about a minute. Opening one counts as so many multiplies.
     most_uncut_work: float = 2e12
     least_stage_work: float = 2e10

@@ -10,6 +10,7 @@ from quantkit.data.trials import opened_if_needed
 from quantkit.errors import RuntimeRefusal
 from quantkit.judges.panel import Panel
 from quantkit.judges.verdict import Verdict
+from quantkit.memory import LARGE_MODEL
 from quantkit.model.backend import Artifact, Backend, Inspection, Versioned, inspected
 from quantkit.model.fidelity import Trial
 from quantkit.model.graph import Graph
@@ -18,13 +19,15 @@ from quantkit.model.runtime import Runtime
 from quantkit.model.signature import Sample, spread
 from quantkit.model.target import Target
 from quantkit.model.work import tensor_sizes
+from quantkit.model.workload import Outputs
+from quantkit.progress import step, within_step
 from quantkit.recipe.settings import Recipe
 from quantkit.report.diagnose.diagnosis import Diagnosis, Suspect
 from quantkit.report.diagnose.warnings import about_fidelity, about_size, about_speed, about_units
 from quantkit.report.facts import OperatorTime
 from quantkit.report.measure import inputs
 from quantkit.report.measure.cleanup import with_cleanup
-from quantkit.report.measure.comparison import LARGE_MODEL, compare_models
+from quantkit.report.measure.comparison import compare_models
 from quantkit.report.measure.float_constants import float_constants
 from quantkit.report.measure.probes import probe
 from quantkit.report.measure.provenance import about_other_weights
@@ -52,18 +55,22 @@ def verify(
     stats: Stats | None = None,
     warnings: Sequence[str] = (),
     trials: Sequence[Trial] = (),
+    expected: Sequence[Outputs] = (),
 ) -> tuple[Report, list[Suspect]]:
     """The report, and its findings with their untried remedies. Without a `plan`, the file is another tool's.
 
     The `runtime` already hosts the `quantized` model. Raises `RuntimeRefusal` if that does not run.
+    The float model's answers in that runtime are `expected`, if they are known.
     """
     check_timing_shapes(backend.signatures, recipe.timing_shapes)
+    step("verifying")
     graph = backend.graph
     original = runtime.host_source(backend.original)
     sizes = tensor_sizes(graph, judged[0] if judged else None)
-    comparison = compare_models(backend, runtime, quantized, judged, panel, recipe)
+    comparison = compare_models(backend, runtime, quantized, judged, panel, recipe, expected)
     card, verdict = comparison.card, Verdict.of(comparison.card)
     inspection = inspected(quantized, graph, comparison.calls)
+    within_step("the error of each unit")
     if target.has_stand_in:
         inspection = as_the_file_asks(inspection, plan)
     before = Inspection(units={}, seconds_by_operator={})

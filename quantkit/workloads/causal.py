@@ -112,4 +112,6 @@ class CausalGeneration(Generation):
         if not self.takes_steps:
             return [prompt]
         logits, context = decoder.read(context, tokens[: max(len(tokens) - 1, 1)], run)
+        # A copy, since a runtime's own array keeps all the memory of its session.
+        context = replace(context, cache={key: values.copy() for key, values in context.cache.items()})
         return [prompt, decoder.call(context, logits[-1:].argmax(-1))]

@@ -1,5 +1,7 @@
 """Refining fits each layer from the quantized network's own inputs, over stages that compute what the model does."""
 
+import io
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -9,10 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantkit
+from quantkit import memory
 from quantkit.backends.formats import identify, open_backend
-from quantkit.calibration import side_by_side
+from quantkit.backends.onnx.runtimes import session
+from quantkit.calibration import runner, side_by_side
 from quantkit.calibration.stages import Walk
+from quantkit.pipeline import evidence
 from quantkit.quantizer.refine.sums import ErrorSums, InputSums
+from quantkit.report.measure import comparison
 from quantkit.targets.catalog import TARGETS
 from tests.folders import tiny
 from tests.onnx.outcome import decibels, quantized, rule, samples, uniform, weight
@@ -121,7 +127,7 @@ def test_calls_are_dropped_where_their_activations_would_fill_the_disk(monkeypat
     most = []
     monkeypatch.setattr(side_by_side, "MOST_HELD_BYTES", 500_000)
     monkeypatch.setattr(np, "save", lambda path, values, save=np.save: (save(path, values), most.append(_held(path))))
-    assert is_refined(quantized(products(), rows(), "int4", close=None).report)
+    assert quantized(products(), rows(), "int4", close=None).report.trials[-1].label == REFINED
     assert 200_000 < max(most) < 300_000
 
 
@@ -133,6 +139,44 @@ def test_the_graphs_of_a_folder_are_refined_together(tmp_path):
     source = tiny.save_translator(tmp_path / "float")
     before, after = quantkit.quantize(source, tiny.sentences(12), recipe="int4", progress=False).report.trials
     assert after.kept and after.distortion_db > before.distortion_db + 1
+
+
+def test_a_large_model_gets_the_same_file_from_stages_and_shelves(tmp_path, monkeypatch, tune):
+    tune(hessian_bytes_before_refining=0)
+    source = tiny.save_causal(tmp_path / "float") / "model.onnx"
+
+    def result():
+        return quantkit.quantize(source, tiny.sentences(8, 256), length=256, recipe="int4", progress=False)
+
+    small = result()
+    for module in (memory, runner, evidence, comparison, session):
+        monkeypatch.setattr(module, "LARGE_MODEL", 0)
+    monkeypatch.setattr(memory, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(memory, "_SEGMENT_BYTES", 1 << 20)
+    monkeypatch.setattr(runner, "_WEIGHTS_IN_A_STAGE", 1)
+    monkeypatch.setattr(memory.gc, "collect", int)  # slow beside the other tests' objects
+    large = result()
+    assert is_refined(large.report)
+    assert (large.model, large.report.figures) == (small.model, small.report.figures)
+
+
+def test_scales_that_are_chosen_within_gptq_leave_less_error(tune):
+    model = spell("(float[1,T,80] x) => (float[1,T,64] y) { y = MatMul(x, W) }", W=weight(80, 64))
+    data = [{"x": normal(1, 256, 80, seed=seed) @ weight(80, 80)} for seed in range(8)]
+    within = fidelity(quantized(model, data, "int4", close=None, refine=False), data)
+    tune(block_gptq=False)
+    assert within > fidelity(quantized(model, data, "int4", close=None, refine=False), data) + 0.3
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_terminal_shows_each_step_and_what_is_left(monkeypatch, progress):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    quantkit.quantize(products(), rows(4), recipe="int4", progress=progress)
+    shown = terminal.getvalue()
+    steps = "1 of 7: loading", "6 of 7: refining; then verifying", "7 of 7: verifying"
+    assert all(step in shown for step in steps) if progress else not shown
 
 
 def test_stages_give_what_the_whole_model_does():

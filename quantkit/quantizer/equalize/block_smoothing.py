@@ -46,9 +46,10 @@ def block_smoothing(
 def _input_power(stats: Stats, unit: Unit, profile: ChannelProfile) -> Array:
     """Each channel's mean square. The Hessian comes first, since there a few massive tokens count for less."""
     moments = stats.moments.get(Patching.of(unit).key)
-    if not (moments and moments.hessian):
+    squares = moments.squares if moments else None
+    if not moments or squares is None:
         return profile.variance
-    spread = np.concatenate([block[0].diagonal() for block in moments.hessian]) / moments.count
+    spread = squares[0] / moments.count
     return np.asarray(np.where(profile.quiet, profile.variance, spread) + moments.mean[0] ** 2)
 
 

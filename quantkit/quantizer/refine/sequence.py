@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.side_by_side import SideBySide
+from quantkit.memory import Shelf
 from quantkit.model.graph import Unit
 from quantkit.model.plan import Plan
-from quantkit.progress import steps
+from quantkit.progress import counting, step
 from quantkit.quantizer.equalize.rescaling import Rescaling
 from quantkit.quantizer.job import Choices
 from quantkit.quantizer.planner import Planner
@@ -23,7 +24,9 @@ def refined(planner: Planner, choices: Choices, groups: Sequence[Group], network
     rescaling = planner.rescale(choices)
     plan = planner.draft(choices, rescaling)
     fits: dict[str, Fit] = {}
-    for number, group in enumerate(steps(groups, "Refining", "stage")):
+    shelf = Shelf(planner.job.float_bytes)
+    step("refining")
+    for number, group in enumerate(counting(groups, "Refining", "stage")):
         gathering = list(_siblings(planner, group, plan, rescaling, len(networks.calls)))
         for seen in networks.stage(number, plan):
             for siblings in gathering:
@@ -33,7 +36,7 @@ def refined(planner: Planner, choices: Choices, groups: Sequence[Group], network
             for unit in siblings.units:
                 assert unit.weights
                 key = unit.weights.key
-                fits[key] = _refitted(planner, unit, siblings, choices, plan, rescaling, fits.get(key))
+                fits[key] = _refitted(planner, unit, siblings, choices, plan, rescaling, fits.get(key)).on(shelf)
                 plan = planner.with_fit(plan, unit, fits[key], rescaling)
     return planner.with_fits(fits)
 

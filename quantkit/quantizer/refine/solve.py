@@ -19,7 +19,12 @@ def refitted_weights(job: Job, uses: Sequence[Use], found: Regression) -> Quanti
     typical = np.where(typical > 1e-30, typical, 1)
     hessian /= typical
     damp(hessian, found.count, tuning)
-    moved = found.weights + tuning.refine_move * _solved(hessian, found.cross / typical)
+    ridge = 0.0
+    if job.generates:
+        diagonal = np.einsum("gii->gi", hessian)
+        diagonal += tuning.text_damping * (1 + diagonal)
+        ridge = tuning.move_damping_per_shortfall * hessian.shape[-1] / found.count
+    moved = found.weights + tuning.refine_move * _solved(hessian, found.cross / typical, ridge)
     return rounded(job, uses, moved, np.einsum("gii->gi", hessian), [hessian])
 
 
@@ -31,13 +36,15 @@ def refitted_bias(use: Use, found: Regression, weights: QuantizedWeights, column
     return np.asarray(bias + found.mean_error.ravel(), np.float32)
 
 
-def _solved(hessian: Array, cross: Array) -> Array:
-    """cross / hessian, for each group."""
+def _solved(hessian: Array, cross: Array, ridge: float) -> Array:
+    """cross / hessian, for each group, with more damping."""
     from scipy.linalg.lapack import sposv  # slow to import
 
     solutions = np.zeros_like(cross)
     for solution, matrix, sums in zip(solutions, hessian, cross, strict=True):
-        _, solved, failed = sposv(matrix.T, sums.T)
+        damped = matrix.copy()
+        np.fill_diagonal(damped, matrix.diagonal() + ridge * (1 + matrix.diagonal()))
+        _, solved, failed = sposv(damped.T, sums.T, overwrite_a=True)
         if not failed:  # indefinite in float32: the weights stay
             solution[:] = solved.T
     return solutions

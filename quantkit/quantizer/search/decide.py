@@ -79,7 +79,7 @@ def _missing_statistics(planner: Planner) -> list[str]:
         if unit.weights and unit.inputs and choices[unit.name].mode is not Mode.FLOAT:
             patching = Patching.of_lstm(unit)[0] if unit.lstm else Patching.of(unit)
             gathered = stats.moments.get(patching.key)
-            if requested.get(patching) and not (gathered and gathered.hessian):
+            if requested.get(patching, 0) > 0 and not (gathered and gathered.hessian):
                 uninformed.append(unit)
     if not uninformed:
         return []

@@ -34,7 +34,8 @@ def with_refining(search: Search, start: Attempt) -> tuple[Attempt, list[str]]:
         return start, [NO_SAMPLES]
     with closing(networks):
         work = len(groups) * max(len(networks.calls) * search.costs.in_float(), job.tuning.least_stage_work)
-        if not networks.is_cut and job.recipe.refine == "auto" and work > job.tuning.most_uncut_work:
+        may_skip = job.recipe.refine == "auto" and not _counts_on_it(start)
+        if may_skip and not networks.is_cut and work > job.tuning.most_uncut_work:
             return start, [_TOO_SLOW.format(len(groups))]
         try:
             search.planner = refined(start.planner, choices, groups, networks)
@@ -45,3 +46,8 @@ def with_refining(search: Search, start: Attempt) -> tuple[Attempt, list[str]]:
         return tried, []
     search.planner = start.planner
     return start, [_WORSE]
+
+
+def _counts_on_it(attempt: Attempt) -> bool:
+    """Whether calibration left the Hessians to it."""
+    return any(moments.diagonal is not None for moments in attempt.planner.stats.moments.values())

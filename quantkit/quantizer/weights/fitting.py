@@ -2,25 +2,30 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from quantkit.calibration.moments import Moments
 from quantkit.errors import ModelError
+from quantkit.memory import Shelf
 from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.pairs import Pairing
 from quantkit.model.rotation import rotated
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.weights.bias_correction import corrected_bias
+from quantkit.quantizer.weights.block_gptq import round_blocks, takes_block_gptq
 from quantkit.quantizer.weights.gptq import round_gptq
 from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians, rotated_hessians
 from quantkit.quantizer.weights.qparams import WeightQParams, in_half_precision, round_nearest, weight_qparams
 from quantkit.quantizer.weights.trained import trained_qparams
 
 BIAS_LIMIT = 2**29  # a quarter of int32, which leaves room for the correction and for the products
+_ARRAYS = "codes", "scale", "zero_point"
 _CACHED_FITS = 2  # for each weight: a search goes back and forth between a unit's integer and float form
 
 
@@ -40,6 +45,10 @@ class Fit:
     weights: QuantizedWeights
     biases: dict[str, Array | None]  # by unit name
     channel_scales: Array | None  # of the input; the weights were multiplied by them
+
+    def on(self, shelf: Shelf) -> "Fit":
+        arrays: dict[str, Any] = shelf.all_kept({key: getattr(self.weights, key) for key in _ARRAYS})
+        return dataclasses.replace(self, weights=dataclasses.replace(self.weights, **arrays))
 
     def divided(self, channel_scales: Array | None) -> "Fit":
         """The fit of a unit whose output channels are divided. The codes stay, as each row has its own scale."""
@@ -77,6 +86,7 @@ class Fitter:
         """Unless it `compensates`, it rounds to the nearest code whatever the recipe says."""
         self._job, self._compensates = job, compensates
         self._cache: dict[str, list[_CachedFit]] = defaultdict(list)
+        self._shelf = Shelf(job.float_bytes)
 
     def fit(self, key: str, uses: Sequence[Use], channel_scales: Array | None) -> Fit:
         job, cached = self._job, self._cache[key]
@@ -91,7 +101,7 @@ class Fitter:
             if entry.serves(inputs, least_scale):
                 return entry.fit
         del cached[: 1 - _CACHED_FITS]
-        fit = _fit(job, uses, channel_scales, compensates=self._compensates)
+        fit = _fit(job, uses, channel_scales, compensates=self._compensates).on(self._shelf)
         cached.append(_CachedFit(fit=fit, inputs=inputs, least_scale=least_scale))
         return fit
 
@@ -147,7 +157,7 @@ def rounded(
     if not np.isfinite(qparams.scale).all():
         raise ModelError(f"The weights or the bias of {unit.name!r} hold NaN or infinity. Check the float model.")
     if damped is not None and job.settings[unit.name].rounding == "compensated":
-        codes = round_gptq(weights, qparams, damped)
+        codes, qparams = _compensated(job, unit, weights, qparams, iter(damped))
     else:
         codes = round_nearest(weights, qparams)
     return QuantizedWeights(
@@ -159,6 +169,16 @@ def rounded(
         block_size=qparams.block_size,
         rotation=rotation,
     )
+
+
+def _compensated(
+    job: Job, unit: Unit, weights: Array, qparams: WeightQParams, damped: Iterator[Array]
+) -> tuple[Array, WeightQParams]:
+    first = next(damped)
+    is_whole = first.shape[-1] == weights.shape[-1] and job.tuning.block_gptq
+    if is_whole and takes_block_gptq(qparams, symmetric=job.settings[unit.name].symmetric_weights):
+        return round_blocks(weights, qparams, first[0], job.tuning)
+    return round_gptq(weights, qparams, chain([first], damped)), qparams
 
 
 def _qparams(job: Job, uses: Sequence[Use], weights: Array, column_costs: Array | None) -> WeightQParams:

@@ -51,13 +51,25 @@ def round_gptq(weights: Array, qparams: WeightQParams, hessians: Iterable[Array]
     return codes.astype(qparams.type.dtype).transpose(1, 2, 0)
 
 
-def _feedback(hessian: Array, order: Array) -> Array:
-    """Row j holds the shares of the errors of the columns after j that column j takes over."""
-    from scipy.linalg.lapack import spotrf  # slow to import, and nearest rounding never needs it
+def factored(hessian: Array) -> tuple[Array, Array]:
+    """Row j holds the shares of the errors of the columns after j that column j takes over. Beside that, the cost of
+    the squared error that is left in each column."""
+    factor = np.array(hessian, np.float32, order="C")
+    return factor, _factor_in_place(factor)
 
+
+def _feedback(hessian: Array, order: Array) -> Array:
     factors = hessian.take(order, 1).take(order, 2)
     for factor in factors:
-        if spotrf(factor.T, lower=True, overwrite_a=True)[1]:  # indefinite in float32: nothing is pushed onward
-            factor[:] = np.eye(len(factor))
-    factors /= np.einsum("gii->gi", factors)[..., None].copy()
+        _factor_in_place(factor)
     return factors
+
+
+def _factor_in_place(factor: Array) -> Array:
+    from scipy.linalg.lapack import spotrf  # slow to import, and nearest rounding never needs it
+
+    if spotrf(factor.T, lower=True, overwrite_a=True)[1]:  # indefinite in float32: nothing is pushed onward
+        factor[:] = np.eye(len(factor))
+    pivots = factor.diagonal().copy()
+    factor /= pivots[:, None]
+    return np.asarray(pivots**2)

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from quantkit.memory import LARGE_MODEL
 from quantkit.model.backend import Artifact, Backend, Inspection, Unprofiled
 from quantkit.model.runtime import Runtime
 from quantkit.report.facts import Timing
-from quantkit.report.measure.comparison import LARGE_MODEL, Comparison
+from quantkit.report.measure.comparison import Comparison
 from quantkit.report.measure.timing import speedup_of, time_both
 
 _LEAST_SHARE = 0.1  # of the source's time or operators; a smaller gain is lost in the noise of a short timing

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from quantkit.errors import RuntimeRefusal
 from quantkit.judges.judge import Pair
 from quantkit.judges.panel import Panel, Scorecard
+from quantkit.memory import LARGE_MODEL, Shelf, forget_shelved
 from quantkit.model.backend import Artifact, Backend, Runner
 from quantkit.model.runtime import Runtime
 from quantkit.model.signature import Sample
 from quantkit.model.workload import Outputs, Phase
+from quantkit.progress import counting
 from quantkit.recipe.settings import Recipe
 from quantkit.report.facts import Timing, TokenRate
 from quantkit.report.measure.other_uses import OtherUses
@@ -24,9 +26,7 @@ from quantkit.report.measure.timing import (
     was_busy,
 )
 
-# Above this many bytes the two models are never open at once, and the float one is opened as seldom as can be.
-LARGE_MODEL = 1 << 30
-_MOST_HELD_BYTES = 1 << 29  # of such a model's answers, while the other one is open
+_MOST_HELD_BYTES = 1 << 29  # of a large model's answers, which wait on disk while the other one is open
 _MISSES = 4
 
 
@@ -47,12 +47,19 @@ class Comparison:
 class _Source:
     model: Artifact
     backend: Backend
+    answers: Sequence[Outputs]  # to all the samples, or to none
 
 
 def compare_models(
-    backend: Backend, runtime: Runtime, quantized: Artifact, samples: Sequence[Sample], panel: Panel, recipe: Recipe
+    backend: Backend,
+    runtime: Runtime,
+    quantized: Artifact,
+    samples: Sequence[Sample],
+    panel: Panel,
+    recipe: Recipe,
+    expected: Sequence[Outputs] = (),
 ) -> Comparison:
-    source, card = _Source(runtime.host_source(backend.original), backend), Scorecard(panel, _MISSES)
+    source, card = _Source(runtime.host_source(backend.original), backend, expected), Scorecard(panel, _MISSES)
     run = _one_at_a_time if source.model.size > LARGE_MODEL else _side_by_side
     times = run(source, quantized, samples, card, recipe)
     phases = [each.phase for each in times]
@@ -89,7 +96,7 @@ def _side_by_side(
     threads = recipe.timing_threads
     with source.model.open(threads=threads) as original, quantized.open(threads=threads) as result:
         phases = _phases(source, original, samples, recipe)
-        for sample in samples:
+        for sample in counting(samples, "Judging", "sample"):
             card.add(Pair(sample, sample.answer(original.run), sample.answer(result.run)))
         times = time_both(original, result, phases)
         OtherUses(source.backend, samples, original).add_to(card, result)
@@ -99,28 +106,30 @@ def _side_by_side(
 def _one_at_a_time(
     source: _Source, quantized: Artifact, samples: Sequence[Sample], card: Scorecard, recipe: Recipe
 ) -> list[Times]:
-    waiting = iter(samples)
+    waiting = counting(samples, "Running float", "sample")
     while True:
         with source.model.open(threads=recipe.timing_threads) as original:
-            expected = _some_answers(original, waiting)
+            expected = list(zip(samples, source.answers, strict=False))
+            expected = expected or _some_answers(original, waiting, Shelf(source.model.size))
             is_last = card.samples + len(expected) == len(samples)
             phases = _phases(source, original, samples, recipe) if is_last else []
             before = {phase: time_in_turns([original], phase.calls)[0] for phase in phases}
             other_uses = OtherUses(source.backend, samples if is_last else (), original)
         with quantized.open(threads=recipe.timing_threads) as result:
-            while expected:
+            for _ in counting(range(len(expected)), "Judging", "sample"):
                 sample, answer = expected.pop(0)
                 card.add(Pair(sample, answer, sample.answer(result.run)))
+                forget_shelved()
             if is_last:
                 times = [Times(phase, before[phase], time_in_turns([result], phase.calls)[0]) for phase in phases]
                 other_uses.add_to(card, result)
                 return times
 
 
-def _some_answers(runner: Runner, samples: Iterator[Sample]) -> list[tuple[Sample, Outputs]]:
-    answers, held = [], 0
+def _some_answers(runner: Runner, samples: Iterator[Sample], shelf: Shelf) -> list[tuple[Sample, Outputs]]:
+    answers, held = list[tuple[Sample, Outputs]](), 0
     for sample in samples:
-        answers.append((sample, sample.answer(runner.run)))
+        answers.append((sample, shelf.all_kept(sample.answer(runner.run))))
         held += sum(values.nbytes for values in (*sample.feeds.values(), *answers[-1][1].values()))
         if held > _MOST_HELD_BYTES:
             break

@@ -14,6 +14,7 @@ import onnxruntime
 from quantkit.backends.onnx.runtimes.pools import NORMAL, pools
 from quantkit.backends.onnx.runtimes.working_copy import write_working_copy
 from quantkit.errors import DataError, RuntimeRefusal
+from quantkit.memory import LARGE_MODEL, make_room
 from quantkit.model.arithmetic import Array
 from quantkit.model.randomness import Seeds
 from quantkit.model.signature import Sample
@@ -95,11 +96,18 @@ def open_session(model: ir.Model, options: Any, custom_ops: Sequence[Path]) -> I
     with scratch_folder() as folder:
         path = folder / "model.onnx"
         write_working_copy(model, path)
+        is_large = sum(file.stat().st_size for file in folder.iterdir()) > LARGE_MODEL
+        if is_large:
+            make_room()
+            # One output that is still held would keep the whole arena. A session that is timed needs one, though.
+            options.enable_cpu_mem_arena = options.intra_op_num_threads > 0
         session = Session(path, options, custom_ops, model.graph.inputs)
         try:
             yield session
         finally:
             del session.native  # whoever still holds the session must not hold its memory
+            if is_large:
+                make_room()
 
 
 def _without_bfloat16_ports(model: ir.Model) -> ir.Model:
