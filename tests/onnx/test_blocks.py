@@ -88,9 +88,23 @@ def test_the_rotation_spreads_outliers_that_no_channel_owns(tune, settings):
     assert with_it > db(quantized(model, data[1:], close=None, **settings), data[0]) + 2
 
 
-def test_a_rotated_product_takes_no_rows_at_all():
-    outcome = quantized(gated(), None, close=None, **IN_BLOCKS)
-    assert outcome.answers({"ids": np.zeros((2, 0), np.int64)})[0][0].shape == (2, 0, WORDS)
+@pytest.mark.parametrize("step", ["Identity(x)", "Squeeze(x)"], ids=["known axes", "unknown axes"])
+def test_a_rotated_product_takes_any_rows_or_none(step):
+    text = f"(float[N,T,64] x) => (float[N,T,256] y) {{ h = {step} n = Tanh(h) y = MatMul(n, W) }}"
+    outcome = quantized(spell(text, W=weight(64, 256)), None, close=None, **IN_BLOCKS)
+    assert (outcome.operators["MatMul"], outcome.operators["Shape"]) == (1, "Squeeze" in step)
+    assert db(outcome, {"x": normal(2, 3, 64)}) > 38
+    assert outcome.answers({"x": normal(2, 0, 64)})[0][0].shape == (2, 0, 256)
+
+
+def test_the_axes_are_known_behind_grouped_attention():
+    text = """(float[1,5,64] x) => (float[1,5,256] y) { n = Tanh(x) packed = MatMul(n, QKV)
+        a, k, v = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>(packed, "", "", "", "", last, all)
+        y = MatMul(a, W) }"""
+    model = spell(text, QKV=weight(64, 128), W=weight(64, 256), last=np.int32([4]), all=np.int32(5))
+    outcome = quantized(model, None, close=None, **IN_BLOCKS)
+    assert (outcome.operators["MatMul"], outcome.operators["Shape"]) == (1, 0)
+    assert db(outcome, {"x": normal(1, 5, 64)}) > 33
 
 
 @pytest.mark.true_default

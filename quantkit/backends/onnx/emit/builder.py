@@ -10,7 +10,7 @@ import onnx_ir as ir
 from quantkit.backends.onnx.lift.qat import qparams_of, qparams_of_readers
 from quantkit.backends.onnx.ops import SHAPE_READERS
 from quantkit.backends.onnx.storage import graphs_of
-from quantkit.model.arithmetic import Array, QParams
+from quantkit.model.arithmetic import Array, QParams, QuantizedWeights
 from quantkit.model.graph import UNCLAMPED
 from quantkit.model.rotation import hadamard
 
@@ -132,12 +132,16 @@ class Builder:
         per_channel = channel_scales.reshape((-1,) + (1,) * trailing_axes)
         return self.shared_op("Mul", value, self.constant(per_channel, key))[0]
 
-    def rotated(self, value: ir.Value, size: int | None) -> ir.Value:
-        """As `quantkit.model.rotation.rotated`."""
+    def rotated(self, value: ir.Value, weights: QuantizedWeights, axes: int | None) -> ir.Value:
+        """As the rows of the `weights` are. With a known number of `axes` that takes a node less."""
+        size, k = weights.rotation, weights.codes.shape[2]
         if not size:
             return value
-        (runs,) = self.shared_op("Reshape", value, np.array([-1, size], np.int64))
+        kept = [0] * ((axes or 1) - 1)
+        (runs,) = self.shared_op("Reshape", value, np.array([*kept, k // size if axes else -1, size], np.int64))
         (turned,) = self.shared_op("MatMul", runs, hadamard(size))
+        if axes:
+            return self.shared_op("Reshape", turned, np.array([*kept, k], np.int64))[0]
         return self.shared_op("Reshape", turned, self.shared_op("Shape", value)[0], allowzero=1)[0]
 
     def clamped(self, value: ir.Value, clamp: tuple[float, float]) -> ir.Value:

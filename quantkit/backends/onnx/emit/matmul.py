@@ -33,7 +33,7 @@ def write_matmul(
     weights = plan.weights
     assert weights
     original = builder.values[unit.inputs[0]]
-    source = builder.rotated(builder.scaled(original, plan.input_channel_scales, 0), weights.rotation)
+    source = builder.rotated(builder.scaled(original, plan.input_channel_scales, 0), weights, rank(original))
     if plan.input_offsets is not None:
         offset = builder.constant(plan.input_offsets, key=("offsets", plan.input_offsets.tobytes()))
         (source,) = builder.shared_op("Add", source, offset)

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
 from quantkit.backends.onnx.emit.weights import block_scales, folded_at_load, stored_codes
+from quantkit.backends.onnx.ops import rank
 from quantkit.backends.onnx.storage import computed
 from quantkit.model.arithmetic import Array, QuantizedWeights
 from quantkit.model.graph import Unit
@@ -32,7 +33,7 @@ def write_block_product(builder: Builder, unit: Unit, plan: UnitPlan, *, in_floa
         if plan.bias is not None:
             result = builder.op("Add", result, plan.bias)
     else:
-        source = builder.rotated(builder.scaled(source, plan.input_channel_scales, 0), weights.rotation)
+        source = builder.rotated(builder.scaled(source, plan.input_channel_scales, 0), weights, rank(source))
         operands = _codes(builder, weights), block_scales(builder, weights, by_rows=True), plan.bias
         result = _kernel(builder, unit, weights, source, *operands, in_float=in_float)
     builder.define(unit.outputs[0], builder.clamped(result, unit.clamp))
@@ -143,7 +144,7 @@ def _decoded(builder: Builder, weights: QuantizedWeights) -> ir.Value:
         zero_points = builder.op("Unsqueeze", builder.op("Cast", stored, to=ir.DataType.FLOAT), LAST_AXIS)
     scales = builder.op("Unsqueeze", block_scales(builder, weights, by_rows=True), LAST_AXIS)
     rows = builder.op("Flatten", folded_at_load(builder, codes, scales, zero_points), axis=1)
-    rows = builder.rotated(_without_padding(builder, weights, rows), weights.rotation)
+    rows = builder.rotated(_without_padding(builder, weights, rows), weights, 2)
     return builder.op("Transpose", rows, perm=[1, 0])
 
 

@@ -7,6 +7,7 @@ from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
 from quantkit.backends.onnx.emit.packed import looked_up
 from quantkit.backends.onnx.emit.weights import block_qparams, channel_qparams, folded_at_load, offsets, stored_codes
 from quantkit.backends.onnx.lift.weights import operand_layout
+from quantkit.backends.onnx.ops import rank
 from quantkit.model.graph import Mode, Unit
 from quantkit.model.padding import IdlePadding
 from quantkit.model.plan import UnitPlan
@@ -52,7 +53,7 @@ def write_lookup(builder: Builder, unit: Unit, plan: UnitPlan, padding: IdlePadd
             if shift is not None:
                 shift = _per_row(builder, shift, indices)
         rows = folded_at_load(builder, builder.op("Gather", table, indices, name=unit.name), scales, shift)
-    rows = builder.rotated(rows, weights.rotation)
+    rows = builder.rotated(rows, weights, rank(builder.values[unit.outputs[0]]))
     builder.define(unit.outputs[0], builder.scaled(rows, plan.output_channel_scales, 0))
 
 

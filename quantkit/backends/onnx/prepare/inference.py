@@ -42,6 +42,16 @@ _TYPE_SOURCES = (
 )
 
 
+def _attended(node: ir.Node) -> Sequence[Entry] | None:
+    """The sizes of a GroupQueryAttention's result: those of its queries, which may be packed with keys and values."""
+    shape = sizes(node.inputs[0]) if node.inputs[0] else None
+    if shape is None or len(shape) != 3 or operand(node, 1):
+        return shape
+    heads, shared = (node.attributes.get_int(name, 1) for name in ("num_heads", "kv_num_heads"))
+    width = shape[2] * heads // max(heads + 2 * shared, 1) if isinstance(shape[2], int) else None
+    return (*shape[:2], width)
+
+
 def bodies(node: ir.Node) -> Iterator[ir.Graph]:
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
@@ -146,6 +156,8 @@ class Inference:
             if position in _LIKE_INPUT.get(node.domain, {}).get(node.op_type, ()) and node.inputs[0]:
                 output.type = node.inputs[0].type
                 shape = sizes(node.inputs[0])
+            elif position == 0 and (node.domain, node.op_type) == (CONTRIB, "GroupQueryAttention"):
+                shape = _attended(node)
             elif position == 0 and node.domain == "":
                 shape = _refined(shape, output_sizes(node))
             if node.domain == "":
