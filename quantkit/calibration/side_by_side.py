@@ -60,9 +60,10 @@ class SideBySide:
         both = zip(calls, floats.through(number, calls, None), rounded.through(number, calls, plan), strict=True)
         for count, (call, expected, actual) in enumerate(both, 1):
             yield Seen(seed=call.seed, expected=expected, actual=actual, real=real_tokens(call, self._marks))
-            if floats.bytes + rounded.bytes > MOST_HELD_BYTES:
-                self.calls = calls[:count]
-                return
+            while floats.bytes + rounded.bytes > MOST_HELD_BYTES and len(calls) > count:
+                calls.pop()
+                for walk in self._walks:
+                    walk.forget(len(calls))
 
     def close(self) -> None:
         for walk in self._walks:

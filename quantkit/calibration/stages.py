@@ -48,10 +48,8 @@ class Walk:
         self.bytes = 0  # on disk
 
     def through(self, number: int, calls: Sequence[Sample], plan: Plan | None) -> Iterator[Outputs]:
-        """What the stage gives for each call. Later stages may be given fewer calls, from the first on."""
+        """What the stage gives for each call. The last `calls` may go meanwhile, once they are forgotten."""
         stage = self._stages[number]
-        for key in [(call, name) for call, name in self._held if call >= len(calls)]:
-            self._drop(*key)
         with stage.open(plan) as run:
             for index, call in enumerate(calls):
                 held = {name: np.load(self._path(index, name)) for name in stage.reads if (index, name) in self._held}
@@ -65,6 +63,10 @@ class Walk:
                         self._held[index, name] = values.nbytes
                         self.bytes += values.nbytes
                 yield given
+
+    def forget(self, call: int) -> None:
+        for name in [name for index, name in self._held if index == call]:
+            self._drop(call, name)
 
     def close(self) -> None:
         self._scratch.remove()

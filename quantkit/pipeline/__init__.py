@@ -93,7 +93,7 @@ def quantize(
         refuse_idle(flags, [name for spool in (samples, evaluation) if spool for name in spool.applied])
         evidence = Evidence.of(samples, evaluation, calibrated=stats is not None)
         step("preparing")
-        opened = replace(opened, has_samples=evidence.may_calibrate and not workers)
+        opened = replace(opened, has_samples=evidence.may_calibrate)
         opened = opened.checked(evidence.fit or evidence.judged)
         check_before_planning(opened.backend, opened.job)
         check_size_is_in_reach(opened.job)

@@ -115,6 +115,15 @@ def test_any_graph_comes_out_right(steps, second_output, options):
     check(build(steps, second_output), options)
 
 
+@settings(max_examples=12)
+@given(steps=STEPS, second_output=RECENT, options=st.sampled_from(RECIPES))
+def test_any_graph_can_be_refined(steps, second_output, options):
+    report = quantized(build(steps, second_output), samples(x=(2, 12, 4, 4)), close=None, refine=True, **options).report
+    assert "Refining was skipped" not in " ".join(report.notes)
+    if report.trials and "refined" in report.trials[-1].label:
+        assert report.trials[-1].distortion_db > min(report.trials[-2].distortion_db - 3, 35)
+
+
 def check(model, options):
     data = samples(x=(2, 12, 4, 4))
     outcome = quantized(model, data, close=None, **options)

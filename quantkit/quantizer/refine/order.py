@@ -23,7 +23,7 @@ def is_asked_to_refine(job: Job) -> bool:
     """Unasked, it is worth its time where rounding loses most: with 4 bits, and in a model that writes text."""
     if job.recipe.refine != "auto":
         return job.recipe.refine
-    has_4_bits = any(settings.weights == "int4" for settings in job.settings.values())
+    has_4_bits = any(settings.weights == "int4" for settings in (job.recipe, *job.settings.values()))
     return job.recipe.rounding == "compensated" and (has_4_bits or job.generates)
 
 
