@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.side_by_side import SideBySide
-from quantkit.memory import Shelf
+from quantkit.memory import Shelf, forget_shelved
 from quantkit.model.graph import Unit
 from quantkit.model.plan import Plan
 from quantkit.progress import counting, step
@@ -27,6 +27,7 @@ def refined(planner: Planner, choices: Choices, groups: Sequence[Group], network
     shelf = Shelf(planner.job.float_bytes)
     step("refining")
     for number, group in enumerate(counting(groups, "Refining", "stage")):
+        forget_shelved()
         gathering = list(_siblings(planner, group, plan, rescaling, len(networks.calls)))
         for seen in networks.stage(number, plan):
             for siblings in gathering:
