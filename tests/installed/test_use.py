@@ -6,9 +6,12 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import save_file
 
+from tests.folders.tiny import save_causal, sentences
 from tests.installed.packaging import ROOT, tracked_files
 from tests.installed.stand_ins import PYTHON_PRELUDE
 
@@ -64,6 +67,18 @@ def test_a_command_of_the_readme(installed, folder, command):
             assert_is_quantized(folder / name)
         if name.endswith(".html"):
             assert_is_whole_page(folder / name)
+
+
+def test_a_folder_needs_no_pytorch_and_a_checkpoint_names_the_extra(installed, folder):
+    save_causal(folder / "decoder")
+    (folder / "notes.txt").write_text("\n".join(sentences(64)))
+    installed("text").run("quantkit", "quantize", "decoder", "--data", "notes.txt", "-o", "small", folder=folder)
+    assert_is_quantized(folder / "small/model.onnx")
+    (folder / "checkpoint").mkdir()
+    (folder / "checkpoint/config.json").write_text('{"model_type": "bert"}')
+    save_file({"weight": np.zeros(4, np.float32)}, folder / "checkpoint/model.safetensors")
+    refusal = installed().run("quantkit", "inspect", "checkpoint", folder=folder, status=2).stderr
+    assert 'pip install ".[torch]"' in refusal
 
 
 @pytest.mark.parametrize("code", readme_blocks("python"), ids=lambda code: code.splitlines()[-1])
