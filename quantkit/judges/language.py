@@ -17,6 +17,7 @@ from quantkit.workloads.generation import READ, STEPS
 
 # Many tokens are near ties. Good files keep 85 to 97 in 100 of them, and usable ones of 4 bits about 75.
 _FLOOR = 0.7
+_FLOOR_OF_STEPS = 0.5  # a few dozen lie far apart by chance, and a broken cache keeps next to none
 _FEWEST_TOKENS = 64  # in a vocabulary; a table of positions or token types can be as small as a set of classes
 _PADDING = 256  # rows by which an output layer may pass its table, or fall short of it
 _CHUNK = 1 << 20  # values at a time
@@ -48,7 +49,7 @@ class Language(Judge):
         figures = [share("same next token", agreed, total, "tokens", _FLOOR)]
         figures.append(mean("KL divergence", divergence, total, "tokens", (0, math.inf)))
         if steps.any():  # they are few, so a fault in the cache would hardly move the figures of all tokens
-            figures.append(share("same next token in steps", agreed_in_steps, steps, "tokens", _FLOOR))
+            figures.append(share("same next token in steps", agreed_in_steps, steps, "tokens", _FLOOR_OF_STEPS))
         if known.any():
             for name, losses in (("perplexity of float", float_loss), ("perplexity of the result", loss)):
                 records, count = np.stack([losses, known], 1), round(known.sum())
