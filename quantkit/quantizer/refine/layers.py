@@ -111,7 +111,9 @@ class Siblings:
         shape = seen.expected[self._streams[name]].shape if both else ()
         # A summand that is broadcast has no value of its own for each position.
         if both and shape and shape[axis] == groups * out and np.prod(shape) == positions * groups * out:
-            rows = draw_rows(both[0] - both[1], axis, self._patches * entries, np.random.default_rng(seen.seed))
+            # A mask's infinities have not drifted.
+            lost = np.subtract(*both, out=np.zeros_like(both[0]), where=np.isfinite(both[0]))
+            rows = draw_rows(lost, axis, self._patches * entries, np.random.default_rng(seen.seed))
             if len(rows) == count:
                 return rows.reshape(count, groups, out).swapaxes(0, 1)
         return np.zeros((groups, count, out), np.float32)
