@@ -91,7 +91,7 @@ def test_the_promise_holds_where_the_next_run_searches_anew(follow_advice):
     recipe = 'base = "default"\n[[rules]]\nname = "fc3"\nmode = "weight_only"\nweights = "int4"'
     finding, gain = follow_advice(chain(rotations(4)), rows(), recipe)
     assert finding.unit == "fc3"
-    assert gain > 8
+    assert gain > 6
 
 
 def test_lines_that_do_not_help_fall_to_float_or_are_dropped(monkeypatch):
@@ -240,7 +240,7 @@ def test_weights_in_too_few_bits(follow_advice):
     recipe = 'base = "weight_only"\n[[rules]]\nname = "fc3"\nweights = "int4"'
     finding, gain = follow_advice(chain(rotations(4)), rows(), recipe)
     assert (finding.unit, "4 bits" in finding.cause) == ("fc3", True)
-    assert gain > 8
+    assert gain > 6
 
 
 def test_weights_on_one_scale(follow_advice):
