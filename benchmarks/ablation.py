@@ -32,6 +32,7 @@ class Without:
     tuning: Mapping[str, object] = field(default_factory=dict)
 
 
+NO_MINOR_CONVOLUTIONS = {"minor_convolution_share": 0, "minor_convolution_share_in_blocks": 0}
 METHODS = {
     "GPTQ": Without(recipe={"rounding": "nearest"}),
     "refining": Without(recipe={"refine": False}),
@@ -59,7 +60,7 @@ METHODS = {
     "centring": Without(mode="dynamic", tuning={"gain_for_centring": math.inf}),
     "outlier channel splitting": Without(mode="dynamic", tuning={"most_split_growth": 0}),
     "per-token scales": Without(mode="dynamic", tuning={"gain_for_per_token": math.inf}),
-    "a float patch embedding": Without(mode="weight_only", tuning={"minor_convolution_share": 0}),
+    "a float patch embedding": Without(mode="weight_only", tuning=NO_MINOR_CONVOLUTIONS),
     "blocks of 8 bits": Without(kernel="MatMulNBits", recipe={"int8_blocks": False}),
     "smoothing of blocks": Without(kernel="MatMulNBits", tuning={"int8_smoothing": 0, "int4_smoothing": 0}),
     "the rotation of blocks": Without(kernel="MatMulNBits", tuning={"rotation": 0}),
@@ -74,7 +75,7 @@ def tuned(changes: Mapping[str, object]) -> AbstractContextManager[object]:
 def rows(model: Path, data: Path, methods: Sequence[str], base: quantkit.Recipe) -> Iterator[Sequence[object]]:
     samples = load_samples(data)
     calibration, judged = samples[::2], samples[1::2]
-    with tuned({"minor_convolution_share": 0}):  # the one change that needs more statistics than the default
+    with tuned(NO_MINOR_CONVOLUTIONS):  # the one change that needs more statistics than the default
         stats = quantkit.calibrate(model, calibration, recipe=base, progress=False)
 
     def make(name: str, without: Without) -> tuple[Path, quantkit.Report, float]:

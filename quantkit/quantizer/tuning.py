@@ -16,6 +16,7 @@ class Tuning:
     # Convolutions with under this share of a transformer's multiplications keep float activations. That takes about
     # 3% more time, and spares the start of the residual stream a rounding.
     minor_convolution_share: float = 0.02
+    minor_convolution_share_in_blocks: float = 0.2  # products in blocks take longer, and leave its noise the largest
     widest_packing: float = 2.0  # of a packed input's reach over that of a slice of it, which then loses a bit
 
     # Time, counted in the multiplications of a float matrix product

@@ -175,12 +175,15 @@ def test_integer_only_computes_attention_in_integers():
     assert outcome.report.sqnr_db > 25
 
 
-@pytest.mark.parametrize(("width", "mode"), [(512, "weight_only"), (16, "static")])
-def test_a_patch_embedding_that_is_little_of_the_work_does_not_round(width, mode):
+@pytest.mark.parametrize(
+    ("width", "block_size", "mode"), [(512, None, "weight_only"), (32, None, "static"), (32, 32, "weight_only")]
+)
+def test_a_patch_embedding_that_is_little_of_the_work_does_not_round(width, block_size, mode):
     text = f"""(float[1,1,8,8] x) => (float[1,16,{width}] y) {{ [patches] c = Conv<strides=[2,2]>(x, P)
         r = Reshape(c, flat) t = Transpose<perm=[0,2,1]>(r) n = LayerNormalization(t, gain) y = MatMul(n, W) }}"""
     constants = {"P": weight(32, 1, 2, 2), "flat": [1, 32, 16], "gain": np.ones(32, "f"), "W": weight(32, width)}
-    unit = quantized(spell(text, **constants), samples(x=(1, 1, 8, 8)), placement="table").units["patches"]
+    outcome = quantized(spell(text, **constants), samples(x=(1, 1, 8, 8)), placement="table", block_size=block_size)
+    unit = outcome.units["patches"]
     assert unit.mode == mode and "calibration" not in unit.reason
 
 

@@ -44,7 +44,7 @@ def block_smoothing(
 
 
 def _input_power(stats: Stats, unit: Unit, profile: ChannelProfile) -> Array:
-    """Each channel's mean square. The Hessian comes first, since there a few massive tokens count for less."""
+    """Each channel's mean square; its variance where the recipe gathers no moments."""
     moments = stats.moments.get(Patching.of(unit).key)
     squares = moments.squares if moments else None
     if not moments or squares is None:

@@ -207,7 +207,9 @@ def _minor_convolutions(job: Job, choices: Choices, decided: Collection[str]) ->
             static_work += multiplies(unit, sizes)
         elif unit.kind is Kind.MATMUL:
             product_work += multiplies(unit, sizes)
-    if static_work >= job.tuning.minor_convolution_share * product_work:
+    tuning, has_blocks = job.tuning, any(job.block_size(unit) for unit in job.graph.units if unit.inputs)
+    share = tuning.minor_convolution_share_in_blocks if has_blocks else tuning.minor_convolution_share
+    if static_work >= share * product_work:
         return {}
 
     def is_free(unit: Unit) -> bool:
@@ -215,7 +217,7 @@ def _minor_convolutions(job: Job, choices: Choices, decided: Collection[str]) ->
         is_open = unit.name not in decided and job.settings[unit.name].mode == "auto"
         return is_open and not is_trained and not find_obstacle(job, unit, Mode.WEIGHT_ONLY, None, ())
 
-    reason = "it is a very small part of the work, and its integer kernel would have to round its output"
+    reason = "it is a small part of the work, and its integer kernel would have to round its output"
     return {
         unit.name: Choice(Mode.WEIGHT_ONLY, reason)
         for unit in job.graph.units
