@@ -51,7 +51,8 @@ def _content(array: Array) -> str:
     if array.dtype.kind in TEXT_KINDS:
         return f" = {_quoted(array.flat[0])}"
     low, high = float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))
-    return f" = {low:.6g}" if low == high or array.size == 1 else f" from {low:.4g} to {high:.4g}"
+    form = ".4g" if array.dtype.kind == "f" else ".0f"
+    return f" = {low:.6g}" if low == high or array.size == 1 else f" from {low:{form}} to {high:{form}}"
 
 
 def _quoted(text: str | bytes) -> str:

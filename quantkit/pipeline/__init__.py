@@ -21,6 +21,7 @@ from quantkit.judges.judge import Task
 from quantkit.judges.recognize import task_named
 from quantkit.model.backend import ModelSource
 from quantkit.pipeline.evidence import Evidence
+from quantkit.pipeline.made_up import made_up_episodes
 from quantkit.pipeline.max_size import check_size_is_in_reach, within_max_size
 from quantkit.pipeline.metric import Scorer, check_metric
 from quantkit.pipeline.opened import Opened
@@ -94,7 +95,10 @@ def quantize(
         evidence = Evidence.of(samples, evaluation, calibrated=stats is not None)
         step("preparing")
         opened = replace(opened, has_samples=evidence.may_calibrate)
-        opened = opened.checked(evidence.fit or evidence.judged)
+        if not evidence.judged:
+            made_up = made_up_episodes(opened.generation, opened.backend.original, opened.recipe.timing_shapes)
+            evidence = replace(evidence, made_up=made_up)
+        opened = opened.checked(evidence.fit or evidence.judged or evidence.made_up)
         check_before_planning(opened.backend, opened.job)
         check_size_is_in_reach(opened.job)
         if not (evidence.fit and is_asked_to_refine(opened.job)):

@@ -21,6 +21,7 @@ class Evidence:
     fit: Sequence[Sample] = ()
     judged: Sequence[Sample] = ()  # there are some whenever there are samples at all
     judged_on: str = "no samples"
+    made_up: Sequence[Sample] = ()  # without samples: an episode of a model that runs in a loop
     other_calls: Sequence[Sample] = ()  # of other sizes, which the source takes
     warnings: Sequence[str] = ()
     may_calibrate: bool = False  # the statistics are those of `fit`, so more of them can be gathered

@@ -126,7 +126,7 @@ class Planning:
         return in_the_target < min(tuning.enough_db, at_home - tuning.worse_in_the_target_db)
 
     def _any_sample(self) -> Sample:
-        judged, signature = self._evidence.judged, self._backend.signatures[0]
+        judged, signature = self._evidence.judged or self._evidence.made_up, self._backend.signatures[0]
         return judged[0] if judged else next(made_up_samples(signature, self._job.recipe.timing_shapes))
 
     def _any_evaluator(self) -> RuntimeEvaluator:
@@ -161,6 +161,7 @@ class Planning:
             stats=self._stats,
             warnings=[*evidence.warnings, *decision.warnings],
             trials=decision.trials,
+            made_up=evidence.made_up,
             expected=() if self._job.target.runtime else evidence.answers,
         )
         return artifact, report.changed(notes=[*report.notes, *map(printable, decision.notes)])

@@ -55,6 +55,7 @@ def verify(
     stats: Stats | None = None,
     warnings: Sequence[str] = (),
     trials: Sequence[Trial] = (),
+    made_up: Sequence[Sample] = (),
     expected: Sequence[Outputs] = (),
 ) -> tuple[Report, list[Suspect]]:
     """The report, and its findings with their untried remedies. Without a `plan`, the file is another tool's.
@@ -67,7 +68,7 @@ def verify(
     graph = backend.graph
     original = runtime.host_source(backend.original)
     sizes = tensor_sizes(graph, judged[0] if judged else None)
-    comparison = compare_models(backend, runtime, quantized, judged, panel, recipe, expected)
+    comparison = compare_models(backend, runtime, quantized, judged, panel, recipe, expected, made_up)
     card, verdict = comparison.card, Verdict.of(comparison.card)
     inspection = inspected(quantized, graph, comparison.calls)
     within_step("the error of each unit")

@@ -85,6 +85,13 @@ def test_an_encoder_and_its_decoder_write_the_words_that_the_report_counts(tmp_p
     assert not [unit.name for unit in result.report.units if unit.weights > 1000 and unit.mode == "float"]
 
 
+@pytest.mark.parametrize("save", [tiny.save_causal, tiny.save_translator])
+def test_without_samples_the_loop_is_still_timed(tmp_path, save):
+    timing = quantkit.quantize(save(tmp_path), recipe="weight_only", progress=False).report.timing
+    assert timing.made_up_inputs
+    assert [rate.phase for rate in timing.rates] == ["reading", "writing"]
+
+
 def test_a_decoder_whose_first_token_is_not_stated_is_refused(tmp_path):
     source = tiny.save_translator(tmp_path)
     (source / "config.json").write_text("{}")

@@ -28,7 +28,7 @@ class Frame:
         layout = find_layout(root)
         side_files, places = read_side_files(layout), layout.graphs
         settings = {}
-        if target.for_transformers_js:
+        if target.for_transformers_js and not layout.is_for_genai:
             dtype, ending = ("q4", "q4") if has_4_bits else ("q8", "quantized")
             places = {name: Path("onnx", f"{name}_{ending}.onnx") for name in places}
             settings = {"dtype": dtype}

@@ -48,6 +48,7 @@ class _Source:
     model: Artifact
     backend: Backend
     answers: Sequence[Outputs]  # to all the samples, or to none
+    made_up: Sequence[Sample]  # to time, if there is no sample
 
 
 def compare_models(
@@ -58,8 +59,9 @@ def compare_models(
     panel: Panel,
     recipe: Recipe,
     expected: Sequence[Outputs] = (),
+    made_up: Sequence[Sample] = (),
 ) -> Comparison:
-    source, card = _Source(runtime.host_source(backend.original), backend, expected), Scorecard(panel, _MISSES)
+    source, card = _Source(runtime.host_source(backend.original), backend, expected, made_up), Scorecard(panel, _MISSES)
     run = _one_at_a_time if source.model.size > LARGE_MODEL else _side_by_side
     times = run(source, quantized, samples, card, recipe)
     phases = [each.phase for each in times]
@@ -137,8 +139,8 @@ def _some_answers(runner: Runner, samples: Iterator[Sample], shelf: Shelf) -> li
 
 
 def _phases(source: _Source, original: Runner, samples: Sequence[Sample], recipe: Recipe) -> list[Phase]:
-    if samples:
-        return phases_to_time(samples[0], original, recipe.timing_shapes)
+    if samples or source.made_up:
+        return phases_to_time((samples or source.made_up)[0], original, recipe.timing_shapes)
     for sample in made_up_samples(source.backend.signatures[0], recipe.timing_shapes):
         try:
             original.run(sample)
