@@ -175,7 +175,8 @@ def test_a_merged_decoder_keeps_its_form_and_stores_each_weight_once(preset, clo
     result = outcome.model.graph
     assert [node.op_type for node in result.node] == ["If"]
     assert (result.input, result.output) == (MERGED.graph.input, MERGED.graph.output)
-    assert outcome.report.shrink > shrink and not outcome.float_products
+    rotations = 4 if preset == "int4" else 0
+    assert outcome.report.shrink > shrink and outcome.float_products == rotations
     layers = [unit for unit in outcome.report.units if unit.kind == "matmul"]
     assert [unit.name for unit in layers] == ["up", "down", "head", "across"]
     assert all(unit.sqnr_db is not None and unit.mode != "float" for unit in layers[:3])
