@@ -40,6 +40,10 @@ class Shelf:
         self._end += values.nbytes + -values.nbytes % mmap.PAGESIZE
         return view
 
+    def make_room(self) -> None:
+        if self._is_used:
+            make_room()
+
     def all_kept(self, arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         return {name: self.kept(values) for name, values in arrays.items()}
 
@@ -51,9 +55,14 @@ def forget_shelved() -> None:
 
 
 def make_room() -> None:
-    """Hands back all the pages that nothing needs now, with those that the C library keeps for later."""
+    """Hands back all the pages that nothing needs now."""
     gc.collect()
     forget_shelved()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Hands back the freed pages that the C library keeps for later."""
     if sys.platform != "win32":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # only glibc has it, and only glibc needs it
 

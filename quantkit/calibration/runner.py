@@ -57,6 +57,7 @@ def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, p
                     collector.add((seen if patching.window else real)[patching.tensor], sample.seed)
     shelf = Shelf(backend.original.size)
     tensor_stats = {name: _on(shelf, tensors.pop(name).finish()) for name in request.tensors}
+    shelf.make_room()
     moment_stats = {patching.key: collector.finish() for patching, collector in moments.items()}
     return Stats(
         digest=backend.digest,

@@ -151,8 +151,11 @@ class RuntimeEvaluator:
 
     def _run(self, artifact: Artifact, samples: Sequence[Sample], plain: bool = False) -> Answers:
         shelf = Shelf(self._backend.original.size)
+        shelf.make_room()
         with artifact.open(plain=plain) as runner:
-            return list(map(shelf.all_kept, _answers(runner, samples)))
+            answers = list(map(shelf.all_kept, _answers(runner, samples)))
+        shelf.make_room()
+        return answers
 
     def _drop_last(self) -> None:
         if self._last:

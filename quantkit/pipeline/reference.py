@@ -70,6 +70,7 @@ class Reference:
         typical = {each: each.workload.typical_calls(each, runner.run) for each in first}
         episodes = [each for each, calls in typical.items() if all(self._takes(runner, call) for call in calls)]
         if episodes:
+            self._shelf.make_room()
             self.clues |= {
                 each: self._shelf.all_kept(each.answer(lambda call: self._answers.get(call) or runner.run(call)))
                 for each in episodes

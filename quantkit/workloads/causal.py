@@ -66,8 +66,8 @@ class CausalGeneration(Generation):
         rows = []
         for part in np.split(tokens, range(len(tokens) - steps, len(tokens))):
             logits, context = decoder.read(context, part, run)
-            rows.append(logits[steps - _MOST_JUDGED :])
-        del context  # the cache goes before the copy comes, which is a large model's peak
+            rows.append(logits[steps - _MOST_JUDGED :].copy())
+            del logits  # a prompt's are a large model's peak
         judged = np.concatenate(rows)
         return {LOGITS: judged[None], READ: tokens[None, -len(judged) :], STEPS: np.array(steps)}
 

@@ -14,7 +14,7 @@ import onnxruntime
 from quantkit.backends.onnx.runtimes.pools import NORMAL, pools
 from quantkit.backends.onnx.runtimes.working_copy import write_working_copy
 from quantkit.errors import DataError, RuntimeRefusal
-from quantkit.memory import LARGE_MODEL, make_room
+from quantkit.memory import LARGE_MODEL, forget_shelved, make_room, trim_heap
 from quantkit.model.arithmetic import Array
 from quantkit.model.randomness import Seeds
 from quantkit.model.signature import Sample
@@ -71,7 +71,7 @@ class Session:
             self.native = onnxruntime.InferenceSession(
                 str(path), options, providers=["CPUExecutionProvider"], enable_fallback=False
             )
-        self._feeder = Feeder(inputs)
+        self._feeder, self._trims = Feeder(inputs), not options.enable_cpu_mem_arena
 
     def fetch(self, sample: Sample, names: Sequence[str]) -> dict[str, Array]:
         if not names:
@@ -79,6 +79,8 @@ class Session:
         feeds = self._feeder.feeds(sample)
         with _refusals("run"):
             results = self.native.run(list(names), feeds)
+        if self._trims:
+            trim_heap()
         return {name: _as_array(result) for name, result in zip(names, results, strict=True)}
 
     def time(self, sample: Sample) -> float:
@@ -96,6 +98,7 @@ def open_session(model: ir.Model, options: Any, custom_ops: Sequence[Path]) -> I
     with scratch_folder() as folder:
         path = folder / "model.onnx"
         write_working_copy(model, path)
+        forget_shelved()
         is_large = sum(file.stat().st_size for file in folder.iterdir()) > LARGE_MODEL
         if is_large:
             make_room()
