@@ -35,6 +35,7 @@ from quantkit.pipeline.runtime_version import held_to
 from quantkit.pipeline.self_check import without_faulty_rewrites
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import stats_request
+from quantkit.quantizer.placement.output_layer import with_finer_output_layer
 from quantkit.quantizer.tuning import Tuning
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
@@ -168,7 +169,7 @@ class Opened:
             raise ModelError(graph.refusal)
         settings = settings_by_unit(self.recipe, graph)
         _refuse_absent_mode(self.recipe, self.target, graph)
-        return Job(
+        job = Job(
             graph=graph,
             target=self.target,
             recipe=self.recipe,
@@ -178,6 +179,7 @@ class Opened:
             generates=self.generation is not None,
             can_refine=self.has_samples and isinstance(self.backend, Staged),
         )
+        return with_finer_output_layer(job)
 
     def workers(self, cluster: object, *, progress: bool) -> AbstractContextManager[Workers | None]:
         reopen = partial(open_backend, self.source, self.target)

@@ -147,6 +147,21 @@ def test_a_decoder_gets_blocks_where_its_runtime_has_the_kernel(tmp_path, settin
 
 
 @pytest.mark.parametrize(
+    ("settings", "version", "bits"),
+    [
+        ({}, None, 8),
+        ({"rules": [rule(kind="matmul", weights="int4")]}, None, 4),
+        ({"max_size": "1MB"}, None, 4),
+        ({}, "1.22", 4),
+    ],
+)
+def test_a_decoders_output_layer_keeps_8_bits_under_int4(tmp_path, settings, version, bits):
+    job = Opened.of(tiny.save_causal(tmp_path), recipe("int4", **settings), None, TUNING, version).job
+    *others, head = (job.stored_type(unit).bits for unit in job.graph.units if unit.weights)
+    assert (set(others), head) == ({4}, bits)
+
+
+@pytest.mark.parametrize(
     ("text", "sizes"),
     [
         ("version = 1\nblock_size = 32", {None}),
