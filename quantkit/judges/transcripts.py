@@ -23,7 +23,8 @@ from quantkit.workloads.generation import WRITTEN
 # Chinese, Japanese and Thai put no space between words, so each of their characters counts as one.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
-_SURE = 0.8  # the top token's mean probability, where the input leaves one right text
+_SURE = 0.6  # the top token's mean probability, where sound or print leaves one right text; a caption has less
+_FEWEST_IN_A_LOOP, _REPEATS = 24, 4  # words, and how often each then stands on average
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,8 +34,11 @@ class Transcripts(Language):
 
     def tally(self, pair: Pair) -> Array:
         wanted, got = (_WORD.findall(_text(pair.sample, side[WRITTEN])) for side in (pair.expected, pair.actual))
-        edits, length = edit_distance(np.array(wanted, str), np.array(got, str)), max(len(wanted), len(got))
-        return np.append(super().tally(pair), [length - edits, length, not edits])
+        edits = edit_distance(np.array(wanted, str), np.array(got, str))
+        # A decoder can fall into repeating itself, in float too. One such text must not outweigh all the others.
+        is_loop = len(wanted) >= max(_FEWEST_IN_A_LOOP, _REPEATS * len(set(wanted)))
+        length = 0 if is_loop else len(wanted) or min(edits, 1)
+        return np.append(super().tally(pair), [max(length - edits, 0), length, not edits])
 
     def figures(self, tallies: Sequence[Array]) -> list[Figure]:
         agreed, total, same = np.stack(tallies)[:, -3:].T
@@ -58,7 +62,8 @@ def _text(sample: Sample, tokens: Array) -> str:
 
 def recognize(clues: Clues) -> Iterator[Judge]:
     for logits in clues.outputs if isinstance(clues.samples[0].workload, EncoderDecoder) else ():
-        is_sure = probabilities(logits.rows(), Form.LOGITS).max(1).mean() > _SURE
+        reads_a_signal = any(values.dtype.kind == "f" for values in clues.samples[0].feeds.values())
+        is_sure = reads_a_signal and probabilities(logits.rows(), Form.LOGITS).max(1).mean() > _SURE
         yield Transcripts(
             task=Task.LANGUAGE,
             reason="a decoder writes text from what its encoder has read",

@@ -12,8 +12,12 @@ from quantkit.backends.folders.generation_config import generation_config
 from quantkit.backends.formats import identify
 from quantkit.errors import ModelError
 from quantkit.judges.ctc import edit_distance
+from quantkit.judges.judge import Pair, Task
+from quantkit.judges.transcripts import Transcripts
+from quantkit.workloads.generation import WRITTEN
 from tests.folders import tiny
 from tests.onnx.outcome import session
+from tests.onnx.spelled import sample
 
 EMPTY = np.zeros((1, 1, 0, tiny.WIDTH), np.float32)
 
@@ -80,7 +84,9 @@ def test_an_encoder_and_its_decoder_write_the_words_that_the_report_counts(tmp_p
     found = figures(result.report)
     assert 0 < edits.count(0) < len(judged)
     assert found["same whole text"].value == pytest.approx(edits.count(0) / len(judged))
-    assert found["same words"].value == pytest.approx(1 - sum(edits) / sum(max(map(len, pair)) for pair in pairs))
+    lengths = [len(wanted) for wanted, _ in pairs]
+    assert found["same words"].value == pytest.approx(1 - np.minimum(edits, lengths).sum() / sum(lengths))
+    assert found["same words"].floor is None
     assert found["same next token"].count == sum(len(wanted) for wanted, _ in pairs)
     assert not [unit.name for unit in result.report.units if unit.weights > 1000 and unit.mode == "float"]
 
@@ -90,6 +96,18 @@ def test_without_samples_the_loop_is_still_timed(tmp_path, save):
     timing = quantkit.quantize(save(tmp_path), recipe="weight_only", progress=False).report.timing
     assert timing.made_up_inputs
     assert [rate.phase for rate in timing.rates] == ["reading", "writing"]
+
+
+def test_a_transcript_has_a_floor_that_one_looping_text_cannot_break():
+    judge = Transcripts(task=Task.LANGUAGE, reason="", views={}, output="logits", tokens=None, floor=0.85)
+
+    def words(*texts):
+        sides = ([{"logits": np.eye(4, dtype="f")[None], WRITTEN: np.array(side)} for side in pair] for pair in texts)
+        return judge.figures([judge.tally(Pair(sample(), *pair)) for pair in sides])[0]
+
+    said, loop = list(range(10)), [1, 2] * 50
+    assert words(*[(said, said)] * 9, (said, loop), (loop, said)).value == pytest.approx(0.9)
+    assert words(*[(said, [*said[:8], 0, 0])] * 10).fails
 
 
 def test_a_decoder_whose_first_token_is_not_stated_is_refused(tmp_path):
