@@ -44,10 +44,12 @@ def rows(home: Path, recipes: Sequence[str], layers: int, width: int) -> Iterato
         )
 
 
-def decoder_rows(home: Path, model: Path, text: Path, windows: int | None) -> Iterator[Sequence[object]]:
+def decoder_rows(
+    home: Path, recipes: Sequence[str], model: Path, text: Path, windows: int | None
+) -> Iterator[Sequence[object]]:
     size = megabytes(model / "model.onnx")
     yield "float", f"{size:.0f}"
-    for recipe in ("default", "int4"):
+    for recipe in recipes:
         out, count = home / f"as_{recipe}", ("--count", windows) if windows else ()
         command = Path(sys.executable).with_name("quantkit"), "quantize", model, "--data", text, "--quiet"
         cost = cost_of(*command, "--recipe", recipe, "-o", out, *count)
@@ -67,7 +69,7 @@ def main() -> None:
     header = ("Recipe", "File, MB", "SQNR, dB", "Seconds", "CPU seconds", "Peak memory, MB", "Peak over float file")
     with tempfile.TemporaryDirectory(dir=folder()) as home:
         if options.decoder:
-            print_table(header, decoder_rows(Path(home), *options.decoder, options.windows))
+            print_table(header, decoder_rows(Path(home), options.recipes, *options.decoder, options.windows))
         else:
             print_table(header, rows(Path(home), options.recipes, options.layers, options.width))
 

@@ -18,7 +18,7 @@ from quantkit.errors import READING_OPTIONS, OutputError, QuantkitError
 from quantkit.files import check_writable
 from quantkit.model.backend import ModelSource
 from quantkit.model.target import Target
-from quantkit.recipe.load import resolve_recipe
+from quantkit.recipe.load import preset_named, resolve_recipe
 from quantkit.recipe.settings import Recipe
 from quantkit.recipe.sizes import size_in_bytes
 from quantkit.report.render.terminal import printable
@@ -194,7 +194,7 @@ def _paths_to_read(options: Namespace) -> list[Path]:
         value = getattr(options, name, None)
         if isinstance(value, list):
             paths.extend(map(Path, value))
-        elif value:
+        elif value and not (name == "recipe" and preset_named(value)):
             paths.append(Path(value))
     return paths
 

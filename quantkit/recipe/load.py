@@ -27,7 +27,7 @@ def resolve_recipe(recipe: str | os.PathLike[str] | Recipe | None) -> Recipe:
         raise RecipeError(
             f"A {type(recipe).__name__} is not a recipe. Give a preset's name, a TOML file or a quantkit.Recipe."
         )
-    preset = _preset(recipe) if isinstance(recipe, str) else None
+    preset = preset_named(recipe) if isinstance(recipe, str) else None
     if preset:
         return _read(preset)
     path = Path(recipe).expanduser()
@@ -37,7 +37,7 @@ def resolve_recipe(recipe: str | os.PathLike[str] | Recipe | None) -> Recipe:
     return _read(path)
 
 
-def _preset(name: str) -> Path | None:
+def preset_named(name: str) -> Path | None:
     return PRESETS.get(name.casefold().replace("-", "_"))
 
 
@@ -49,7 +49,7 @@ def _read(path: Path) -> Recipe:
     where = f"The recipe {path}"
     table, version = read_versioned(path, VERSION, where, RecipeError)
     base = str(table.pop("base", "default"))
-    preset = _preset(base)
+    preset = preset_named(base)
     if preset is None:
         raise RecipeError(f"{where}: its base {base!r} is not a preset.{_offer_presets(base)}")
     rules = table.pop("rules", [])

@@ -108,6 +108,11 @@ def test_a_folder_is_not_saved_as_a_file(tmp_path, capsys):
     assert "gives a folder" in capsys.readouterr().err
 
 
+def test_a_result_may_be_called_after_its_preset(tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.save_causal(tmp_path / "float").parent)
+    assert main(["quantize", "float", "--recipe", "int4", "-o", "int4", "-q"]) == 0
+
+
 def test_the_float_graph_is_told_from_its_variants(tmp_path):
     for name in ("model", "model_O2", "model_fp16", "model_qint8_avx512", "text_model.opt", "text_model.int8"):
         (tmp_path / f"{name}.onnx").touch()

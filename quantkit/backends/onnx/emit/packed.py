@@ -79,7 +79,7 @@ def _kernel(
 ) -> ir.Value:
     """Each constant operand passes a Reshape, so that all are constants of the kernel's own graph, or none is.
 
-    With those of an outer graph it can crash on Arm (onnxruntime issue 31137). With constant codes but computed
+    With those of an outer graph it can crash on Arm. With constant codes but computed
     scales, as in a session without optimizations, it gives zeros.
     """
     _, out, k = weights.codes.shape
