@@ -56,15 +56,6 @@ def _ort_dynamic(model: Path, _data: Path, out: Path) -> None:
     )
 
 
-def _ort_4bit(operators: tuple[str, ...], model: Path, _data: Path, out: Path) -> None:
-    """Round to nearest, in blocks as large as quantkit's, on the kernel that quantkit's file gets too."""
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    quantizer = MatMulNBitsQuantizer(str(model), block_size=32, accuracy_level=4, op_types_to_quantize=operators)
-    quantizer.process()
-    quantizer.model.save_model_to_file(str(out))
-
-
 def _nncf(transformer: bool, model: Path, data: Path, out: Path) -> None:
     import nncf
     import onnx
@@ -104,8 +95,6 @@ TOOLS: dict[str, Callable[[Path, Path, Path], None]] = {
     "ONNX Runtime static": partial(_ort_static, None),
     "ONNX Runtime static, products only": partial(_ort_static, _PRODUCTS),
     "ONNX Runtime dynamic": _ort_dynamic,
-    "ONNX Runtime 4-bit": partial(_ort_4bit, ("MatMul",)),
-    "ONNX Runtime 4-bit, tables too": partial(_ort_4bit, ("MatMul", "Gather")),
     "NNCF": partial(_nncf, False),
     "NNCF for transformers": partial(_nncf, True),
     "TFLite converter": _tflite_converter,

@@ -31,7 +31,9 @@ def test_presets():
 
 
 def test_a_recipe_of_version_2_keeps_its_meaning():
-    assert resolve_recipe(ROOT / "tests/formats/recipe-v2.toml") == Recipe(min_agreement=0.98, min_sqnr=20)
+    assert resolve_recipe(ROOT / "tests/formats/recipe-v2.toml") == Recipe(
+        min_agreement=0.98, min_sqnr=20, max_size="4 GB"
+    )
 
 
 def test_a_recipe_of_version_1_keeps_its_meaning():
