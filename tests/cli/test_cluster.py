@@ -134,7 +134,7 @@ def test_a_fixed_batch_a_count_and_warnings_are_as_in_one_process(client, model,
 def test_quantize_keeps_the_same_samples_out(client, model, photos, monkeypatch):
     gathered, planning = [], pipeline.Planning
     monkeypatch.setattr(
-        pipeline, "Planning", lambda *given, **named: gathered.append(given[2]) or planning(*given, **named)
+        pipeline, "Planning", lambda *given, **named: gathered.append(named["stats"]) or planning(*given, **named)
     )
     for where in (client, None):
         quantkit.quantize(model, photos, cluster=where)

@@ -93,6 +93,8 @@ def test_stored_weights_are_decoded_once(preset, settings):
     assert [(unit.mode, unit.kernel) for unit in report.units if unit.op == "MatMul"] == [("weight_only", "MatMul")] * 2
     assert {row.operator for row in report.operators} <= {"LayerNormalization", "MatMul", "Add", "Tanh"}
     at_home = quantkit.quantize(model, data, recipe=recipe(preset, **settings), progress=False).model
+    for level in (each for node in at_home.graph.node for each in node.attribute if each.name == "accuracy_level"):
+        level.i = 1  # float activations, as on the web
     expected = session(at_home, optimized=False).run(None, data[0])[0]
     assert decibels(expected, answers(result.model, **data[0])["y"]) > 90
 
