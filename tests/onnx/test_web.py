@@ -88,6 +88,7 @@ def test_products_are_integer_only_over_enough_rows(tokens, share):
 @pytest.mark.parametrize(("preset", "settings"), [("weight_only", {}), ("int4", {"symmetric_weights": False})])
 def test_stored_weights_are_decoded_once(preset, settings):
     model, data = encoder(width=72), samples(x=(1, 3, 72))  # its last block is short
+    settings = {**settings, "refine": False}  # which would fit the codes to each target's own activations
     result = for_the_web(model, data, preset, **settings)
     report = result.report
     assert [(unit.mode, unit.kernel) for unit in report.units if unit.op == "MatMul"] == [("weight_only", "MatMul")] * 2
