@@ -17,6 +17,7 @@ from quantkit.recipe.settings import Recipe, UnitSettings
 ACTIVATION_TYPES = {"int8": IntType.I8, "uint8": IntType.U8, "int16": IntType.I16}
 WEIGHT_TYPES = {"int8": IntType.I8_NARROW, "int8_full": IntType.I8, "uint8": IntType.U8, "int4": IntType.I4}
 _NO_KERNEL = Kernel(modes=())
+_FEWEST_WIDE_BLOCKS = 4  # in a row; a shorter one spends no time on its scales
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,18 @@ class Job:
             units.sort(key=lambda unit: unit.kind is Kind.EMBEDDING)  # a layer's settings hold for its tied table
             asked = next(filter(None, (self.settings[unit.name].block_size for unit in units)), None)
             if units and all(self.weight_type(unit) is IntType.I4 for unit in units):
-                sizes[key] = asked or self.tuning.int4_block
+                sizes[key] = asked or self._int4_block(units[0])
             elif units and all(map(self._may_have_int8_blocks, units)) and (asked or self._gains_by_blocks(units[0])):
                 sizes[key] = asked or self.tuning.int8_block
         return sizes
+
+    def _int4_block(self, unit: Unit) -> int:
+        """Refining leaves a decoder fidelity to spare for speed. Under `max_size`, fidelity alone counts."""
+        assert unit.weights
+        wide = self.tuning.refined_int4_block
+        is_spare = self.generates and self.can_refine and self.recipe.refine and not self.recipe.max_size
+        blocks, rest = divmod(unit.weights.shape[2], wide)
+        return wide if is_spare and blocks >= _FEWEST_WIDE_BLOCKS and not rest else self.tuning.int4_block
 
     def _may_have_int8_blocks(self, unit: Unit) -> bool:
         assert unit.weights

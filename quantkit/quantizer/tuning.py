@@ -108,6 +108,7 @@ class Tuning:
     own_damping_per_shortfall: float = 0.3  # and as a share of each column's own entry
     lookup_damping: float = 0.25  # of the median diagonal, for a tied table: its lookups feel every error alike
     int4_block: int = 32
+    refined_int4_block: int = 64  # of a decoder: it reads a tenth faster and is 4% smaller, for a quarter more KL
     int8_block: int = 64  # quicker and smaller than 32; behind the rotation it adds only a fifth to the noise
     rotation: int = 32  # a longer run takes more time and spreads outliers little further; 0 turns it off
     least_rotated_outputs: int = 256  # the rotation takes as long as about 64 more outputs would

@@ -26,6 +26,11 @@ def figures(report):
     return {figure.name: figure for figure in report.figures}
 
 
+def block_sizes(result):
+    nodes = (node for graph in result.model.values() for node in graph.graph.node)
+    return {each.i for node in nodes for each in node.attribute if each.name == "block_size"}
+
+
 def log_probabilities(path, ids):
     feeds = {"input_ids": ids, "past_key_values.0.key": EMPTY, "past_key_values.0.value": EMPTY}
     return log_softmax(tiny.named(session(path), feeds)["logits"][0], -1)
@@ -47,6 +52,13 @@ def test_a_causal_model_has_the_divergence_that_its_file_shows(tmp_path):
     assert found["same next token"].value == pytest.approx(np.mean(wanted.argmax(1) == got.argmax(1)), abs=0.01)
     assert [rate.phase for rate in result.report.timing.rates] == ["reading", "writing"]
     assert "tokens/s" in str(result.report)
+
+
+def test_a_decoder_gets_the_wider_blocks_only_where_it_is_refined(tmp_path, tune):
+    tune(refined_int4_block=16)  # rows are short here
+    source, options = tiny.save_causal(tmp_path), {"recipe": "int4", "progress": False}
+    assert block_sizes(quantkit.quantize(source, tiny.sentences(8), **options)) == {16, 64}
+    assert block_sizes(quantkit.quantize(source, **options)) == {32, 64}
 
 
 @pytest.mark.parametrize("as_folder", [True, False])
