@@ -16,6 +16,7 @@ from quantkit.pipeline.evidence import Evidence
 from quantkit.pipeline.top_up import lacking, topped_up
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.refine.order import is_asked_to_refine
+from quantkit.quantizer.refine.order import is_asked_to_refine
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
 from quantkit.recipe.settings import Rule
@@ -28,6 +29,8 @@ from quantkit.report.report import Report
 # Work is counted in float multiplications, of which a core does about 5e10 in a second.
 _WORK_OF_PLAN, _WORK_OF_UNIT, _WORK_OF_WEIGHT = 2e9, 5e7, 5e3  # to plan, emit and open a model
 _RUNS_TO_REFINE = 4  # of each sample: two networks, and the sums over their patches
+_WORK_OF_REFINING = 5e4  # more for each weight
+_HUGE_PLAN = 5e12  # each trial would make the user wait for minutes, or for an hour
 _SMALL_PLAN = 25e9  # a model is small if one plan takes no more, its runs included
 _CLEAR_GAIN_DB = 1.0  # of all lines together; each finding's must gain more than chance
 _CLEARLY_FASTER = 1.1  # over the scatter of timing in turns on a busy machine
@@ -68,6 +71,7 @@ class Run:
         making = _WORK_OF_PLAN + _WORK_OF_UNIT * len(self.job.graph.units) + _WORK_OF_WEIGHT * self.job.stored_values
         if is_asked_to_refine(self.job):
             making += _WORK_OF_PLAN * len(self.job.sharers) + _RUNS_TO_REFINE * self.work * len(self.evidence.fit)
+        making += _WORK_OF_REFINING * self.job.stored_values * is_asked_to_refine(self.job)
         return making + self.work * min(len(self.evidence.judged), most_samples)
 
 
@@ -90,7 +94,7 @@ def advised(report: Report, artifact: Artifact, suspects: Sequence[Suspect], run
 def _effort(report: Report, run: Run) -> _Effort:
     # A share under its floor is worth the work even where the samples are too few to call it a failure.
     if not report.holds:
-        return _IF_FAILING
+        return _IF_FAILING if run.work_of_plan(0) <= _HUGE_PLAN else _NO_EFFORT
     return _IF_SMALL if run.work_of_plan(_IF_SMALL.most_samples) <= _SMALL_PLAN else _NO_EFFORT
 
 

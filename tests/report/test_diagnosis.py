@@ -120,6 +120,8 @@ def test_a_large_model_gets_trials_only_if_it_fails_and_they_never_change_the_fi
     assert untried.report.diagnosis[0].cause == tried.report.diagnosis[0].cause
     assert not any(finding.recipe or finding.measured for finding in untried.report.diagnosis)
     assert any("min_sqnr" in note for note in untried.report.notes)
+    assert not result(failing).report.diagnosis[0].recipe  # one plan would take minutes
+    monkeypatch.setattr(advice, "_HUGE_PLAN", float("inf"))
     assert result(failing).report.diagnosis[0].recipe
 
 
