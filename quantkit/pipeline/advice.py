@@ -16,7 +16,6 @@ from quantkit.pipeline.evidence import Evidence
 from quantkit.pipeline.top_up import lacking, topped_up
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.refine.order import is_asked_to_refine
-from quantkit.quantizer.refine.order import is_asked_to_refine
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
 from quantkit.recipe.settings import Rule
