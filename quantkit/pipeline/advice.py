@@ -70,7 +70,7 @@ class Run:
         making = _WORK_OF_PLAN + _WORK_OF_UNIT * len(self.job.graph.units) + _WORK_OF_WEIGHT * self.job.stored_values
         if is_asked_to_refine(self.job):
             making += _WORK_OF_PLAN * len(self.job.sharers) + _RUNS_TO_REFINE * self.work * len(self.evidence.fit)
-        making += _WORK_OF_REFINING * self.job.stored_values * is_asked_to_refine(self.job)
+            making += _WORK_OF_REFINING * self.job.stored_values
         return making + self.work * min(len(self.evidence.judged), most_samples)
 
 
