@@ -25,6 +25,11 @@ def weights_name(path: Path, digest: str) -> str:
     return f"{path.name}.{digest[:_DIGITS]}.data"
 
 
+def plain_files(folder: Path) -> list[Path]:
+    """At any depth and without links, relative to the folder."""
+    return sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
+
+
 def check_writable(path: Path, earlier: Collection[Path] | None = None) -> None:
     """Fails now, before long work, if `path` could not be written later."""
     with _staging_folder(path):

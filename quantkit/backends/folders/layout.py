@@ -45,6 +45,10 @@ def is_variant(stem: str) -> bool:
     return _VARIANT.fullmatch(stem) is not None
 
 
+def stays_inside(name: str) -> bool:
+    return not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts
+
+
 def check_inside(root: Path, name: Path) -> None:
     """A download cache links each file of a snapshot into its folder of blobs. No other link may lead out."""
     real, place = root.resolve(), (root / name).resolve()
@@ -62,7 +66,7 @@ def _named_by_genai(root: Path) -> dict[str, Path]:
     if not names:
         raise ModelError(f"{root / GENAI_CONFIG} names no graph under model.decoder.filename. Build the folder again.")
     for name in names:
-        if "\0" in name or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
+        if "\0" in name or not stays_inside(name):
             raise ModelError(f"{root / GENAI_CONFIG} names {name!r}, which lies outside the model's folder.")
     return {Path(name).stem: Path(name) for name in names}
 

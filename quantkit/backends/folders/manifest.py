@@ -7,6 +7,8 @@ from typing import Literal
 
 import msgspec
 
+from quantkit.files import plain_files
+
 NAME = Path("quantkit_files.json")
 
 
@@ -17,7 +19,7 @@ class _Manifest(msgspec.Struct):
 
 
 def write_manifest(folder: Path, side_files: Collection[Path]) -> None:
-    graphs = [name.as_posix() for name in _files(folder) if name not in side_files]
+    graphs = [name.as_posix() for name in plain_files(folder) if name not in side_files]
     hashes = {name.as_posix(): _hash(folder / name) for name in sorted(side_files)}
     content = msgspec.json.encode(_Manifest(version=1, graphs=graphs, side_files=hashes))
     (folder / NAME).write_bytes(msgspec.json.format(content) + b"\n")
@@ -27,15 +29,11 @@ def earlier_files(folder: Path) -> frozenset[Path]:
     """Those that quantkit wrote, without any side file that the user has changed since."""
     try:
         manifest = msgspec.json.decode((folder / NAME).read_bytes(), type=_Manifest)
-        listed = (name for name in _files(folder) if name.as_posix() in manifest.side_files)
+        listed = (name for name in plain_files(folder) if name.as_posix() in manifest.side_files)
         unchanged = [name for name in listed if _hash(folder / name) == manifest.side_files[name.as_posix()]]
     except (OSError, msgspec.DecodeError):
         return frozenset()
-    return frozenset([NAME, *unchanged, *(name for name in _files(folder) if name.as_posix() in manifest.graphs)])
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
+    return frozenset([NAME, *unchanged, *(name for name in plain_files(folder) if name.as_posix() in manifest.graphs)])
 
 
 def _hash(file: Path) -> str:

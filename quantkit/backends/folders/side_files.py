@@ -36,11 +36,15 @@ def read_side_files(layout: Layout) -> dict[Path, bytes]:
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
     for name, content in files.items():
-        if content.startswith(_LFS_POINTER):
-            raise ModelError(f"{root / name} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
+        refuse_lfs_pointer(root / name, content)
         try:
             if name.suffix == ".json":  # the result's loader would be the first to find it cut
                 json.loads(content)
         except (ValueError, RecursionError) as error:
             raise ModelError(f"{root / name} is cut or damaged ({error}). Export or download it again.") from error
     return files
+
+
+def refuse_lfs_pointer(file: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise ModelError(f"{file} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")

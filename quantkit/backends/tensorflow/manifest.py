@@ -4,13 +4,15 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from quantkit.files import plain_files
+
 _KEY = "quantkit_files"
 _GRAPH = Path("saved_model.pb")
 
 
 def add_manifest(meta: Any, folder: Path) -> None:
     """`folder` holds all files but the graph."""
-    entries = [_entry(folder, name) for name in _files(folder)]
+    entries = [_entry(folder, name) for name in plain_files(folder)]
     meta.collection_def[_KEY].bytes_list.value.extend([_GRAPH.name.encode(), *entries])
 
 
@@ -23,16 +25,12 @@ def files_written(meta: Any, folder: Path) -> frozenset[Path]:
     if not has_manifest(meta):
         assets = {Path("assets", asset.filename) for asset in meta.asset_file_def}
         return frozenset(
-            name for name in _files(folder) if name in (_GRAPH, *assets) or name.match("variables/variables.*")
+            name for name in plain_files(folder) if name in (_GRAPH, *assets) or name.match("variables/variables.*")
         )
     entries = set(meta.collection_def[_KEY].bytes_list.value)
     names = {entry.partition(b" ")[2] for entry in entries}
-    listed = [name for name in _files(folder) if _spelled(name) in names]
+    listed = [name for name in plain_files(folder) if _spelled(name) in names]
     return frozenset([_GRAPH, *(name for name in listed if _entry(folder, name) in entries)])
-
-
-def _files(folder: Path) -> list[Path]:
-    return sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
 
 
 def _entry(folder: Path, name: Path) -> bytes:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -14,6 +14,7 @@ from quantkit.backends.folders.export.child import call_in, exporting, require_t
 from quantkit.backends.folders.export.kinds import ADAPTER_CONFIG, WEIGHTS
 from quantkit.backends.folders.export.loader import Loader
 from quantkit.backends.folders.layout import check_inside
+from quantkit.backends.folders.side_files import refuse_lfs_pointer
 from quantkit.data.files.model_folder import read_json
 from quantkit.errors import ModelError
 from quantkit.scratch import scratch_folder
@@ -97,10 +98,6 @@ def is_side_file(name: str) -> bool:
     return _SIDE_FILE.fullmatch(name) is not None
 
 
-def stays_inside(name: str) -> bool:
-    return not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts
-
-
 def copy_side_files(folder: Path, to: Path) -> list[Path]:
     """Those that `to` lacks. Returns their names."""
     found = (file.relative_to(folder) for pattern in ("*", "*/*") for file in folder.glob(pattern))
@@ -152,8 +149,7 @@ def _refuse_pointer(file: Path) -> None:
             start = content.read(64)
     except OSError as error:
         raise ModelError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError(f"{file} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
+    refuse_lfs_pointer(file, start)
 
 
 def _copy(file: Path, to: Path) -> None:

@@ -12,7 +12,7 @@ from quantkit.backends.folders.export import checkpoint
 from quantkit.backends.folders.export.child import child
 from quantkit.backends.folders.export.kinds import ADAPTER_CONFIG, WEIGHTS
 from quantkit.backends.folders.export.loader import Loader
-from quantkit.backends.folders.layout import GENAI_CONFIG, is_variant
+from quantkit.backends.folders.layout import GENAI_CONFIG, is_variant, stays_inside
 from quantkit.backends.worker import Worker
 from quantkit.errors import ModelError, missing_extra
 
@@ -90,7 +90,7 @@ def _listing(name: str) -> list[str]:
             files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
             if set(files).isdisjoint(WEIGHTS) and not float_graphs(files):
                 raise
-    return [file for file in files if checkpoint.stays_inside(file)]
+    return [file for file in files if stays_inside(file)]
 
 
 def _download(name: str, file: str) -> Path:
