@@ -14,6 +14,7 @@ from quantkit.judges.judge import Exhibit, Judge, Pair, Task
 from quantkit.judges.sqnr import Reading, View
 from quantkit.model.arithmetic import Array
 from quantkit.model.fidelity import MAX_DB, decibels
+from quantkit.model.padding import IdlePadding
 from quantkit.model.signature import Sample
 from quantkit.model.workload import Outputs
 
@@ -28,6 +29,7 @@ class Panel:
     judges: Mapping[str, Sequence[Judge]]  # by signature; the first one's task is the model's
     others: Mapping[Key, View]  # the outputs that no judge takes, and that SQNR alone judges
     caches: frozenset[Key] = frozenset()  # those of them that only the model itself reads, on its next call
+    padding: IdlePadding | None = None  # tells the rows of the outputs that nobody reads
 
     @property
     def first(self) -> Judge | None:
@@ -92,6 +94,9 @@ class Scorecard:
         self._broken_in_other_uses: set[str] = set()
 
     def add(self, pair: Pair) -> None:
+        if self.panel.padding:
+            sample, cleared = pair.sample, self.panel.padding.cleared
+            pair = Pair(sample, cleared(sample, pair.expected), cleared(sample, pair.actual))
         signature, aligned = pair.sample.signature, pair
         self.samples += 1
         self.calls += 1 + len(pair.sample.later)

@@ -24,7 +24,7 @@ from quantkit.judges.panel import Panel
 from quantkit.judges.recognize import convene
 from quantkit.model.backend import Backend, ModelSource, Sizing, Staged
 from quantkit.model.graph import Graph, Mode
-from quantkit.model.padding import IdlePadding
+from quantkit.model.padding import IdlePadding, Skipping
 from quantkit.model.runtime import Runtime
 from quantkit.model.shapes import made_of_sizes
 from quantkit.model.signature import Sample
@@ -46,6 +46,11 @@ from quantkit.targets.catalog import target_for_model
 from quantkit.workloads.feedback import Loops, find_loops
 from quantkit.workloads.find_generation import find_generation
 from quantkit.workloads.generation import Generation
+
+_CANNOT_SKIP = (
+    "skip_padding has no effect here. It takes an ONNX model without a cache, with token ids and one mask, whose real"
+    " tokens' answers do not depend on the ids under a mask of 0."
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -124,15 +129,20 @@ class Opened:
         backend, shapes = self.backend, self.recipe.timing_shapes
         if isinstance(backend, Sizing) and (backend.runs_one_size or self._needs_one_size()):
             backend = backend.at_sizes(samples, shapes)
-        reference = Reference(backend, samples, shapes, self.tuning)
+        reference = Reference(backend, samples, self.recipe, self.tuning)
+        padding = None if self.generation else reference.idle_padding  # a cache makes the mask longer than the ids
+        if padding and self.recipe.skip_padding and isinstance(backend, Skipping):
+            backend = backend.skipping(padding)
         backend, warnings = without_faulty_rewrites(backend, reference, self.tuning)
+        if self.recipe.skip_padding is True and not (padding and isinstance(backend, Skipping)):
+            warnings.append(_CANNOT_SKIP)
         return replace(
             self,
             backend=backend,
             warnings=warnings,
             other_calls=reference.other_calls,
             clues=reference.clues,
-            idle_padding=reference.idle_padding,
+            idle_padding=padding,
         )
 
     def _needs_one_size(self) -> bool:
@@ -142,11 +152,12 @@ class Opened:
     def readable(self, samples: Sequence[Sample] = ()) -> Self:
         """For a look at the graph alone. It is never run, so only a rewrite that fails outright is left out."""
         backend, warnings = without_faulty_rewrites(self.backend, None, self.tuning)
-        clues = Reference(self.backend, samples, {}, self.tuning).clues if samples else {}
+        clues = Reference(self.backend, samples, self.recipe, self.tuning).clues if samples else {}
         return replace(self, backend=backend, warnings=warnings, clues=clues)
 
     def panel(self, task: Task | None) -> Panel:
-        return convene(self.backend.signatures, self.backend.graph, self.backend.metadata, self.clues, task)
+        panel = convene(self.backend.signatures, self.backend.graph, self.backend.metadata, self.clues, task)
+        return replace(panel, padding=self.idle_padding)
 
     def runtime(self) -> Runtime:
         """Only verifying needs it installed, so calibrating and inspecting do not ask for it."""

@@ -19,7 +19,8 @@ from quantkit.model.workload import Outputs
 from quantkit.pipeline.other_sizes import at_other_sizes
 from quantkit.pipeline.padding import idle_padding
 from quantkit.quantizer.tuning import Tuning
-from quantkit.report.measure.timing import Shapes, made_up_samples
+from quantkit.recipe.settings import Recipe
+from quantkit.report.measure.timing import made_up_samples
 from quantkit.workloads.decoder import HAS_CACHE
 
 _SAMPLES = 2  # of each signature
@@ -30,9 +31,9 @@ _NEGLIGIBLE = 1e-6  # an error of this size is rounding, even in an output that 
 
 
 class Reference:
-    def __init__(self, backend: Backend, samples: Sequence[Sample], shapes: Shapes, tuning: Tuning) -> None:
+    def __init__(self, backend: Backend, samples: Sequence[Sample], recipe: Recipe, tuning: Tuning) -> None:
         """Without `samples`, calls are made up. Calls that the source refuses are dropped."""
-        self._source, self._tuning = backend.original, tuning
+        self._source, self._recipe, self._tuning = backend.original, recipe, tuning
         self._shelf = Shelf(self._source.size)
         self._answers: dict[Sample, Outputs] = {}
         self.clues: dict[Sample, Outputs] = {}  # the answers to more samples, or else to a made-up call
@@ -44,7 +45,7 @@ class Reference:
                     if samples and signature.inputs:
                         self._ask(runner, signature, samples)
                     else:
-                        self._make_up(runner, signature, shapes)
+                        self._make_up(runner, signature)
                 for signature in backend.signatures:
                     self._vary(runner, signature)
         except RuntimeRefusal:
@@ -56,9 +57,9 @@ class Reference:
         if not self._answers:
             return worst
         with model.open() as runner:
-            answers = {call: self._shelf.all_kept(runner.run(call)) for call in self._answers}
+            answers = {call: self._shelf.all_kept(self._as_read(call, runner.run(call))) for call in self._answers}
         for call, outputs in answers.items():
-            for name, expected in self._answers[call].items():
+            for name, expected in self._as_read(call, self._answers[call]).items():
                 found = _agreement(expected, outputs.get(name))
                 if found < self._tuning.same_answer_db and not self._is_rounding(call, name, found):
                     worst = min(worst, (found, name))
@@ -78,13 +79,24 @@ class Reference:
             values = max(sum(each.size for each in self.clues[episodes[0]].values()), 1)
             more = min(_CLUES - _SAMPLES, _MOST_CLUE_VALUES / values, _MOST_CLUE_CALLS / (1 + len(episodes[0].later)))
             self.clues |= {each: each.answer(runner.run) for each in islice(own, int(more))}
-            self.idle_padding = idle_padding(runner, typical[episodes[0]][0])
+            self._try_padding(runner, typical[episodes[0]][0])
 
-    def _make_up(self, runner: Runner, signature: Signature, shapes: Shapes) -> None:
-        call = next((call for call in made_up_samples(signature, shapes) if self._takes(runner, call)), None)
+    def _make_up(self, runner: Runner, signature: Signature) -> None:
+        made_up = made_up_samples(signature, self._recipe.timing_shapes)
+        call = next((call for call in made_up if self._takes(runner, call)), None)
         if call:
             self.clues[call] = self._answers[call]
-            self.idle_padding = idle_padding(runner, call)
+            self._try_padding(runner, call)
+
+    def _try_padding(self, runner: Runner, call: Sample) -> None:
+        """The padded calls join those on which a model must agree, so skipping is checked as any rewrite is."""
+        found = idle_padding(runner, call, reads_real_rows_only=self._recipe.skip_padding is True)
+        if found and not self.idle_padding:
+            self.idle_padding, answers = found
+            self._answers |= answers
+
+    def _as_read(self, call: Sample, outputs: Outputs) -> Outputs:
+        return self.idle_padding.cleared(call, outputs) if self.idle_padding else outputs
 
     def _vary(self, runner: Runner, signature: Signature) -> None:
         for first in [call for call in self._answers if call.signature == signature.name][:1]:

@@ -57,6 +57,7 @@ class Recipe(UnitSettings):
     integer_only: bool = False
     placement: Literal["table", "effect", "measured"] = "effect"  # by the target's table, effect on outputs, or time
     refine: bool | Literal["auto"] = "auto"  # auto: with 4-bit weights, and for a decoder
+    skip_padding: bool | Literal["auto"] = "auto"  # auto: where no output can tell. True: its padded rows are not read.
     min_sqnr: float | None = None
     min_agreement: float | None = None  # up to 1
     max_size: int | str | None = None  # of the graphs and their weights: bytes, or such as "100MB"

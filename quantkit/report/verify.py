@@ -87,8 +87,6 @@ def verify(
         probed = [judged[miss.number - 1] for miss in card.misses()[:_PROBED_SAMPLES]]
     with opened_if_needed(original) as run:
         probed = [call for sample in probed for call in sample.workload.typical_calls(sample, run)]
-    if plan and plan.idle_padding:  # or the two models would differ inside, where no answer depends on it
-        probed = list(map(plan.idle_padding.filled, probed))
     try:
         probes = probe(backend, quantized, probed, sizes, plan or Plan(units={}))
     except RuntimeRefusal as refusal:  # the file itself runs, so the verdict stands

@@ -13,6 +13,7 @@ import quantkit
 from benchmarks import releases
 from quantkit.backends.onnx.releases.oldest import first_releases
 from quantkit.model.versions import Version
+from tests.onnx import encoders
 from tests.onnx.decoders import call, decoder
 from tests.onnx.older_models import convolution, grouped_cache, lookup, vision_transformer
 from tests.onnx.outcome import decibels, recipe, rule, session
@@ -49,6 +50,8 @@ CASES = {
         for name, case in {"text": _TEXT, "vision": vision_transformer(), "lookup": lookup()}.items()
         for preset in ("default", "dynamic", "weight_only")
     },
+    "padded batch": ((encoders.encoder(), encoders.sentences()), recipe(mode="dynamic"), None, "1.17"),
+    "padded on the left": ((encoders.encoder(), [encoders.batch([[0, 1, 1]])]), recipe("dynamic"), None, "1.17"),
     "static text": (_TEXT, recipe(mode="static"), None, "1.17"),
     "operators": (feed_forward(), recipe(mode="static", form="operators"), None, "1.17"),
     "per-token scales": ((after_float_work("N,T,64"), samples(x=(2, 5, 64))), recipe(), None, "1.17"),

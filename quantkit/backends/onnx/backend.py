@@ -18,6 +18,7 @@ from quantkit.backends.onnx.load.fixed_sizes import fixed_notes, with_fixed_size
 from quantkit.backends.onnx.load.source import load_model, open_file
 from quantkit.backends.onnx.lower.attention import Form, all_own_their_caches, lower_attention, reads_a_grouped_cache
 from quantkit.backends.onnx.lower.opset import Origin, lower_opset, node_that_needs
+from quantkit.backends.onnx.packing.packer import skip_padding
 from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
 from quantkit.backends.onnx.prepare.attention_pattern import unfused_notes
 from quantkit.backends.onnx.prepare.integers import integer_rules
@@ -43,6 +44,7 @@ from quantkit.errors import ModelError
 from quantkit.model.arithmetic import IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer, Stage
 from quantkit.model.graph import Graph, Kind
+from quantkit.model.padding import IdlePadding
 from quantkit.model.plan import Plan, Split
 from quantkit.model.rewrites import Rewrites, unprepared
 from quantkit.model.signature import Sample, Signature
@@ -51,6 +53,7 @@ from quantkit.model.versions import Requirement
 
 # The cached properties that prepare fills.
 _PREPARED = "_prepared", "_runnable", "_portable", "_attention", "graph", "_notes_on_the_float_model"
+_SKIPS_PADDING = "The layers run on the real tokens alone, so the tokens under a mask of 0 take next to no time."
 
 
 def open_model(source: ModelSource, target: Target) -> Backend:
@@ -86,6 +89,7 @@ class OnnxBackend:
         self._integer_only = target.integer_only
         self._last_rules = integer_rules(target)
         self._version = min(INSTALLED, target.runtime_version or INSTALLED)  # the installed one runs each result too
+        self._padding: IdlePadding | None = None
         self.rewrites = Rewrites()
 
     @property
@@ -132,7 +136,15 @@ class OnnxBackend:
 
     @property
     def prepared(self) -> OnnxArtifact:
-        return OnnxArtifact(self._runnable, custom_ops=self._loaded.custom_ops, in_float=True)
+        model = self._runnable
+        if self._skips_padding:
+            model = with_defaults(self._packed(self._prepared[0].clone())[0])
+        return OnnxArtifact(model, custom_ops=self._loaded.custom_ops, in_float=True)
+
+    def skipping(self, padding: IdlePadding) -> Self:
+        other = unprepared(self, self.rewrites.allowed, *_PREPARED)
+        other._padding = padding
+        return other
 
     def at_sizes(self, samples: Iterable[Sample], stated: Mapping[str, Sequence[int]]) -> Self:
         fixed = unprepared(self, self.rewrites.allowed, *_PREPARED)
@@ -165,7 +177,12 @@ class OnnxBackend:
             notes.append("ONNX Runtime's CPU runs units with 16-bit activations in float.")
         notes += self._notes_on_the_float_model
         portable, origin = self._portable
-        model = self._written(portable, self.graph, plan, in_a_body=in_a_body)
+        if self._skips_padding and not in_a_body:
+            # Packing goes by the standard Attention, so that is lowered last.
+            model, skips = self._packed(self._written(self._prepared[0], self.graph, replace(plan, idle_padding=None)))
+            notes += [_SKIPS_PADDING] if skips else []
+        else:
+            model = self._written(portable, self.graph, plan, in_a_body=in_a_body)
         relies_on = [self._standard_attention] if self._attention is Form.STANDARD else []
         return Draft(model=model, origin=origin, notes=notes, relies_on=relies_on)
 
@@ -204,6 +221,18 @@ class OnnxBackend:
         wider._prepared = split_channels(model, splits), trained_weights
         wider.graph = lift(wider._prepared[0], integer_only=self._integer_only)
         return wider
+
+    @property
+    def _skips_padding(self) -> bool:
+        """Other targets compile a graph for its shapes, and the number of real tokens changes with each call."""
+        return bool(self._padding and self._for_onnxruntime) and self.rewrites.allows(skip_padding)
+
+    def _packed(self, model: ir.Model) -> tuple[ir.Model, bool]:
+        """`model` is changed. The flag tells whether any layer skips the padding."""
+        assert self._padding
+        layers = {unit.name for unit in self.graph.units if unit.kind is Kind.MATMUL}
+        skips = skip_padding(model, self._prepared[0], self._padding, layers)
+        return lower_attention(model, self._attention), skips
 
     def _written(self, model: ir.Model, graph: Graph, plan: Plan, *, in_a_body: bool = False) -> ir.Model:
         return emit(

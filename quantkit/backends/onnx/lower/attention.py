@@ -38,7 +38,7 @@ class Form(Enum):
 
 
 @dataclass(frozen=True)
-class _Attention:
+class Attention:
     node: ir.Node
     is_flat: bool  # its operands are [batch, tokens, width], and not [batch, heads, tokens, width of a head]
     heads: Size
@@ -73,7 +73,7 @@ class _Mask(NamedTuple):
 
 def reads_a_grouped_cache(model: ir.Model) -> bool:
     """A decoder whose heads share keys. Only the standard operator reads those in place."""
-    for attention in filter(None, map(_read, model.graph.all_nodes())):
+    for attention in filter(None, map(read_attention, model.graph.all_nodes())):
         joined = made_by(attention.node.inputs[1], "Concat")
         parts = attention.cache or (joined.inputs if joined else attention.node.inputs[1:2])
         if attention.heads != attention.key_heads and any(part and part.is_graph_input() for part in parts):
@@ -88,17 +88,17 @@ def all_own_their_caches(model: ir.Model) -> bool:
 
 def lower_attention(prepared: ir.Model, form: Form) -> ir.Model:
     """A copy in which each Attention has that form, as far as it can. Its output keeps its name."""
-    if not any(map(_read, prepared.graph.all_nodes())):
+    if not any(map(read_attention, prepared.graph.all_nodes())):
         return prepared
     model = prepared.clone()
-    found = list(filter(None, map(_read, model.graph.all_nodes())))
+    found = list(filter(None, map(read_attention, model.graph.all_nodes())))
     writer = _Writer(Editor(model), form)
     for attention in found:
         writer.replace(attention)
     return model
 
 
-def _read(node: ir.Node) -> _Attention | None:
+def read_attention(node: ir.Node) -> Attention | None:
     """None for other operators, and for a source's Attention that has a cache of its own or special attributes."""
     has_its_own_cache = OWNS_CACHE not in node.meta and (len(node.outputs) > 1 or any(node.inputs[4:]))
     if (node.domain, node.op_type) != ("", "Attention") or has_its_own_cache:
@@ -112,9 +112,9 @@ def _read(node: ir.Node) -> _Attention | None:
         return None
     lengths = (query[0], query[-2], key[-2])
     if len(query) == 4:
-        return _Attention(node, False, query[1], key[1], widths[0], widths[1], lengths)
+        return Attention(node, False, query[1], key[1], widths[0], widths[1], lengths)
     heads, key_heads = (node.attributes.get_int(f"{side}_num_heads", 1) for side in ("q", "kv"))
-    return _Attention(node, True, heads, key_heads, widths[0] // key_heads, widths[1] // key_heads, lengths)
+    return Attention(node, True, heads, key_heads, widths[0] // key_heads, widths[1] // key_heads, lengths)
 
 
 class _Writer:
@@ -125,7 +125,7 @@ class _Writer:
         self._masks: dict[Hashable, _Mask] = {}
         self._safe_terms: dict[Hashable, tuple[ir.Value, ir.Value]] = {}
 
-    def replace(self, attention: _Attention) -> None:
+    def replace(self, attention: Attention) -> None:
         node, editor = attention.node, self._editor
         editor.visit(node)
         results = self._with_cache(attention) if attention.cache else [self._without_cache(attention)]
@@ -133,10 +133,10 @@ class _Writer:
             new.shape, new.meta["sizes"] = old.shape, sizes(old)
             editor.replace(old, new)
 
-    def _is_spelled_out(self, attention: _Attention) -> bool:
+    def _is_spelled_out(self, attention: Attention) -> bool:
         return self._form is Form.SPELLED_OUT or (self._form is Form.ONNXRUNTIME and not attention.fits_the_kernel)
 
-    def _without_cache(self, attention: _Attention) -> ir.Value:
+    def _without_cache(self, attention: Attention) -> ir.Value:
         node, zeros = attention.node, partial(self._zeros, attention)
         if self._form is Form.STANDARD:
             return self._unless_empty(attention, lambda: self._editor.copy(node, *node.inputs), zeros)
@@ -144,7 +144,7 @@ class _Writer:
             return self._unless_empty(attention, lambda: self._spelled_out(attention)[0], zeros)
         return self._in_the_kernel(attention)
 
-    def _with_cache(self, attention: _Attention) -> list[ir.Value]:
+    def _with_cache(self, attention: Attention) -> list[ir.Value]:
         """The result, and the longer keys and values."""
         node, heads = attention.node, attention.heads
         assert isinstance(heads, int)
@@ -161,7 +161,7 @@ class _Writer:
             result, *longer = kernel("MultiHeadAttention", inputs, attributes, domain=CONTRIB).outputs
         return [self._clear_dead_rows(attention, result, live) if live else result, *longer]
 
-    def _refused_if_empty(self, attention: _Attention) -> ir.Value | None:
+    def _refused_if_empty(self, attention: Attention) -> ir.Value | None:
         """The queries. In the first layer a Reshape refuses empty ones as the source did, where older kernels crash."""
         query = attention.node.inputs[0]
         if attention.lengths in self._made:
@@ -175,7 +175,7 @@ class _Writer:
             self._safe_terms[key] = self._without_dead_rows(self._term(node))
         return self._safe_terms[key]
 
-    def _in_full(self, attention: _Attention, term: ir.Value) -> ir.Value:
+    def _in_full(self, attention: Attention, term: ir.Value) -> ir.Value:
         """With the batch and the heads, which older kernels do not spread it over."""
         assert isinstance(attention.heads, int)
         key = (term, attention.lengths, attention.heads)
@@ -185,7 +185,7 @@ class _Writer:
             self._made[key] = self._add("Expand", term, shape)
         return self._made[key]
 
-    def _clear_dead_rows(self, attention: _Attention, flat: ir.Value, live: ir.Value) -> ir.Value:
+    def _clear_dead_rows(self, attention: Attention, flat: ir.Value, live: ir.Value) -> ir.Value:
         """`live` is [batch, heads, queries, 1]."""
         if (sizes(attention.node.inputs[3]) or (None,) * 3)[-3:-2] in ((), (1,)):
             if live not in self._made:
@@ -200,13 +200,13 @@ class _Writer:
         return choose(self._editor, condition, lambda: [then()], lambda: [otherwise()], _FLOAT)[0]
 
     def _unless_empty(
-        self, attention: _Attention, result: Callable[[], ir.Value], zeros: Callable[[], ir.Value]
+        self, attention: Attention, result: Callable[[], ir.Value], zeros: Callable[[], ir.Value]
     ) -> ir.Value:
         if static(attention.lengths) and isinstance(attention.heads, int):
             return result()
         return self._either(self._has_values(attention), result, zeros)
 
-    def _has_values(self, attention: _Attention) -> ir.Value:
+    def _has_values(self, attention: Attention) -> ir.Value:
         """Layers with the same sizes share it."""
         node = attention.node
         key = (node.graph, attention.lengths, attention.heads)
@@ -215,7 +215,7 @@ class _Writer:
             self._made[key] = self._add("Cast", fewest, to=_BOOL)
         return self._made[key]
 
-    def _zeros(self, attention: _Attention, *, flat: bool | None = None) -> ir.Value:
+    def _zeros(self, attention: Attention, *, flat: bool | None = None) -> ir.Value:
         """The answer where there is no query, or no key to attend to."""
         query = attention.node.inputs[0]
         if flat or attention.is_flat:
@@ -225,10 +225,10 @@ class _Writer:
             rows, width = self._add("Shape", query, end=-1), attention.value_width
         return self._add("ConstantOfShape", self._add("Concat", rows, self._ints([width]), axis=0))
 
-    def _batch_and_queries(self, attention: _Attention) -> ir.Value:
+    def _batch_and_queries(self, attention: Attention) -> ir.Value:
         return self._add("Gather", self._add("Shape", attention.node.inputs[0]), self._ints([0, -2]))
 
-    def _in_the_kernel(self, attention: _Attention) -> ir.Value:
+    def _in_the_kernel(self, attention: Attention) -> ir.Value:
         """The kernel reads queries and writes results with their heads side by side."""
         node, heads = attention.node, attention.heads
         assert isinstance(heads, int)
@@ -263,7 +263,7 @@ class _Writer:
             result = self._either(mask.is_idle, unmasked, partial(self._either, mask.hides, masked, zeros))
         return result if attention.is_flat else self._heads_first(result, heads, attention.value_width)
 
-    def _mask(self, attention: _Attention) -> _Mask:
+    def _mask(self, attention: Attention) -> _Mask:
         """Layers share it. It is spread out only in a call that needs it."""
         node = attention.node
         key = (node.graph, node.inputs[3], attention.lengths, attention.heads)
@@ -298,7 +298,7 @@ class _Writer:
         self._masks[key] = _Mask(is_idle, hides, *choose(self._editor, hides, parts, partial(idle, 1, 2, 4, 4), _FLOAT))
         return self._masks[key]
 
-    def _padding(self, attention: _Attention, term: ir.Value) -> list[ir.Value]:
+    def _padding(self, attention: Attention, term: ir.Value) -> list[ir.Value]:
         """`only_pads` and `seen`.
 
         The term still serves a row that sees no key at all, and a single query, for which picking keys does not pay.
@@ -329,7 +329,7 @@ class _Writer:
         is_live = self._add("Greater", self._add("ReduceMax", term, self._ints([3])), self._number(_LOWEST))
         return self._add("Where", is_live, term, self._number(0)), self._add("Cast", is_live, to=_FLOAT)
 
-    def _spelled_out(self, attention: _Attention) -> list[ir.Value]:
+    def _spelled_out(self, attention: Attention) -> list[ir.Value]:
         """The result, and with a cache the longer keys and values."""
         node, heads, key_heads = attention.node, attention.heads, attention.key_heads
         query, key, value = node.inputs[:3]

@@ -16,9 +16,9 @@ def choose(editor: Editor, condition: ir.Value, then: Branch, otherwise: Branch,
 
 
 def for_each_row(editor: Editor, step: Callable[..., ir.Value], *batches: ir.Value) -> ir.Value:
-    """Stacks the float matrices that `step` makes of each row of some float tensors. The batch must not be empty."""
-    kind = ir.TensorType(ir.DataType.FLOAT)
-    rows = [ir.Value(name=editor.names.for_value(f"{editor.cursor.name}/row"), type=kind) for _ in batches]
+    """Stacks the float matrices that `step` makes of each row of some tensors. The batch must not be empty."""
+    kinds = [batch.type or ir.TensorType(ir.DataType.FLOAT) for batch in batches]
+    rows = [ir.Value(name=editor.names.for_value(f"{editor.cursor.name}/row"), type=kind) for kind in kinds]
     body = _body(editor, lambda: [step(*rows)], ir.DataType.FLOAT, rows)
     body.outputs[0].shape = ir.Shape([None, None])  # ONNX Runtime wants its rank
     return editor.add("Scan", *batches, body=body, num_scan_inputs=len(batches))

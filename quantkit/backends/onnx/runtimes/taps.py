@@ -6,6 +6,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.packing.tokens import PLACES, REAL_TOKENS
 from quantkit.backends.onnx.prepare.editor import Names
 from quantkit.backends.onnx.prepare.sizes import scalar
 from quantkit.backends.onnx.runtimes.kernels import MOVERS
@@ -72,6 +73,8 @@ def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[st
             graph.append(
                 ir.node("DequantizeLinear", [codes, *inputs], attributes, outputs=[tapped], name=names.for_node("tap"))
             )
+        if tapped is not None and tapped.shape and REAL_TOKENS in map(str, tapped.shape) and PLACES in values:
+            tapped = _padded(graph, names, tapped, values[PLACES])
         if tapped is not None:
             if not tapped.is_graph_output():
                 if not tapped.is_graph_input():
@@ -79,6 +82,17 @@ def with_taps(model: ir.Model, taps: Collection[str]) -> tuple[ir.Model, dict[st
                 graph.outputs.append(tapped)
             outputs_by_tap[tap] = tapped.name or ""
     return model, outputs_by_tap
+
+
+def _padded(graph: ir.Graph, names: Names, packed: ir.Value, places: ir.Value) -> ir.Value:
+    """A tensor of the real tokens alone, in the shape that it has in the float model."""
+    first = ir.Value(name=names.for_value("tap/first"), const_value=ir.tensor(np.array(0, np.int64)))
+    graph.register_initializer(first)
+    for indices in (first, places):
+        gathered = ir.Value(name=names.for_value("tap/padded"))
+        graph.append(ir.node("Gather", [packed, indices], outputs=[gathered], name=names.for_node("tap")))
+        packed = gathered
+    return packed
 
 
 def _codes_of(value: ir.Value) -> ir.Value | None:

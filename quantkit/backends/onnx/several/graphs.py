@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
 from quantkit.backends.onnx.several.artifact import Artifacts, part_of
@@ -89,6 +89,12 @@ class Graphs:
         }
         return fixed
 
+    def skipping(self, padding: IdlePadding) -> Self:
+        other = unprepared(self, self.rewrites.allowed, *_PREPARED)
+        if not self._flags[padding.signature]:
+            other._files = {**self._files, padding.signature: self._files[padding.signature].skipping(padding)}
+        return other
+
     def split(self, splits: Sequence[Split]) -> Backend:
         wider = unprepared(self, self.rewrites.allowed, *_PREPARED)
         own = {part: view.splits(splits) for part, view in self.graph.views.items()}
@@ -140,21 +146,14 @@ class Graphs:
         return max((part.least_requirement() for part in self._parts.values()), key=lambda need: need.version)
 
     def _emit_file(self, key: str, plan: Plan) -> "OnnxArtifact":
-        file, drafts = self._files[key], []
+        file, drafts, padding = self._files[key], [], plan.idle_padding
+        if padding and (padding.signature != key or self._flags[key]):  # it was found by trial on one graph
+            padding = None
         for part in self._parts_of(key):
-            own = replace(self.graph.views[part].plan(plan), idle_padding=self._idle_padding(part, plan))
+            own = replace(self.graph.views[part].plan(plan), idle_padding=padding)
             drafts.append(self._parts[part].draft(own, in_a_body=part.flag is not None))
         model = put_together(file.source, [draft.model for draft in drafts]) if self._flags[key] else drafts[0].model
         return file.finished(model, drafts)
-
-    def _idle_padding(self, part: Part, plan: Plan) -> IdlePadding | None:
-        """It was found by trial on one graph, so it holds only where no other has such inputs."""
-        padding = plan.idle_padding
-        if padding is None:
-            return None
-        fed = {padding.mask, *padding.ids}
-        takers = [each for each, own in self._parts.items() if fed <= {port.name for port in own.signatures[0].inputs}]
-        return padding if takers == [part] else None
 
     def _parts_of(self, key: str) -> list[Part]:
         return [Part(key, flag) for flag in BRANCHES] if self._flags[key] else [Part(key)]
