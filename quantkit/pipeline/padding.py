@@ -48,7 +48,13 @@ def _padded_calls(sample: Sample, padding: IdlePadding) -> Iterator[Sample]:
     for real in (places >= half, places % 3 != 1, places < half):
         changed = np.ones_like(mask)
         changed[-1] = real  # the rows before it have no padding, so that a mix-up of the rows shows
-        yield _with(sample, {padding.mask: changed})
+        ids = {name: _unlike_the_first(sample.feeds[name], changed == 0) for name in padding.ids}
+        yield _with(sample, {padding.mask: changed, **ids})
+
+
+def _unlike_the_first(ids: Array, where: Array) -> Array:
+    """Made-up ids are all the same. A smaller one is in every table that holds them."""
+    return np.asarray(ids - (where & (ids == ids[:, :1]) & (ids > 0)))
 
 
 def _candidate(sample: Sample) -> IdlePadding | None:

@@ -50,7 +50,7 @@ CASES = {
         for name, case in {"text": _TEXT, "vision": vision_transformer(), "lookup": lookup()}.items()
         for preset in ("default", "dynamic", "weight_only")
     },
-    "padded batch": ((encoders.encoder(), encoders.sentences()), recipe(mode="dynamic"), None, "1.17"),
+    "padded batch": ((encoders.encoder(), encoders.sentences()), recipe("dynamic"), None, "1.17"),
     "padded on the left": ((encoders.encoder(), [encoders.batch([[0, 1, 1]])]), recipe("dynamic"), None, "1.17"),
     "static text": (_TEXT, recipe(mode="static"), None, "1.17"),
     "operators": (feed_forward(), recipe(mode="static", form="operators"), None, "1.17"),

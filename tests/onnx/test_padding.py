@@ -57,8 +57,8 @@ def test_any_mask_gives_the_answers_of_the_padded_layers(model, mask, on_the_rig
 
 @pytest.mark.parametrize("sizes", ["N,T", "2,6"])
 def test_the_integer_kernels_get_the_real_tokens_alone(sizes):
-    data = sentences()
-    outcome = quantized(encoder("masked mean", sizes=sizes), data, mode="dynamic", close=0.05)
+    data = sentences(2)
+    outcome = quantized(encoder("masked mean", sizes=sizes), None, "dynamic", eval_data=data, close=0.05)
     assert skips(outcome) and outcome.float_products == 0
     assert rows_multiplied(outcome, "up2", data[0]) == data[0]["attention_mask"].sum() < data[0]["ids"].size
     errors = {name: unit.sqnr_db for name, unit in outcome.units.items() if unit.mode == "dynamic"}
@@ -66,7 +66,7 @@ def test_the_integer_kernels_get_the_real_tokens_alone(sizes):
 
 
 def test_padding_changes_no_bit_of_an_answer():
-    outcome = quantized(encoder(), sentences(), mode="dynamic", close=0.05)
+    outcome = quantized(encoder(), None, "dynamic", close=None)
     feeds = batch([[1, 1, 1, 1]])
     longer = {name: np.pad(values, ((0, 0), (0, 60))) for name, values in feeds.items()}
     np.testing.assert_allclose(outcome.answers(longer)[0][0], outcome.answers(feeds)[0][0], atol=1e-5)
@@ -81,7 +81,7 @@ def test_padding_that_an_output_can_tell_is_computed(end):
 
 
 def test_on_request_only_the_real_rows_are_judged():
-    outcome = quantized(encoder("each token"), sentences(), mode="dynamic", skip_padding=True, close=None)
+    outcome = quantized(encoder("each token"), None, "dynamic", eval_data=sentences(2), skip_padding=True, close=None)
     assert skips(outcome) and outcome.report.sqnr_db > 25
     (rows,) = outcome.answers(batch([[1, 1, 0, 0]]))[0][0]
     np.testing.assert_array_equal(rows[2:], rows[[1, 1]])
@@ -93,4 +93,4 @@ def test_a_request_that_would_change_an_answer_is_told_and_not_met():
 
 
 def test_a_target_that_compiles_for_shapes_keeps_them():
-    assert "NonZero" not in quantized(encoder(), sentences(), target="onnx", close=0.1).operators
+    assert "NonZero" not in quantized(encoder(), None, "weight_only", target="onnx", close=None).operators

@@ -25,6 +25,7 @@ from quantkit.backends.onnx.prepare.inference import CONTRIB
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import Size, sizes, static
 
+NEEDS_ITS_MASK = "quantkit.needs_its_mask"  # in the meta of one that runs only where its mask does more than pad
 _HEADS_FIRST = [0, 2, 1, 3]
 _LOWEST = np.finfo(np.float32).min  # a row of a mask that has nothing higher gets zeros
 _KNOWN_ATTRIBUTES = frozenset({"scale", "q_num_heads", "kv_num_heads"})
@@ -238,10 +239,10 @@ class _Writer:
         attend = partial(self._add, "MultiHeadAttention", domain=CONTRIB, num_heads=heads, scale=attention.scale)
         kernel = partial(attend, query, *node.inputs[1:3])
 
-        def with_the_term() -> ir.Value:
-            by_head = self._by_head(kernel(None, None, mask.term), heads, attention.value_width)
+        def with_the_term(term: ir.Value, live: ir.Value) -> ir.Value:
+            by_head = self._by_head(kernel(None, None, term), heads, attention.value_width)
             shape = self._ints([0, 0, heads * attention.value_width])
-            return self._add("Reshape", self._add("Mul", by_head, mask.live), shape)
+            return self._add("Reshape", self._add("Mul", by_head, live), shape)
 
         def one_row(queries: ir.Value, keys: ir.Value, values: ir.Value, seen: ir.Value) -> ir.Value:
             places, first = self._add("NonZero", seen), self._ints([0])  # [1, count], so a Gather makes a batch of one
@@ -253,11 +254,17 @@ class _Writer:
         def masked() -> ir.Value:
             operands = filter(None, (query, *node.inputs[1:3], mask.seen))
             by_row = partial(for_each_row, self._editor, one_row, *operands)
-            return self._either(self._add("Cast", mask.only_pads, to=_BOOL), by_row, with_the_term)
+            otherwise = partial(with_the_term, mask.term, mask.live)
+            return self._either(self._add("Cast", mask.only_pads, to=_BOOL), by_row, otherwise)
+
+        def always_masked() -> ir.Value:
+            return with_the_term(*self._spread(attention, self._term(node)))
 
         unmasked = partial(kernel, name=node.name)
         if operand(node, 3) is None:
             result = self._unless_empty(attention, unmasked, zeros)
+        elif NEEDS_ITS_MASK in node.meta:
+            result = self._unless_empty(attention, always_masked, zeros)
         else:
             mask = self._mask(attention)
             result = self._either(mask.is_idle, unmasked, partial(self._either, mask.hides, masked, zeros))
@@ -281,22 +288,24 @@ class _Writer:
         def idle(*ranks: int) -> list[ir.Value]:
             return [self._add("ConstantOfShape", self._ints([1] * rank)) for rank in ranks]
 
-        def spread() -> list[ir.Value]:
-            assert isinstance(attention.heads, int)
-            batch, queries = (self._length(node.inputs[0], axis) for axis in (0, -2))
-            keys = self._length(node.inputs[1], -2)
-            shape = self._add("Concat", batch, self._ints([attention.heads]), queries, keys, axis=0)
-            safe, live = self._without_dead_rows(term)
-            return [self._add("Expand", safe, shape), self._add("Transpose", live, perm=_HEADS_FIRST)]
-
         def parts() -> list[ir.Value]:
             only_pads, seen = self._padding(attention, term)
-            needs_no_term = self._add("Cast", only_pads, to=_BOOL)
+            needs_no_term, spread = self._add("Cast", only_pads, to=_BOOL), partial(self._spread, attention, term)
             return [only_pads, seen, *choose(self._editor, needs_no_term, partial(idle, 4, 4), spread, _FLOAT)]
 
         is_idle = self._add("Xor", has_values, hides)
         self._masks[key] = _Mask(is_idle, hides, *choose(self._editor, hides, parts, partial(idle, 1, 2, 4, 4), _FLOAT))
         return self._masks[key]
+
+    def _spread(self, attention: Attention, term: ir.Value) -> list[ir.Value]:
+        """A mask's `term` and `live`."""
+        assert isinstance(attention.heads, int)
+        node = attention.node
+        batch, queries = (self._length(node.inputs[0], axis) for axis in (0, -2))
+        keys = self._length(node.inputs[1], -2)
+        shape = self._add("Concat", batch, self._ints([attention.heads]), queries, keys, axis=0)
+        safe, live = self._without_dead_rows(term)
+        return [self._add("Expand", safe, shape), self._add("Transpose", live, perm=_HEADS_FIRST)]
 
     def _padding(self, attention: Attention, term: ir.Value) -> list[ir.Value]:
         """`only_pads` and `seen`.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.lower.attention import read_attention
+from quantkit.backends.onnx.lower.attention import NEEDS_ITS_MASK, read_attention
 from quantkit.backends.onnx.lower.branches import choose, for_each_row
 from quantkit.backends.onnx.packing.tokens import Tokens
 from quantkit.backends.onnx.prepare.attention_masks import HIDES_SCORES
@@ -61,8 +61,9 @@ class PackedAttention:
 
         def with_the_mask() -> list[ir.Value]:
             padded = [_sized_like(tokens.padded(new), old) for new, old in zip(operands, node.inputs, strict=False)]
-            result = self._editor.add_node("Attention", [*padded, mask], node.attributes).outputs[0]
-            return [tokens.packed(_sized_like(result, node.outputs[0]))]
+            masked = self._editor.add_node("Attention", [*padded, mask], node.attributes)
+            masked.meta[NEEDS_ITS_MASK] = True
+            return [tokens.packed(_sized_like(masked.outputs[0], node.outputs[0]))]
 
         def otherwise() -> list[ir.Value]:
             return choose(self._editor, self._masks[mask].only_pads, by_row, with_the_mask, _FLOAT)
