@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from quantkit.blas import add_gram
 from quantkit.model.arithmetic import Array
 
 DIAGONAL = -1  # in place of a block's width
@@ -81,7 +82,5 @@ def _pooled(first: Moments, mean: Array, count: int) -> tuple[Array, Array, int]
 
 def add_products(total: Array, rows: Array) -> None:
     """Adds rows.T @ rows for each group, in place: a wide product would take longer to copy than to compute."""
-    from scipy.linalg.blas import ssyrk  # slow to import, and `minmax` never needs it
-
     for group_total, group_rows in zip(total, rows, strict=True):
-        ssyrk(1.0, group_rows.T, beta=1.0, c=group_total.T, overwrite_c=True)
+        add_gram(group_total, group_rows)

@@ -63,6 +63,22 @@ print(many == quantkit.quantize("wide.onnx", samples()).model)
     assert python(script, tmp_path).stdout.split() == ["{1}", "{3}", "{1}", "True"]
 
 
+@pytest.mark.parametrize("recipe", ["default", "minmax"])
+def test_the_number_of_cores_changes_no_byte(model, monkeypatch, recipe):
+    def made_on(cores):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
+        result = quantkit.quantize(model, images(40), recipe=recipe)
+        return result.model, result.report.sqnr_db
+
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
+    monkeypatch.setattr("quantkit.threads._LEAST_BYTES", 0)
+    alone = made_on(1)
+    assert "quantkit" not in started
+    assert made_on(3) == alone
+    assert "quantkit" in started
+
+
 def test_the_reports_warnings_are_warnings_of_the_callers_line(model, tmp_path):
     with pytest.warns(UserWarning) as caught:
         warnings.simplefilter("always")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 from quantkit.errors import RuntimeRefusal
@@ -9,6 +10,7 @@ from quantkit.judges.judge import Pair
 from quantkit.judges.panel import Panel, Scorecard
 from quantkit.memory import LARGE_MODEL, Shelf, forget_shelved
 from quantkit.model.backend import Artifact, Backend, Runner
+from quantkit.model.lanes import is_reentrant, lanes_for_calls
 from quantkit.model.runtime import Runtime
 from quantkit.model.signature import Sample
 from quantkit.model.workload import Outputs, Phase
@@ -25,6 +27,7 @@ from quantkit.report.measure.timing import (
     time_in_turns,
     was_busy,
 )
+from quantkit.threads import in_order, sharing_cores
 
 _MOST_HELD_BYTES = 1 << 29  # of a large model's answers, which wait on disk while the other one is open
 _MISSES = 4
@@ -95,11 +98,19 @@ def _side_by_side(
     source: _Source, quantized: Artifact, samples: Sequence[Sample], card: Scorecard, recipe: Recipe
 ) -> list[Times]:
     """Fills the card."""
-    threads = recipe.timing_threads
+    threads, lanes = recipe.timing_threads, 1
+    if is_reentrant(source.model) and is_reentrant(quantized):  # the sessions that are timed leave cores idle
+        with sharing_cores(threads):
+            lanes = lanes_for_calls(source.backend, samples)
     with source.model.open(threads=threads) as original, quantized.open(threads=threads) as result:
         phases = _phases(source, original, samples, recipe)
-        for sample in counting(samples, "Judging", "sample"):
-            card.add(Pair(sample, sample.answer(original.run), sample.answer(result.run)))
+
+        def pair(sample: Sample) -> Pair:
+            return Pair(sample, sample.answer(original.run), sample.answer(result.run))
+
+        with closing(in_order(pair, counting(samples, "Judging", "sample"), lanes)) as pairs:
+            for each in pairs:
+                card.add(each)
         times = time_both(original, result, phases)
         OtherUses(source.backend, samples, original).add_to(card, result)
         return times

@@ -107,6 +107,10 @@ class OnnxArtifact:
             return None
         return max((oldest_runtime(self.model), *self._relies_on), key=lambda each: each.version)
 
+    def is_reentrant(self) -> bool:
+        """ONNX Runtime's own kernels keep no state. A seeded model counts its calls, and a custom operator may."""
+        return not (self._host or self._custom_ops or draws_numbers(self.model))
+
     def native(self) -> onnx.ModelProto:
         return Layout(self.model).to_proto()
 

@@ -19,6 +19,7 @@ from quantkit.model.arithmetic import Array
 from quantkit.model.randomness import Seeds
 from quantkit.model.signature import Sample
 from quantkit.scratch import scratch_folder
+from quantkit.threads import limit_on_threads
 
 RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
 _FATAL_ONLY = 4  # errors arrive as exceptions anyway
@@ -104,6 +105,7 @@ def open_session(model: ir.Model, options: Any, custom_ops: Sequence[Path]) -> I
             make_room()
             # One output that is still held would keep the whole arena. A session that is timed needs one, though.
             options.enable_cpu_mem_arena = options.intra_op_num_threads > 0
+        options.intra_op_num_threads = options.intra_op_num_threads or limit_on_threads() or 0
         session = Session(path, options, custom_ops, model.graph.inputs)
         try:
             yield session

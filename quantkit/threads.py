@@ -1,0 +1,128 @@
+"""Spreads work over the cores. Results come in the order of their items, so the number of cores changes no byte."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from typing import Generic, TypeVar
+
+from quantkit.memory import trim_heap
+from quantkit.process import one_blas_thread
+
+_MOST_LANES = 4  # more would only wait for the thread that takes their results
+_LEAST_BYTES = 1 << 20  # a smaller item is mostly Python, of which two threads cannot run more than one
+_MOST_BYTES = 384 << 20  # of all the items that are under way
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_sharers: ContextVar[int] = ContextVar("calls that share the cores", default=1)
+
+
+def cores() -> int:
+    """Those that this process may use, or each call's share of them."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(allowed // _sharers.get(), 1)
+
+
+def limit_on_threads() -> int | None:
+    """For a runtime's session. None where it has the whole machine, whose cores the runtime knows best."""
+    return cores() if cores() < (os.cpu_count() or 1) else None
+
+
+@contextmanager
+def sharing_cores(lanes: int) -> Iterator[None]:
+    """A session that is opened within will get so many calls at once."""
+    token = _sharers.set(_sharers.get() * lanes)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
+
+
+def lanes_for(item_bytes: float) -> int:
+    """How many items to work on at once, if each takes about so much memory."""
+    if item_bytes < _LEAST_BYTES:
+        return 1
+    return max(min(cores(), _MOST_LANES, int(_MOST_BYTES // item_bytes)), 1)
+
+
+def in_order(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], lanes: int
+) -> Generator[_Result, None, None]:
+    """Like `map`, with the next `lanes` items under way in other threads. Closing it waits for those."""
+    if lanes == 1:
+        yield from map(function, items)
+        return
+    under_way: deque[_Task[_Item, _Result]] = deque()
+    trim_heap()  # each thread has a heap of its own, and cannot use what is free in another
+    with _joined(under_way):
+        for item in items:
+            done = [_first_result(under_way)] if len(under_way) == lanes else []
+            under_way.append(_Task(function, item))
+            yield from done
+        while under_way:
+            yield _first_result(under_way)
+    trim_heap()
+
+
+def for_each(function: Callable[[_Item], object], items: Sequence[_Item], lanes: int) -> None:
+    """In any order, so items of unlike sizes keep all lanes busy. The first failure ends it."""
+    waiting = deque(items)
+
+    def work(_: object = None) -> None:
+        try:
+            for item in _taken_from(waiting):
+                function(item)
+        finally:
+            waiting.clear()
+
+    helpers: deque[_Task[None, None]] = deque()
+    with _joined(helpers):
+        helpers.extend(_Task(work, None) for _ in range(min(lanes, len(items)) - 1))
+        work()
+        while helpers:
+            _first_result(helpers)
+
+
+def _taken_from(waiting: deque[_Item]) -> Iterator[_Item]:
+    with suppress(IndexError):  # asking for its length first would leave another thread the time to empty it
+        while True:
+            yield waiting.popleft()
+
+
+class _Task(threading.Thread, Generic[_Item, _Result]):
+    """Python's own pools refuse work once the main thread has ended, and a user's thread may outlive that."""
+
+    result: _Result
+    error: BaseException | None = None
+
+    def __init__(self, function: Callable[[_Item], _Result], item: _Item) -> None:
+        super().__init__(target=copy_context().run, args=(self._work, function, item), name="quantkit")
+        self.start()
+
+    def _work(self, function: Callable[[_Item], _Result], item: _Item) -> None:
+        try:
+            with one_blas_thread():
+                self.result = function(item)
+        except BaseException as error:
+            self.error = error
+
+
+@contextmanager
+def _joined(tasks: Iterable[threading.Thread]) -> Iterator[None]:
+    """No thread outlives what it works on, such as a session."""
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.join()
+
+
+def _first_result(under_way: deque[_Task[_Item, _Result]]) -> _Result:
+    under_way[0].join()  # it stays listed until then, so that an interrupt waits for it too
+    task = under_way.popleft()
+    if task.error:
+        raise task.error
+    return task.result

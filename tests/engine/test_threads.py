@@ -1,0 +1,72 @@
+import os
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from quantkit.blas import add_gram
+from quantkit.threads import cores, for_each, in_order, lanes_for, limit_on_threads, sharing_cores
+
+PATIENCE = 60  # seconds, which only a fault would wait for
+
+
+def test_results_keep_their_order_when_a_later_item_ends_first():
+    second_is_done = threading.Event()
+
+    def work(item):
+        if item == 0:
+            assert second_is_done.wait(PATIENCE)
+        second_is_done.set()
+        return item * item
+
+    assert list(in_order(work, range(7), 2)) == [item * item for item in range(7)]
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_only_a_few_items_are_taken_ahead_and_closing_leaves_no_thread(lanes):
+    items = iter(range(100))
+    results = in_order(str, items, lanes)
+    assert next(results) == "0"
+    results.close()
+    assert next(items) <= lanes + 1
+    assert not [thread for thread in threading.enumerate() if thread.name == "quantkit"]
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_failure_reaches_the_caller_after_the_results_before_it(lanes):
+    results = in_order(lambda item: 6 // (3 - item), range(9), lanes)
+    assert [next(results) for _ in range(3)] == [2, 3, 6]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    with pytest.raises(IndexError):
+        for_each([0, 1].__getitem__, range(9), lanes)
+
+
+@pytest.mark.parametrize("count", [0, 1, 50])
+def test_each_item_is_worked_on_once(count):
+    done = []
+    for_each(done.append, range(count), 3)
+    assert sorted(done) == list(range(count))
+
+
+def test_lanes_follow_the_allowed_cores_and_the_memory(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert [lanes_for(size) for size in (1e3, 1e7, 1.5e8, 1e9)] == [1, 4, 2, 1]
+    assert limit_on_threads() is None
+    with sharing_cores(4):
+        assert (cores(), limit_on_threads(), lanes_for(1e7)) == (2, 2, 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5})
+    assert (limit_on_threads(), lanes_for(1e7)) == (1, 1)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 999), st.integers(0, 40), st.integers(1, 40))
+def test_a_gram_matrix_is_added_to_the_lower_triangle(seed, count, width):
+    rng = np.random.default_rng(seed)
+    before, rows = rng.normal(size=(width, width)).astype(np.float32), rng.normal(size=(width, count)).T
+    total = before.copy()
+    add_gram(total, rows)
+    np.testing.assert_allclose(total, before + np.tril(rows.T @ rows), atol=1e-4)
