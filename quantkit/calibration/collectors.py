@@ -116,7 +116,7 @@ class MomentsCollector:
         self._patching, self._block, self._patches = patching, block, patches
         self._moments: Moments | None = None
         self._pending: list[Array] = []
-        self._pending_rows = 0
+        self._pending_rows: int = 0
 
     def draw(self, values: Array, seed: int) -> Array:
         narrow = self._patching.groups * self._patching.k <= 512  # more patches cost little there
@@ -128,7 +128,7 @@ class MomentsCollector:
     def add(self, patches: Array) -> bool:
         """Returns whether it is time to `flush`."""
         self._pending.append(patches)
-        self._pending_rows += patches.shape[1]
+        self._pending_rows += int(patches.shape[1])
         # An update walks the whole covariance, so a wide one waits for more rows.
         return self._pending_rows >= max(self._block // 3, 256)
 
