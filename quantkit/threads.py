@@ -1,10 +1,11 @@
 """Spreads work over the cores. Results come in the order of their items, so the number of cores changes no byte."""
 
+import operator
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Generic, TypeVar
 
@@ -67,29 +68,50 @@ def in_order(
     trim_heap()
 
 
-def for_each(function: Callable[[_Item], object], items: Sequence[_Item], lanes: int) -> None:
-    """In any order, so items of unlike sizes keep all lanes busy. The first failure ends it."""
-    waiting = deque(items)
+def for_each(function: Callable[[_Item], object], items: Iterable[_Item], lanes: int) -> None:
+    """Each lane takes the next item when it is free, so items of unlike sizes keep all busy. A failure stops them."""
+    waiting, lock = enumerate(items), threading.Lock()
+    failures: dict[int, BaseException] = {}
 
     def work(_: object = None) -> None:
-        try:
-            for item in _taken_from(waiting):
+        while not failures:
+            number = -1  # for a failure between two items, such as an interrupt
+            try:
+                with lock:
+                    taken = next(waiting, None)
+                if taken is None:
+                    return
+                number, item = taken
                 function(item)
-        finally:
-            waiting.clear()
+            except BaseException as error:
+                failures[number] = error
 
-    helpers: deque[_Task[None, None]] = deque()
+    helpers: list[_Task[None, None]] = []
     with _joined(helpers):
-        helpers.extend(_Task(work, None) for _ in range(min(lanes, len(items)) - 1))
+        helpers.extend(_Task(work, None) for _ in range(lanes - 1))
         work()
-        while helpers:
-            _first_result(helpers)
+    if failures:  # the one that a single lane would have met, unless the user has interrupted
+        raise min(failures.items(), key=lambda each: (isinstance(each[1], Exception), each[0]))[1]
 
 
-def _taken_from(waiting: deque[_Item]) -> Iterator[_Item]:
-    with suppress(IndexError):  # asking for its length first would leave another thread the time to empty it
-        while True:
-            yield waiting.popleft()
+@contextmanager
+def in_background(lanes: int) -> Iterator[Callable[[Callable[[], object]], None]]:
+    """Gives a function that starts work as soon as the work before it has ended. All of it ends with the block."""
+    under_way: deque[_Task[Callable[[], object], object]] = deque()
+
+    def start(work: Callable[[], object]) -> None:
+        if under_way:
+            _first_result(under_way)
+        under_way.append(_Task(operator.call, work))
+
+    with _joined(under_way):
+        yield start if lanes > 1 else _at_once
+        if under_way:
+            _first_result(under_way)
+
+
+def _at_once(work: Callable[[], object]) -> None:
+    work()
 
 
 class _Task(threading.Thread, Generic[_Item, _Result]):

@@ -9,6 +9,7 @@ from quantkit.blas import add_gram
 from quantkit.model.arithmetic import Array
 
 DIAGONAL = -1  # in place of a block's width
+_TILE = 128  # rows that stay in the cache while they are turned into columns
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,7 +34,8 @@ class Moments:
         # One more row accounts for the distance between the two means.
         gap, joint_mean, joint_count = _pooled(earlier, mean, count) if earlier else (np.zeros_like(mean), mean, count)
         if block == DIAGONAL:
-            squares = np.square(patches - mean[:, None].astype(np.float32)).sum(1, np.float64) + np.square(gap)
+            centred = patches - mean[:, None].astype(np.float32)
+            squares = np.einsum("gnk,gnk->gk", centred, centred) + np.square(gap, dtype=np.float64)
             squares += earlier.diagonal if earlier and earlier.diagonal is not None else 0
             return cls(count=joint_count, mean=joint_mean, hessian=(), diagonal=squares)
         spans = [slice(start, min(start + block, k)) for start in range(0, k, block)] if block else []
@@ -43,7 +45,7 @@ class Moments:
             centred = np.empty((groups, count + 1, total.shape[-1]), np.float32)
             np.subtract(patches[..., span], mean[:, None, span].astype(np.float32), out=centred[:, :count])
             centred[:, count] = gap[:, span]
-            add_products(total, centred)
+            add_gram(total, centred)
         return cls(count=joint_count, mean=joint_mean, hessian=hessian)
 
     @property
@@ -71,16 +73,16 @@ class Moments:
 
 def symmetric(lower: Array) -> Array:
     """A whole block of a Hessian, from its lower triangle."""
-    return np.where(np.tri(lower.shape[-1], dtype=bool), lower, lower.swapaxes(1, 2))
+    whole = lower.copy()
+    for start in range(0, lower.shape[-1], _TILE):
+        rows = slice(start, start + _TILE)
+        corner = lower[:, rows, rows]
+        whole[:, rows, rows] = np.where(np.tri(corner.shape[-1], dtype=bool), corner, corner.swapaxes(1, 2))
+        whole[:, :start, rows] = lower[:, rows, :start].swapaxes(1, 2)
+    return whole
 
 
 def _pooled(first: Moments, mean: Array, count: int) -> tuple[Array, Array, int]:
     """The vector whose outer product joins two Hessians, and the joint mean and count."""
     total, gap = first.count + count, mean - first.mean
     return (gap * np.sqrt(first.count * count / total)).astype(np.float32), first.mean + gap * (count / total), total
-
-
-def add_products(total: Array, rows: Array) -> None:
-    """Adds rows.T @ rows for each group, in place: a wide product would take longer to copy than to compute."""
-    for group_total, group_rows in zip(total, rows, strict=True):
-        add_gram(group_total, group_rows)

@@ -69,7 +69,7 @@ class _Collectors:
     def add(self, kept: _Kept, lanes: int) -> None:
         due = [self.moments[key].flush for key, patches in kept.patches.items() if self.moments[key].add(patches)]
         due += [self.tensors[name].flush for name, drawn in kept.tensors.items() if self.tensors[name].add(drawn)]
-        for_each(operator.call, due, lanes)
+        for_each(operator.call, due, min(lanes, len(due)))
 
 
 def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, progress: bool) -> Stats:
@@ -84,7 +84,7 @@ def gather(backend: Backend, samples: Sequence[Sample], request: StatsRequest, p
         with closing(_observed(backend, request, calls, collectors.draw, lanes, bar)) as parts:
             for kept in parts:
                 collectors.add(kept, lanes)
-    for_each(MomentsCollector.flush, list(moments.values()), lanes)
+    for_each(MomentsCollector.flush, moments.values(), lanes)
     shelf = Shelf(backend.original.size)
     tensor_stats = {name: _on(shelf, tensors.pop(name).finish()) for name in request.tensors}
     shelf.make_room()

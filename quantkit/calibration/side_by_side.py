@@ -7,6 +7,7 @@ from functools import cached_property
 from quantkit.calibration.padding import padding_marks, real_tokens
 from quantkit.calibration.stages import Walk, WholeModel, cut_into_stages
 from quantkit.data.trials import opened_if_needed
+from quantkit.memory import LARGE_MODEL
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Backend
 from quantkit.model.plan import Plan
@@ -16,7 +17,8 @@ from quantkit.model.workload import Outputs
 _MOST_EPISODES, _MOST_CALLS = 256, 1024
 _MOST_TOKENS = 1 << 16
 _MOST_FED_BYTES = 1 << 27  # the calls stay in memory
-MOST_HELD_BYTES = 1 << 31  # on disk, for both networks; past it, the last calls are dropped
+MOST_HELD_BYTES = 1 << 31  # for both networks; past it, the last calls are dropped
+_MOST_BYTES_IN_MEMORY = 1 << 28  # of those; a file for each would take as long as the stages do
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,7 +38,8 @@ class SideBySide:
         cut = cut_into_stages(backend, wanted)
         self.is_cut = cut is not None  # or else each stage runs the whole model
         self._stages = cut or [WholeModel(backend, names) for names in wanted]
-        self._walks = Walk(self._stages), Walk(self._stages)
+        room = _MOST_BYTES_IN_MEMORY // 2 if backend.original.size <= LARGE_MODEL else 0
+        self._walks = Walk(self._stages, room), Walk(self._stages, room)
         self._marks = padding_marks(backend, samples)
 
     @cached_property

@@ -96,9 +96,11 @@ def reach(histogram: Histogram, tuning: Tuning) -> Array:
 
 def dynamic_step(simulation: Simulation, channel_scales: Array) -> float:
     """The root mean square of the step that a quantizer picks for each sample."""
-    highs = np.maximum((simulation.high / channel_scales).max(1), 0)
-    lows = np.minimum((simulation.low / channel_scales).min(1), 0)
-    return float(np.sqrt(np.mean((highs - lows) ** 2))) / _STEPS
+    least = float(channel_scales.min())
+    factors = (least / channel_scales).astype(np.float32)  # at most 1, so that nothing overflows
+    highs = (simulation.high * factors).max(1, initial=0).astype(np.float64)
+    lows = (simulation.low * factors).min(1, initial=0)
+    return float(np.sqrt(np.mean((highs - lows) ** 2))) / least / _STEPS
 
 
 def token_floor(simulation: Simulation, channel_scales: Array, tuning: Tuning) -> float:
@@ -161,5 +163,7 @@ class ReaderProfile:
         channels = self.exposure.shape[-1]
         by_group = channel_scales.reshape(self.exposure.shape)
         block_starts = np.arange(0, channels, self.block_size or channels)
-        peaks = np.maximum.reduceat(self.peaks * by_group[:, None].astype(np.float32), block_starts, -1)
+        scaled = self.peaks * by_group[:, None].astype(np.float32)
+        # NumPy's plain maximum is several times as quick as that over runs.
+        peaks = np.maximum.reduceat(scaled, block_starts, -1) if self.block_size else scaled.max(-1, keepdims=True)
         return weight_noise(peaks / self.levels, np.add.reduceat(self.exposure / by_group**2, block_starts, -1))

@@ -12,7 +12,6 @@ from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
-from quantkit.progress import counting
 from quantkit.quantizer.activations.gates import with_gates
 from quantkit.quantizer.activations.narrowing import narrowed, useful_limits
 from quantkit.quantizer.activations.parts import can_be_parted, lopsided_outputs
@@ -28,7 +27,7 @@ from quantkit.quantizer.noise import token_floor
 from quantkit.quantizer.placement.modes import ends_in_float, float_summand
 from quantkit.quantizer.placement.rows import shares_a_range
 from quantkit.quantizer.warnings import about_guesses, about_ports, about_values
-from quantkit.quantizer.weights.fitting import Fit, Fitter, Use
+from quantkit.quantizer.weights.fitting import Fit, Fitter, Use, for_all_weights
 from quantkit.quantizer.weights.layout import for_fast_kernels
 from quantkit.quantizer.weights.lstm import LstmFitter
 
@@ -130,9 +129,7 @@ class Planner:
             job, choices, self.stats, rescaling, self._ranges, clips=self.clips, cuts=self._cuts.values()
         )
         reads = {unit.name: activations.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
-        fits = {
-            key: self._fit(key, rounded_for, reads, rescaling) for key in counting(job.sharers, "Rounding", "weight")
-        }
+        fits = for_all_weights(job, lambda key: self._fit(key, rounded_for, reads, rescaling))
         units = {}
         for unit in graph.units:
             choice = choices[unit.name]

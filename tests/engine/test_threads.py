@@ -1,13 +1,15 @@
 import os
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantkit.blas import add_gram
-from quantkit.threads import cores, for_each, in_order, lanes_for, limit_on_threads, sharing_cores
+from quantkit.blas import add_cross, add_gram, factor_upper, solve_rows
+from quantkit.calibration.moments import symmetric
+from quantkit.threads import cores, for_each, in_background, in_order, lanes_for, limit_on_threads, sharing_cores
 
 PATIENCE = 60  # seconds, which only a fault would wait for
 
@@ -62,11 +64,36 @@ def test_lanes_follow_the_allowed_cores_and_the_memory(monkeypatch):
     assert (limit_on_threads(), lanes_for(1e7)) == (1, 1)
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_work_in_the_background_runs_in_order_and_its_failure_is_raised(lanes):
+    done = []
+    with pytest.raises(IndexError), in_background(lanes) as start:
+        for item in range(20):
+            start(partial(done.append, item))
+        start([].pop)
+    assert done == list(range(20))
+
+
 @settings(max_examples=25)
-@given(st.integers(0, 999), st.integers(0, 40), st.integers(1, 40))
-def test_a_gram_matrix_is_added_to_the_lower_triangle(seed, count, width):
+@given(st.integers(0, 999), st.integers(0, 40), st.sampled_from([1, 9, 33, 150]), st.sampled_from([2, 40]))
+def test_sums_of_products_agree_with_numpy(seed, count, width, height):
     rng = np.random.default_rng(seed)
-    before, rows = rng.normal(size=(width, width)).astype(np.float32), rng.normal(size=(width, count)).T
-    total = before.copy()
-    add_gram(total, rows)
-    np.testing.assert_allclose(total, before + np.tril(rows.T @ rows), atol=1e-4)
+    rows, errors = (rng.normal(size=(2, size, count)).astype(np.float32).swapaxes(1, 2) for size in (width, height))
+    gram, cross = np.ones((2, width, width), np.float32), np.ones((2, height, width), np.float32)
+    add_gram(gram, rows)
+    add_cross(cross, errors, rows)
+    np.testing.assert_allclose(symmetric(np.tril(gram)), 1 + rows.swapaxes(1, 2) @ rows, atol=1e-4)
+    np.testing.assert_allclose(cross, 1 + errors.swapaxes(1, 2) @ rows, atol=1e-4)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 999), st.integers(1, 50))
+def test_factors_and_solutions_agree_with_numpy_and_an_indefinite_matrix_is_told(seed, size):
+    rng = np.random.default_rng(seed)
+    root, rows = rng.normal(size=(size, size)), rng.normal(size=(3, size)).astype(np.float32)
+    matrix = (root @ root.T + np.eye(size)).astype(np.float32)
+    factor, solved = np.triu(matrix), rows.copy()
+    assert factor_upper(factor) and solve_rows(matrix.copy(), solved)
+    np.testing.assert_allclose(factor, np.linalg.cholesky(matrix).T, atol=1e-3)
+    np.testing.assert_allclose(solved @ matrix, rows, atol=1e-3)
+    assert not factor_upper(-matrix) and not solve_rows(-matrix, rows)

@@ -1,6 +1,7 @@
 """Refining fits each layer from the quantized network's own inputs, over stages that compute what the model does."""
 
 import io
+import os
 import sys
 from contextlib import closing
 
@@ -132,9 +133,22 @@ def test_a_worse_plan_is_dropped(tune):
 def test_calls_are_dropped_where_their_activations_would_fill_the_disk(monkeypatch):
     most = []
     monkeypatch.setattr(side_by_side, "MOST_HELD_BYTES", 500_000)
+    monkeypatch.setattr(side_by_side, "_MOST_BYTES_IN_MEMORY", 0)
     monkeypatch.setattr(np, "save", lambda path, values, save=np.save: (save(path, values), most.append(_held(path))))
     assert quantized(products(), rows(), "int4", close=None).report.trials[-1].label == REFINED
     assert 200_000 < max(most) < 300_000
+
+
+def test_neither_the_cores_nor_the_place_of_the_activations_changes_a_byte(monkeypatch):
+    def made_with(cores, room):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
+        monkeypatch.setattr(side_by_side, "_MOST_BYTES_IN_MEMORY", room)
+        outcome = quantized(products(), rows(), "int4", close=None)
+        assert outcome.report.trials[-1].label == REFINED
+        return outcome.model
+
+    monkeypatch.setattr("quantkit.threads._LEAST_BYTES", 0)
+    assert made_with(1, 0) == made_with(3, 200_000)
 
 
 def _held(path):

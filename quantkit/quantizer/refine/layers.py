@@ -1,7 +1,8 @@
 """Gathers, for the layers that read one input alike, what the two networks give them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from quantkit.quantizer.weights.fitting import per_column_of
 
 _ROWS_AT_ONCE = 512
 _LARGEST_SQUARABLE = 1e15
+_Drawn = tuple[Array, Array, dict[str, Array]]  # of one call: the patches in each network, and the streams' drifts
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,22 +56,31 @@ class Siblings:
         self._weights = {unit.name: self._read(unit) for unit in narrow}
         self._errors = {name: ErrorSums(*weights.shape) for name, weights in self._weights.items()}
         self._input_errors = ErrorSums(groups, k, k) if len(narrow) < len(units) else None
-        self._pending: list[tuple[Array, Array, dict[str, Array]]] = []
+        self._pending: list[_Drawn] = []
 
-    def add(self, seen: Seen) -> None:
+    @property
+    def bytes(self) -> int:
+        """Of the patches that are summed at once, and of their Hessian."""
+        return 4 * self._patching.groups * self._patching.k * (2 * _ROWS_AT_ONCE + self._patching.k)
+
+    def add(self, seen: Seen, start: Callable[[Callable[[], None]], None]) -> None:
+        """The sums are handed to `start`, which must run them in their order."""
         both = self._both(seen, self._patching.tensor)
         if both is None:
             return
         expected, actual = (self._patching.draw(side, self._patches, np.random.default_rng(seen.seed)) for side in both)
         drifts = {name: self._drift(seen, name, len(both[0]), expected.shape[1]) for name in self._streams}
-        if all(np.abs(each).max() < _LARGEST_SQUARABLE for each in (expected, actual, *drifts.values())):
+        if all(max(-each.min(), each.max()) < _LARGEST_SQUARABLE for each in (expected, actual, *drifts.values())):
             self._pending.append((expected, actual, drifts))
         if sum(len(part[0][0]) for part in self._pending) >= _ROWS_AT_ONCE:
-            self._flush()
+            start(partial(self._sum_up, self._pending))
+            self._pending = []
 
     def regression(self, unit: Unit, *, centred: bool) -> Regression | None:
         """None if no call reached it. `centred`: the bias takes the mean error."""
-        self._flush()
+        if self._pending:
+            self._sum_up(self._pending)
+            self._pending = []
         inputs = self._inputs
         if inputs is None or inputs.count <= 1:
             return None
@@ -118,11 +129,8 @@ class Siblings:
                 return rows.reshape(count, groups, out).swapaxes(0, 1)
         return np.zeros((groups, count, out), np.float32)
 
-    def _flush(self) -> None:
-        if not self._pending:
-            return
-        expected, actual, drifts = zip(*self._pending, strict=True)
-        self._pending = []
+    def _sum_up(self, drawn: Sequence[_Drawn]) -> None:
+        expected, actual, drifts = zip(*drawn, strict=True)
         patches = self._as_the_kernel_reads(np.concatenate(actual, 1))
         if self._rounding:
             patches = self._rounding.dequantize(self._rounding.quantize(patches))

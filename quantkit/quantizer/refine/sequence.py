@@ -17,6 +17,7 @@ from quantkit.quantizer.refine.layers import Siblings
 from quantkit.quantizer.refine.order import Group, gets_new_codes
 from quantkit.quantizer.refine.solve import refitted_bias, refitted_weights
 from quantkit.quantizer.weights.fitting import Fit, corrects_bias, per_column_of
+from quantkit.threads import in_background, lanes_for
 
 
 def refined(planner: Planner, choices: Choices, groups: Sequence[Group], networks: SideBySide) -> Planner:
@@ -29,9 +30,10 @@ def refined(planner: Planner, choices: Choices, groups: Sequence[Group], network
     for number, group in enumerate(counting(groups, "Refining", "stage")):
         forget_shelved()
         gathering = list(_siblings(planner, group, plan, rescaling, len(networks.calls)))
-        for seen in networks.stage(number, plan):
-            for siblings in gathering:
-                siblings.add(seen)
+        with in_background(lanes_for(max(siblings.bytes for siblings in gathering))) as start:
+            for seen in networks.stage(number, plan):
+                for siblings in gathering:
+                    siblings.add(seen, start)
         while gathering:
             siblings = gathering.pop()
             for unit in siblings.units:

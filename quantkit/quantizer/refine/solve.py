@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from quantkit.blas import solve_rows
 from quantkit.model.arithmetic import Array, QuantizedWeights
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.refine.layers import Regression
@@ -38,13 +39,10 @@ def refitted_bias(use: Use, found: Regression, weights: QuantizedWeights, column
 
 def _solved(hessian: Array, cross: Array, ridge: float) -> Array:
     """cross / hessian, for each group, with more damping."""
-    from scipy.linalg.lapack import sposv  # slow to import
-
-    solutions = np.zeros_like(cross)
-    for solution, matrix, sums in zip(solutions, hessian, cross, strict=True):
+    solutions = np.array(cross, np.float32, order="C")
+    for solution, matrix in zip(solutions, hessian, strict=True):
         damped = matrix.copy()
         np.fill_diagonal(damped, matrix.diagonal() + ridge * (1 + matrix.diagonal()))
-        _, solved, failed = sposv(damped.T, sums.T, overwrite_a=True)
-        if not failed:  # indefinite in float32: the weights stay
-            solution[:] = solved.T
+        if not solve_rows(damped, solution):  # indefinite in float32: the weights stay
+            solution[:] = 0
     return solutions

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from quantkit.calibration.moments import add_products, symmetric
+from quantkit.blas import add_cross, add_gram
+from quantkit.calibration.moments import symmetric
 from quantkit.model.arithmetic import Array
 
 
@@ -21,11 +22,14 @@ class InputSums:
     def add(self, patches: Array) -> tuple[Array, Array]:
         """Returns each one's weight, [n], and the patches as `ErrorSums` takes them."""
         weights = self._weights(patches)
-        roots = np.sqrt(weights)[:, None]
         rows = patches - self._origin
-        rows *= roots
-        add_products(self._squares, rows)
-        rows *= roots
+        if self._most_power:
+            roots = np.sqrt(weights)[:, None]
+            rows *= roots
+            add_gram(self._squares, rows)
+            rows *= roots
+        else:
+            add_gram(self._squares, rows)
         self._sum += rows.sum(1)
         self.count += float(weights.sum())
         return weights, rows
@@ -64,7 +68,7 @@ class ErrorSums:
 
     def add(self, errors: Array, weights: Array, rows: Array) -> None:
         """`errors` are [groups, n, width]. The others are what `InputSums.add` returned."""
-        self.products += errors.swapaxes(1, 2) @ rows
+        add_cross(self.products, errors, rows)
         self.sum += weights @ errors
 
 

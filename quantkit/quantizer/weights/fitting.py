@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,11 +11,12 @@ import numpy as np
 
 from quantkit.calibration.moments import Moments
 from quantkit.errors import ModelError
-from quantkit.memory import Shelf
+from quantkit.memory import LARGE_MODEL, Shelf
 from quantkit.model.arithmetic import Array, IntType, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.pairs import Pairing
 from quantkit.model.rotation import rotated
+from quantkit.progress import counting
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.weights.bias_correction import corrected_bias
 from quantkit.quantizer.weights.block_gptq import round_blocks, takes_block_gptq
@@ -23,9 +24,11 @@ from quantkit.quantizer.weights.gptq import round_gptq
 from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians, rotated_hessians
 from quantkit.quantizer.weights.qparams import WeightQParams, in_half_precision, round_nearest, weight_qparams
 from quantkit.quantizer.weights.trained import trained_qparams
+from quantkit.threads import for_each, lanes_for
 
 BIAS_LIMIT = 2**29  # a quarter of int32, which leaves room for the correction and for the products
 _ARRAYS = "codes", "scale", "zero_point"
+_BYTES_PER_VALUE = 6  # of a weight and its Hessian, while it is rounded
 _CACHED_FITS = 2  # for each weight: a search goes back and forth between a unit's integer and float form
 
 
@@ -104,6 +107,16 @@ class Fitter:
         fit = _fit(job, uses, channel_scales, compensates=self._compensates).on(self._shelf)
         cached.append(_CachedFit(fit=fit, inputs=inputs, least_scale=least_scale))
         return fit
+
+
+def for_all_weights(job: Job, fit: Callable[[str], Fit | None]) -> dict[str, Fit | None]:
+    """By their keys. Each is fitted by itself, so several can be at once. A large model has no room for that."""
+    shapes = [units[0].weights.shape for units in job.sharers.values() if units[0].weights]
+    most = max((groups * k * (out + min(k, job.tuning.widest_hessian)) for groups, out, k in shapes), default=0)
+    lanes = lanes_for(_BYTES_PER_VALUE * most) if job.float_bytes <= LARGE_MODEL else 1
+    fits: dict[str, Fit | None] = dict.fromkeys(job.sharers)
+    for_each(lambda key: fits.update({key: fit(key)}), counting(job.sharers, "Rounding", "weight"), lanes)
+    return fits
 
 
 def _bytes(values: Array | None) -> bytes | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from quantkit.blas import factor_upper
 from quantkit.model.arithmetic import Array
 from quantkit.model.pairs import bound_against
 from quantkit.quantizer.weights.qparams import WeightQParams
@@ -54,22 +55,25 @@ def round_gptq(weights: Array, qparams: WeightQParams, hessians: Iterable[Array]
 def factored(hessian: Array) -> tuple[Array, Array]:
     """Row j holds the shares of the errors of the columns after j that column j takes over. Beside that, the cost of
     the squared error that is left in each column."""
-    factor = np.array(hessian, np.float32, order="C")
+    factor = np.ascontiguousarray(np.triu(hessian), np.float32)
     return factor, _factor_in_place(factor)
 
 
 def _feedback(hessian: Array, order: Array) -> Array:
-    factors = hessian.take(order, 1).take(order, 2)
+    """As `factored`, for each group, but only the part above the diagonal is of use."""
+    factors = np.empty(hessian.shape, np.float32)
+    for start in range(0, len(order), _STRIDE):  # a few rows at a time stay in the cache, and half of each is needed
+        rows = order[start : start + _STRIDE]
+        factors[:, start : start + _STRIDE, start:] = hessian.take(rows, 1).take(order[start:], 2)
     for factor in factors:
         _factor_in_place(factor)
     return factors
 
 
 def _factor_in_place(factor: Array) -> Array:
-    from scipy.linalg.lapack import spotrf  # slow to import, and nearest rounding never needs it
-
-    if spotrf(factor.T, lower=True, overwrite_a=True)[1]:  # indefinite in float32: nothing is pushed onward
+    if not factor_upper(factor):  # indefinite in float32: nothing is pushed onward
         factor[:] = np.eye(len(factor))
     pivots = factor.diagonal().copy()
-    factor /= pivots[:, None]
+    for start in range(0, len(factor), _STRIDE):
+        factor[start : start + _STRIDE, start:] /= pivots[start : start + _STRIDE, None]
     return np.asarray(pivots**2)

@@ -33,9 +33,10 @@ def hessians(sources: Sequence[Source], column_scales: Array, tuning: Tuning, *,
     for index, first in enumerate(sources[0].moments.hessian):
         width = first.shape[-1]
         span = slice(start, start + width)
-        hessian = np.zeros_like(first)
-        for source in sources:
-            hessian += symmetric(source.moments.hessian[index])
+        hessian = symmetric(first)
+        for number, source in enumerate(sources):
+            if number:
+                hessian += symmetric(source.moments.hessian[index])
             if not source.mean_is_corrected:
                 mean = (source.moments.mean[:, span] * np.sqrt(source.moments.count)).astype(np.float32)
                 hessian += mean[:, :, None] * mean[:, None, :]
