@@ -181,6 +181,7 @@ class Unit:
     keeps_channels: bool = False
     mixes_rows_of: str | None = None  # this input's channels pass as with `keeps_channels`, as attention's values do
     gates_itself: bool = False  # it is x * gate(x), and the emitter writes `UnitPlan.gate_channel_scales`
+    is_silu_gate: bool = False  # the sigmoid of x * sigmoid(x), for which the emitter writes those too
     # The slope and shift of clip(slope * x + shift, 0, 1), where the emitter builds that gate from other kernels.
     hard_gate: tuple[float, float] | None = None
     arrangement: Arrangement | None = None  # of a concatenation, a transposition or a reshape that does nothing else
@@ -193,6 +194,11 @@ class Unit:
     is_scaler: bool = False  # it only casts, scales, shifts or joins columns, as a model may do to its inputs
     refusals: Mapping[Mode, str] = field(default_factory=dict)  # modes that this very unit cannot take, and why
     read_by: tuple[str, ...] = ()  # of a constant: the names of the units that read it
+
+    @property
+    def rescales_for_gate(self) -> bool:
+        """Whether it can read an input with channel scales, at the cost of a pass that multiplies them back."""
+        return self.gates_itself or self.is_silu_gate
 
     @property
     def input_channels(self) -> int:

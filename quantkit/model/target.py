@@ -30,6 +30,7 @@ class Kernel:
     float_summand: bool = False  # the kernel that writes one summand takes the sum in, so that one is never rounded
     saturates: bool = False  # without VNNI it adds pairs of products in 16 bits
     per_channel: bool = True
+    by_phases: bool = False  # the emitter writes a static transposed convolution as a plain one: see phases.py
     symmetric_inputs: tuple[int, ...] = ()  # positions of inputs that need zero point 0
     int4: bool = False  # weight-only mode takes 4-bit weights in blocks
     in_blocks: "Kernel | None" = None  # takes this one's place for weights in blocks, which may then have 8 bits too
@@ -108,6 +109,7 @@ class Target:
     parts_outputs: bool = True  # its emitter writes `Plan.parted`
     writes_channel_scales: bool = True  # its emitter writes `input_channel_scales` and `output_channel_scales`
     fuses_channel_scales: bool = False  # its quantizers take a Mul before them in, so that costs no pass of its own
+    scales_by_depthwise: bool = False  # its quickest way to scale and shift channels of codes is a 1x1 depthwise kernel
     max_add_ratio: float | None = None  # of an Add's or Sub's input scale to its output scale, with 8 bits
     max_add_ratio_16: float | None = None
     max_requantize_ratio: float | None = None  # of input scale x weight scale (or both inputs') to the output scale

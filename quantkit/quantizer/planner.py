@@ -12,6 +12,7 @@ from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, UnitPlan
+from quantkit.quantizer.activations.depth import early_tensors
 from quantkit.quantizer.activations.gates import with_gates
 from quantkit.quantizer.activations.narrowing import narrowed, useful_limits
 from quantkit.quantizer.activations.parts import can_be_parted, lopsided_outputs
@@ -41,8 +42,9 @@ class Planner:
     """
 
     def __init__(self, job: Job, stats: Stats, *, clips: bool = True) -> None:
-        """Unless it `clips`, least-squares ranges reach to the extremes that their readers can tell apart."""
+        """Unless it `clips`, only the least-squares ranges of the early layers clip what their readers tell apart."""
         self.job, self.clips = job, clips
+        self._unclipped = frozenset(() if clips else job.graph.tensors.keys() - early_tensors(job))
         stats = with_stuck_tensors(job, stats)
         self._limits = useful_limits(job, stats)
         self.stats = narrowed(stats, self._limits)
@@ -57,9 +59,9 @@ class Planner:
         self._lstms = LstmFitter(job, stats)
 
     def unclipped(self) -> "Planner":
-        """Another planner, which shares the caches."""
+        """Another planner, which shares the caches. Its least-squares ranges clip nothing, however early."""
         other = copy.copy(self)
-        other.clips = False
+        other.clips, other._unclipped = False, frozenset(self.job.graph.tensors)
         return other
 
     def without_channel_scales(self) -> "Planner":
@@ -126,7 +128,7 @@ class Planner:
     def _plain(self, choices: Choices, rescaling: Rescaling, rounded_for: Choices) -> Plan:
         job, graph = self.job, self.job.graph
         activations = ActivationQParams(
-            job, choices, self.stats, rescaling, self._ranges, clips=self.clips, cuts=self._cuts.values()
+            job, choices, self.stats, rescaling, self._ranges, unclipped=self._unclipped, cuts=self._cuts.values()
         )
         reads = {unit.name: activations.read(unit) for unit in graph.units if choices[unit.name].mode is Mode.STATIC}
         fits = for_all_weights(job, lambda key: self._fit(key, rounded_for, reads, rescaling))
@@ -150,7 +152,7 @@ class Planner:
                 input_channel_scales=None if entry is None else np.asarray(1 / entry, np.float32),
                 input_offsets=None if centre is None else np.asarray(-centre / rescaling.of_input(unit), np.float32),
                 output_channel_scales=_output_channel_scales(unit, fit, rescaling),
-                gate_channel_scales=rescaling.of_input(unit) if unit.gates_itself else None,
+                gate_channel_scales=rescaling.of_input(unit) if unit.rescales_for_gate else None,
                 token_floor=self._token_floor(unit, choice, rescaling),
                 token_qparams=self._token_qparams(unit, rescaling) if choice.keeps_rows_apart else None,
             )

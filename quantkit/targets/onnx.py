@@ -33,6 +33,7 @@ ONNXRUNTIME = Target(
     weight_types=(IntType.I8_NARROW, IntType.I8, IntType.U8),
     asymmetric_weights=True,
     bias_16="int32",
+    scales_by_depthwise=True,
     times=times.ONNXRUNTIME,
     kernels={
         Kind.CONV: Kernel(
@@ -48,7 +49,7 @@ ONNXRUNTIME = Target(
         Kind.DEPTHWISE: Kernel(
             modes=_STATIC_OR_STORED, sixteen_bit=True, input_multiple=16, output_multiple=16, speedup=1.5
         ),
-        Kind.CONV_TRANSPOSE: _STORED,
+        Kind.CONV_TRANSPOSE: Kernel(modes=_STATIC_OR_STORED, saturates=True, by_phases=True, speedup=3.0),
         Kind.MATMUL: Kernel(
             modes=(Mode.STATIC, Mode.DYNAMIC, Mode.WEIGHT_ONLY),
             sixteen_bit=True,
@@ -82,11 +83,13 @@ WEB = replace(
     runtime_version=Version(1, 24),  # the one that transformers.js pins
     decodes_at_load=True,
     gains_unevenly=True,
+    scales_by_depthwise=False,
     times=times.WEB,
     kernels={
         **ONNXRUNTIME.kernels,
         Kind.CONV: Kernel(modes=_STATIC_OR_STORED, sixteen_bit=True, operator_float_output=True, speedup=1.8),
         Kind.DEPTHWISE: Kernel(modes=_STATIC_OR_STORED, sixteen_bit=True, speedup=0.3),
+        Kind.CONV_TRANSPOSE: _STORED,
         Kind.MATMUL: replace(ONNXRUNTIME.kernels[Kind.MATMUL], saturates=False, in_blocks=None, speedup=2.5),
         Kind.EMBEDDING: _TABLE,
         Kind.RECURRENT: replace(ONNXRUNTIME.kernels[Kind.RECURRENT], saturates=False),

@@ -1,4 +1,4 @@
-"""Chooses the numbers with which a hard sigmoid or hard-swish is built from other integer kernels."""
+"""Chooses the numbers with which a hard sigmoid, a hard-swish or a rescaled SiLU is built from integer kernels."""
 
 import dataclasses
 
@@ -9,21 +9,23 @@ from quantkit.model.graph import Graph, Unit
 from quantkit.model.plan import ChannelGate, Plan, ScalarGate, UnitPlan
 
 _WEIGHT_CODE = 64  # any would do; a large one makes the bias's step fine
+_SIGMOID_REACH = 6.25  # beyond this, a sigmoid rounds to its first or last code of 8 bits
 
 
 def with_gates(graph: Graph, plan: Plan) -> Plan:
     units = dict(plan.units)
     for unit in graph.units:
-        if unit.hard_gate and units[unit.name].inputs:
-            units[unit.name] = dataclasses.replace(units[unit.name], gate=_gate(unit, units[unit.name]))
+        own = units[unit.name]
+        if own.inputs and (unit.hard_gate or own.gate_channel_scales is not None):
+            units[unit.name] = dataclasses.replace(own, gate=_gate(unit, own))
     return dataclasses.replace(plan, units=units)
 
 
 def _gate(unit: Unit, plan: UnitPlan) -> ScalarGate | ChannelGate:
-    assert unit.hard_gate
-    slope, shift = unit.hard_gate
+    slope, shift = unit.hard_gate or (1, 0)
     reads = plan.inputs[0]
-    output = QParams.spanning(0, 1, reads.type)
+    reach = _SIGMOID_REACH * reads.type.bits / 8
+    output = QParams.spanning(0, 1, reads.type) if unit.hard_gate else QParams.spanning(-reach, reach, reads.type)
     if plan.gate_channel_scales is None:
         sloped = dataclasses.replace(reads, scale=float(np.float32(reads.scale * slope)))
         shift_qparams = QParams.spanning(shift, shift, reads.type)

@@ -30,11 +30,11 @@ class ActivationQParams:
         rescaling: Rescaling,
         known_ranges: MutableMapping[Hashable, Range],
         *,
-        clips: bool,
+        unclipped: Collection[str],
         cuts: Collection[Cut] = (),
     ) -> None:
-        """`cuts` are those of the outputs that are given in parts."""
-        self._job, self._choices, self._stats, self._clips = job, choices, stats, clips
+        """The least-squares ranges of the `unclipped` tensors clip nothing. `cuts` are of the outputs in parts."""
+        self._job, self._choices, self._stats, self._unclipped = job, choices, stats, unclipped
         self._rescaling, self._known_ranges = rescaling, known_ranges
         static = [unit for unit in job.graph.units if choices[unit.name].mode is Mode.STATIC]
         self._port_settings = UnitSettings(ranges=job.recipe.ranges, percentile=job.recipe.percentile)
@@ -151,7 +151,7 @@ class ActivationQParams:
             if settings.ranges == "mse":
                 seen = self._stats.tensors.get(tensor)
                 low, high = pixel_range(self._job, self._stats, tensor) or with_room(self._job, tensor, seen, low, high)
-            if not self._clips and settings.ranges == "mse" and tensor in self._job.head_tensors:
+            if tensor in self._unclipped and settings.ranges == "mse" and tensor in self._job.head_tensors:
                 high *= self._headroom(tensor)
         if tensor in graph.inputs and low < 0 and math.isclose(-low, high, rel_tol=1e-3):
             low, high = low * tuning.symmetric_input_margin, high * tuning.symmetric_input_margin
@@ -179,7 +179,7 @@ class ActivationQParams:
         if channel_scales is not None:
             importance = channel_scales**2 * (1 if importance is None else importance)
         arrays = tuple(None if values is None else values.tobytes() for values in (channel_scales, importance))
-        method = "minmax" if settings.ranges == "mse" and not self._clips else settings.ranges
+        method = "minmax" if settings.ranges == "mse" and tensor in self._unclipped else settings.ranges
         key = (tensor, arrays, method, settings.percentile, type, symmetric)
         if key not in self._known_ranges:
             query = RangeQuery(

@@ -72,6 +72,9 @@ def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelG
     def takes_part(unit: Unit, tensor: str) -> bool:
         if unit in carried:
             return tensor in carried[unit] or tensor in unit.outputs
+        if unit.is_silu_gate and tensor in unit.inputs:  # it multiplies the scales back for itself
+            is_static = choices[unit.name].mode is Mode.STATIC
+            return is_static and job.target.scales_by_depthwise and may_rescale(job, unit, Mode.STATIC)
         return absorbs(job, choices, unit, tensor)
 
     def is_closed(tensor: str) -> bool:
@@ -117,6 +120,9 @@ def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
         return []
     counts = [observed_channels(stats, name) for name in unit.inputs]
     joined = observed_channels(stats, unit.outputs[0])
+    if unit.kind is Kind.MOVE and len(inputs) == 1 < len(unit.outputs):  # a split, maybe along the channels
+        parts = [observed_channels(stats, name) for name in unit.outputs]
+        return inputs if all(parts) and sum(parts) == observed_channels(stats, inputs[0]) else []
     if unit.kind is Kind.MUL:  # as in squeeze-and-excite: the scales pass, and the gate stays as it is
         gated = [name for name in inputs if not _is_gate(job.graph.producers.get(name))]
         if len(gated) == 2 and choices[unit.name].mode is Mode.FLOAT:  # a gated feed-forward layer's linear half
@@ -139,6 +145,7 @@ def _is_gate(unit: Unit | None) -> bool:
 def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit, list[str]]) -> dict[str, Array]:
     """Gives one index to all channels that must share a scale. Empty if the channels do not line up."""
     joins = [unit for unit in carried if unit.kind is Kind.CONCAT and not unit.keeps_channels]
+    joins += [unit for unit in carried if unit.kind is Kind.MOVE and len(unit.outputs) > 1]
     links = [(*inputs, *unit.outputs) for unit, inputs in carried.items() if unit not in joins]
     indices: dict[str, Array] = {}
     total = 0
@@ -154,8 +161,8 @@ def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit
     while changed:
         changed = False
         for unit in joins:
-            parts = np.concatenate([indices[name] for name in unit.inputs])
-            whole = indices[unit.outputs[0]]
+            several, one = (unit.inputs, unit.outputs) if unit.kind is Kind.CONCAT else (unit.outputs, unit.inputs)
+            parts, whole = np.concatenate([indices[name] for name in several]), indices[one[0]]
             changed |= bool((labels[parts] != labels[whole]).any())
             np.minimum.at(labels, parts, labels[whole])
             labels[whole] = labels[parts]

@@ -46,7 +46,7 @@ def rescale(job: Job, stats: Stats, choices: Choices, search: ChannelScaleSearch
     closed = set[str]()
     for group in closed_groups(job, choices, stats):
         closed.update(group.channels)
-        costs_a_pass = any(job.graph.producers[name].gates_itself for name in group.channels)
+        costs_a_pass = any(unit.rescales_for_gate for name in group.channels for unit in job.graph.readers(name))
         scales = scales_for(group, tuning.gain_for_conv_scales if costs_a_pass else 1, stored=True)
         if scales is not None:
             result.tensors.update({name: scales[indices] for name, indices in group.channels.items()})

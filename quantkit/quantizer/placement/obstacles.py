@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import IntType
 from quantkit.model.graph import Kind, Mode, Unit
+from quantkit.model.phases import phase_obstacle
 from quantkit.quantizer.job import Job
 
 
@@ -49,6 +50,11 @@ def _kernel_obstacle(job: Job, unit: Unit, mode: Mode) -> str | None:
         return f"the target's integer kernel for {unit.op} is slower than float"
     if mode is Mode.DYNAMIC and unit.kind is Kind.RECURRENT and not settings.symmetric_weights:
         return f"the integer kernel for {unit.op} takes symmetric weights only"
+    if kernel.by_phases and unit.weights:
+        if len(job.sharers[unit.weights.key]) > 1:
+            return "its weights are shared, and as a plain convolution it would store them once more"
+        if reason := phase_obstacle(unit):
+            return reason
     takes_16_bits = kernel.sixteen_bit and unit.sixteen_bit
     if mode is Mode.STATIC and job.activation_type(unit) is IntType.I16 and not takes_16_bits:
         return f"the target has no 16-bit kernel for {unit.op}"

@@ -1,11 +1,14 @@
 """Writes convolutions."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.backends.onnx.emit.upsampling import spread_phases
 from quantkit.backends.onnx.emit.weights import (
     bias_operands,
     channel_qparams,
@@ -16,14 +19,17 @@ from quantkit.backends.onnx.emit.weights import (
     stored_codes,
 )
 from quantkit.backends.onnx.lift.weights import conv_layout, conv_transpose_layout
-from quantkit.model.arithmetic import QuantizedWeights
+from quantkit.model.arithmetic import Array, QuantizedWeights
 from quantkit.model.graph import Kind, Mode, Unit, Window
+from quantkit.model.phases import crops, phase_weights, phase_window
 from quantkit.model.plan import Relayout, UnitPlan
 
 
 def write_conv(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) -> None:
     assert unit.window and plan.weights
     axes = len(unit.window.size)
+    by_phases = unit.kind is Kind.CONV_TRANSPOSE and builder.for_onnxruntime
+    as_operator &= unit.op == "Conv" or by_phases
     source = builder.scaled(builder.values[unit.inputs[0]], plan.input_channel_scales, axes)
     if plan.mode is Mode.WEIGHT_ONLY:
         result = builder.like_original(source, float_weights(builder, unit, plan.weights), plan.bias)[0]
@@ -31,7 +37,7 @@ def write_conv(builder: Builder, unit: Unit, plan: UnitPlan, as_operator: bool) 
     elif not plan.outputs:
         result = builder.clamped(_to_float(builder, unit, plan, source, as_operator), unit.clamp)
     else:
-        codes = _to_codes(builder, unit, plan, source, as_operator)
+        codes = (_by_phases if by_phases else _to_codes)(builder, unit, plan, source, as_operator)
         if plan.output_channel_scales is None:
             builder.define_codes(unit.outputs[0], codes, plan.outputs[0])
             return
@@ -107,6 +113,29 @@ def _to_codes(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as
         return codes
     width = _width(builder, unit.inputs[0]) // unit.window.strides[-1]
     return _recut(builder, codes, axes, width, outputs // relayout.output_cells)
+
+
+def _by_phases(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
+    """The runtime has no integer ConvTranspose, so a Conv of the same name takes its place."""
+    window, weights = unit.window, plan.weights
+    assert window and weights
+    phases, plain = math.prod(window.strides), phase_window(window)
+
+    def for_all_phases(by_channel: Array | None) -> Array | None:
+        return None if by_channel is None else np.tile(by_channel, phases)
+
+    weights = replace(
+        weights,
+        codes=phase_weights(weights.codes, window, weights.zero_point),
+        scale=np.tile(weights.scale, (1, phases, 1)),
+        zero_point=np.tile(weights.zero_point, (1, phases, 1)),
+    )
+    plan = replace(plan, weights=weights, bias=for_all_phases(plan.bias), bias_codes=for_all_phases(plan.bias_codes))
+    builder.node.op_type = "Conv"
+    builder.node.attributes.clear()
+    builder.node.attributes.add(ir.AttrInt64s("pads", [taps - 1 for taps in plain.size] * 2))
+    codes = _to_codes(builder, replace(unit, kind=Kind.CONV, window=plain), plan, source, as_operator)
+    return spread_phases(builder, codes, window.strides, unit.output_channels, crops(window))
 
 
 def _to_float(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:

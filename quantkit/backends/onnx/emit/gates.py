@@ -1,16 +1,16 @@
-"""Writes HardSigmoid and HardSwish, which have no integer kernels, from operators that do."""
+"""Writes HardSigmoid, HardSwish and the Sigmoid of a rescaled input from operators that have integer kernels."""
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
 from quantkit.model.arithmetic import QParams
-from quantkit.model.graph import Unit
+from quantkit.model.graph import UNCLAMPED, Unit
 from quantkit.model.plan import ChannelGate, ScalarGate, UnitPlan
 
 
-def write_hard_function(builder: Builder, unit: Unit, plan: UnitPlan, spatial_axes: int) -> None:
-    """The gate is an affine function that rounding cuts off at 0 and 1. HardSwish is its product with the input."""
+def write_gate(builder: Builder, unit: Unit, plan: UnitPlan, spatial_axes: int) -> None:
+    """A hard gate is an affine function that rounding cuts off at 0 and 1. HardSwish is its product with the input."""
     if not plan.gate:
         _write_in_float(builder, unit, plan, spatial_axes)
         return
@@ -21,7 +21,10 @@ def write_hard_function(builder: Builder, unit: Unit, plan: UnitPlan, spatial_ax
         affine = _affine(builder, codes, plan.gate, unit.name if is_gate_alone else None)
     else:
         affine = _affine_per_channel(builder, codes, reads, plan.gate, spatial_axes)
-    if is_gate_alone:
+    if unit.is_silu_gate:
+        undivided = builder.dequantized(builder.rounded(affine, plan.gate.output, UNCLAMPED), plan.gate.output)
+        result = builder.rounded(builder.like_original(undivided)[0], writes, UNCLAMPED)
+    elif is_gate_alone:
         result = builder.rounded(affine, writes, (0, 1))
     else:
         gate = builder.dequantized(builder.rounded(affine, plan.gate.output, (0, 1)), plan.gate.output)
@@ -31,11 +34,14 @@ def write_hard_function(builder: Builder, unit: Unit, plan: UnitPlan, spatial_ax
 
 
 def _write_in_float(builder: Builder, unit: Unit, plan: UnitPlan, spatial_axes: int) -> None:
-    """A HardSwish whose input is stored divided. Only its gate needs the true values."""
-    assert unit.hard_gate and plan.gate_channel_scales is not None
-    slope, shift = unit.hard_gate
+    """A HardSwish or a SiLU whose input is stored divided. Only its gate needs the true values."""
+    assert plan.gate_channel_scales is not None
     source = builder.values[unit.inputs[0]]
     undivided = builder.scaled(source, plan.gate_channel_scales.astype(np.float32), spatial_axes)
+    if not unit.hard_gate:
+        builder.node.replace_input_with(0, undivided)
+        return
+    slope, shift = unit.hard_gate
     gate = builder.op("HardSigmoid", undivided, alpha=slope, beta=shift)
     builder.define(unit.outputs[0], builder.op("Mul", source, gate, name=unit.name))
 

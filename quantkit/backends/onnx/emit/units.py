@@ -11,14 +11,16 @@ from quantkit.backends.onnx.emit.constants import shrink_constants
 from quantkit.backends.onnx.emit.conv import write_conv
 from quantkit.backends.onnx.emit.fences import fence_cubic_resizes, fence_float_units
 from quantkit.backends.onnx.emit.float_activations import needs_float_activations
-from quantkit.backends.onnx.emit.gates import write_hard_function
+from quantkit.backends.onnx.emit.gates import write_gate
 from quantkit.backends.onnx.emit.matmul import write_matmul
 from quantkit.backends.onnx.emit.packed import write_block_product
 from quantkit.backends.onnx.emit.parts import give_in_parts
 from quantkit.backends.onnx.emit.rotary import compute_rotary_tables
+from quantkit.backends.onnx.emit.softmax import respell_softmaxes
 from quantkit.backends.onnx.emit.stored import write_lookup, write_operand, write_recurrent
 from quantkit.backends.onnx.emit.strict_qdq import dequantize_codes_first
 from quantkit.backends.onnx.emit.traces import drop_stack_traces
+from quantkit.backends.onnx.emit.upsampling import repeat_cells, repeats_of
 from quantkit.backends.onnx.lift.weights import has_outputs_in_rows
 from quantkit.backends.onnx.prepare.editor import remove_dead_code
 from quantkit.model.arithmetic import Array, QParams, QuantizedWeights
@@ -78,12 +80,12 @@ def emit(
         # The integer operators take 8 bits only.
         as_operator = plan.form == "operators" and all(qparams.type.bits == 8 for qparams in unit_plan.inputs)
         if unit_plan.gate or unit_plan.gate_channel_scales is not None:
-            write_hard_function(builder, unit, unit_plan, len(graph.tensors[unit.inputs[0]].shape or ()) - 2)
+            write_gate(builder, unit, unit_plan, len(graph.tensors[unit.inputs[0]].shape or ()) - 2)
         elif unit_plan.mode is Mode.FLOAT:
             if unit_plan.output_channel_scales is not None:
                 _scale_norm(builder, unit_plan.output_channel_scales)
         elif unit.window:
-            write_conv(builder, unit, unit_plan, as_operator and unit.op == "Conv")
+            write_conv(builder, unit, unit_plan, as_operator)
         elif unit.kind is Kind.MATMUL and is_packed(unit_plan.weights):
             in_float = needs_float_activations(graph, unit, unit_plan)
             write_block_product(builder, unit, unit_plan, in_float=in_float)
@@ -102,6 +104,8 @@ def emit(
             write_operand(builder, unit, unit_plan)
         else:
             _write_weightless(builder, unit, unit_plan, as_operator)
+    if for_onnxruntime:
+        respell_softmaxes(builder, graph, plan)
     give_in_parts(builder, plan.parted)
     for name in graph.outputs:
         if name in plan.parted:
@@ -159,6 +163,8 @@ def _on_codes(builder: Builder, unit: Unit, codes: list[ir.Value], qparams: QPar
         return list(builder.like_original(*codes, low, high, op="Clip"))
     if unit.op in BLOCK_MOVES:
         return [move_blocks(builder, codes[0])]
+    if repeats := repeats_of(builder.node):
+        return [repeat_cells(builder, codes[0], repeats)]
     if unit.kind is Kind.PAD:
         _, zero_point = builder.scale_and_zero_point(qparams)
         return list(builder.like_original(*codes, builder.node.inputs[1], zero_point))

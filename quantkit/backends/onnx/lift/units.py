@@ -151,6 +151,11 @@ def _hard_gate(node: ir.Node) -> tuple[float, float] | None:
     return None
 
 
+def _is_silu_gate(node: ir.Node) -> bool:
+    product = _sole_reader(node) if op_of(node).kind is Kind.SIGMOID else None
+    return product is not None and product.op_type == "Mul" and node.inputs[0] in product.inputs
+
+
 def _arrangement(node: ir.Node, inputs: Sequence[ir.Value]) -> Arrangement | None:
     axes = rank(node.outputs[0])
     if node.domain or not axes or not inputs:
@@ -172,6 +177,7 @@ def _unit(
     node = members[0]
     op = op_of(node)
     sizing = [] if all(map(math.isfinite, _clamp(members[-1]))) else sized_by(node, inputs)
+    reads_an_image = bool(inputs) and inputs[0] in first and (rank(inputs[0]) or 0) > 2
     unit = Unit(
         name=node.name or "",
         kind=op.kind,
@@ -185,7 +191,8 @@ def _unit(
         sized_by=None if sizing is None else tuple(map(_name, sizing)),
         is_scaler=is_scaler(node),
         arrangement=_arrangement(node, inputs) if len(members) == 1 else None,
-        gates_itself=node.op_type == "HardSwish" and node.inputs[0] in first and (rank(node.inputs[0]) or 0) > 2,
+        gates_itself=node.op_type == "HardSwish" and reads_an_image,
+        is_silu_gate=reads_an_image and _is_silu_gate(node),
     )
     if weighted:
         bias = weighted.bias

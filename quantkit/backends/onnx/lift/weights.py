@@ -80,11 +80,14 @@ def _window(node: ir.Node, size: tuple[int, ...]) -> Window:
     axes = len(size)
     padding = node.attributes.get_string("auto_pad", "NOTSET")
     pads = node.attributes.get_ints("pads", [0] * 2 * axes) if padding == "NOTSET" else [0] * 2 * axes
+    beyond = node.attributes.get_ints("output_padding", [0] * axes)  # a ConvTranspose's pads crop, and these undo that
+    after = [pad - more for pad, more in zip(pads[axes:], beyond, strict=True)]
+    is_computed = padding.startswith("SAME") or "output_shape" in node.attributes
     return Window(
         size=size,
         strides=tuple(node.attributes.get_ints("strides", [1] * axes)),
         dilations=tuple(node.attributes.get_ints("dilations", [1] * axes)),
-        pads=None if padding.startswith("SAME") else tuple(zip(pads[:axes], pads[axes:], strict=True)),
+        pads=None if is_computed else tuple(zip(pads[:axes], after, strict=True)),
     )
 
 

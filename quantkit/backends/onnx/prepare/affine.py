@@ -17,7 +17,7 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Layer:
+class Layer:
     """A product with constant float weights, and its constant bias."""
 
     node: ir.Node
@@ -54,8 +54,23 @@ class _Layer:
             matrix = channel_scales[:, None] if self._channels_first else channel_scales[None]
         return matrix.reshape(matrix.shape + (1,) * self.trailing_axes)
 
+    def spread_over_inputs(self, numbers: Array) -> Array:
+        """One number for each input channel, shaped to multiply the weights. Not for a ConvTranspose."""
+        if not self._channels_first:
+            return numbers[:, None]
+        groups = self.node.attributes.get_int("group", 1)
+        matrix = numbers.reshape(groups, -1)
+        if groups > 1:
+            matrix = np.repeat(matrix, self.channels // groups, axis=0)
+        return matrix.reshape(matrix.shape + (1,) * self.trailing_axes)
 
-def _as_layer(node: ir.Node | None, adder: ir.Node | None = None, bias: ir.Value | None = None) -> _Layer | None:
+    def sum_over_inputs(self, weights: Array) -> Array:
+        """One sum for each output channel. Not for a ConvTranspose."""
+        rows = weights.reshape(self.channels, -1) if self._channels_first else weights.T
+        return np.asarray(rows.sum(1, dtype=np.float64), np.float32)
+
+
+def as_layer(node: ir.Node | None, adder: ir.Node | None = None, bias: ir.Value | None = None) -> Layer | None:
     weights = operand(node, 1) if node else None
     if node is None or weights is None or weights.const_value is None or weights.dtype != ir.DataType.FLOAT:
         return None
@@ -67,7 +82,7 @@ def _as_layer(node: ir.Node | None, adder: ir.Node | None = None, bias: ir.Value
     if node.attributes.get_float("alpha", 1) != 1 or node.attributes.get_float("beta", 1) != 1:
         return None
     groups = node.attributes.get_int("group", 1)
-    layer = _Layer(node=node, weights=weights, shape=tuple(shape), bias=array(bias), adder=adder)
+    layer = Layer(node=node, weights=weights, shape=tuple(shape), bias=array(bias), adder=adder)
     if groups <= 0 or shape[0] % groups != 0:
         return None
     if bias is not None and (layer.bias is None or sizes(bias) != (layer.channels,)):
@@ -75,18 +90,18 @@ def _as_layer(node: ir.Node | None, adder: ir.Node | None = None, bias: ir.Value
     return layer
 
 
-def _layer_before(reader: ir.Node, value: ir.Value | None) -> _Layer | None:
+def _layer_before(reader: ir.Node, value: ir.Value | None) -> Layer | None:
     adder = made_only_for(reader, value, "Add")
     if adder is None:
-        return _as_layer(made_only_for(reader, value, *_LAYERS))
+        return as_layer(made_only_for(reader, value, *_LAYERS))
     for product, bias in both_orders(adder):
-        layer = _as_layer(made_only_for(adder, product, "MatMul"), adder, bias)
+        layer = as_layer(made_only_for(adder, product, "MatMul"), adder, bias)
         if layer is not None:
             return layer
     return None
 
 
-def _per_channel(constant: ir.Value, layer: _Layer) -> Array | None:
+def _per_channel(constant: ir.Value, layer: Layer) -> Array | None:
     shape = () if constant.const_value is None else constant.const_value.shape.numpy()
     if constant.const_value is None or len(shape) > layer.least_rank:
         return None
@@ -96,7 +111,7 @@ def _per_channel(constant: ir.Value, layer: _Layer) -> Array | None:
     return np.broadcast_to(np.asarray(constant.const_value, np.float64).ravel(), layer.channels)
 
 
-def _scaled_weights(editor: Editor, layer: _Layer, channel_scales: Array) -> ir.Value | None:
+def _scaled_weights(editor: Editor, layer: Layer, channel_scales: Array) -> ir.Value | None:
     """None where the layer shares its weights: scaling them would store them twice."""
     if (channel_scales == 1).all():
         return layer.weights
@@ -108,7 +123,7 @@ def _scaled_weights(editor: Editor, layer: _Layer, channel_scales: Array) -> ir.
     return editor.constant(scaled, f"{layer.node.name}/weights")
 
 
-def _fold(editor: Editor, node: ir.Node, layer: _Layer, channel_scales: Array, shifts: Array) -> bool:
+def _fold(editor: Editor, node: ir.Node, layer: Layer, channel_scales: Array, shifts: Array) -> bool:
     """Replaces `node`, which computes the layer's output times `channel_scales` plus `shifts`."""
     with np.errstate(all="ignore"):
         bias = np.asarray((0 if layer.bias is None else layer.bias) * channel_scales + shifts, np.float32)
@@ -148,24 +163,32 @@ def _fold_arithmetic(editor: Editor, node: ir.Node) -> bool:
     return False
 
 
+def batch_norm_terms(node: ir.Node) -> tuple[Array, Array] | None:
+    """The scale and the shift of each channel, in float64, if they are constant."""
+    if node.attributes.get_int("training_mode") or any(map(is_read, node.outputs[1:])):
+        return None
+    statistics = [values for values in map(array, node.inputs[1:]) if values is not None and values.ndim == 1]
+    if len(statistics) != 4 or len({len(values) for values in statistics}) != 1:
+        return None
+    gain, bias, mean, variance = (values.astype(np.float64) for values in statistics)
+    with np.errstate(all="ignore"):
+        scales = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        shifts = bias - mean * scales
+        return (scales, shifts) if np.isfinite(np.array([scales, shifts], np.float32)).all() else None
+
+
 def _fold_batch_norm(editor: Editor, node: ir.Node) -> bool:
-    layer = _layer_before(node, node.inputs[0])
-    if layer is None or node.attributes.get_int("training_mode") or any(map(is_read, node.outputs[1:])):
+    layer, terms = _layer_before(node, node.inputs[0]), batch_norm_terms(node)
+    if layer is None or terms is None or len(terms[0]) != layer.channels:
         return False
     if layer.node.op_type == "MatMul" and rank(node.inputs[0]) != 2:  # its channels are the last axis, not the second
         return False
-    statistics = [values for values in map(array, node.inputs[1:]) if values is not None]
-    if [values.shape for values in statistics] != [(layer.channels,)] * 4:
-        return False
-    gain, bias, mean, variance = (values.astype(np.float64) for values in statistics)
-    with np.errstate(all="ignore"):
-        channel_scales = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        return _fold(editor, node, layer, channel_scales, bias - mean * channel_scales)
+    return _fold(editor, node, layer, *terms)
 
 
 def _fold_input_factor(editor: Editor, node: ir.Node) -> bool:
     """A number that multiplies or divides the layer's input."""
-    layer = _as_layer(node)
+    layer = as_layer(node)
     scaling = made_only_for(node, node.inputs[0], "Mul", "Div")
     if layer is None or scaling is None:
         return False

@@ -1,9 +1,10 @@
-"""Rules for `integer_only`: they respell arithmetic for which the target has no integer kernel."""
+"""Rules that respell arithmetic for which the target has no integer kernel, or a poor one."""
 
 import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.ops import constant
+from quantkit.backends.onnx.prepare import between_layers, expectations
 from quantkit.backends.onnx.prepare.constants import FOLD_GROWING_FLOATS
 from quantkit.backends.onnx.prepare.editor import Editor, Rule
 from quantkit.model.graph import Kind
@@ -30,9 +31,12 @@ def _subtract_as_sum(editor: Editor, node: ir.Node) -> bool:
 
 
 def integer_rules(target: Target) -> list[Rule]:
+    rules = [between_layers.INTO_NEXT_LAYER]
+    if target.scales_by_depthwise:
+        rules.append(between_layers.AS_KERNEL)
     if not target.integer_only:
-        return []
-    rules = [FOLD_GROWING_FLOATS]
+        return [*rules, expectations.RULE]
+    rules.append(FOLD_GROWING_FLOATS)
     if Kind.MUL in target.kernels:
         rules.append(Rule({"Div"}, _divide_as_product))
         if Kind.SUB not in target.kernels:

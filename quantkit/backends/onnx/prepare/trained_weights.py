@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.lift.qat import INT_TYPES, is_dequantized_constant, zero_point_of
 from quantkit.backends.onnx.ops import SHAPE_READERS, constant
-from quantkit.backends.onnx.prepare.editor import Editor, Rule, is_read, made_by
+from quantkit.backends.onnx.prepare.affine import batch_norm_terms
+from quantkit.backends.onnx.prepare.editor import Editor, Rule, made_by
 from quantkit.backends.onnx.prepare.layout import RESHAPES
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
-from quantkit.backends.onnx.prepare.sizes import array, rank, scalar
+from quantkit.backends.onnx.prepare.sizes import rank, scalar
 from quantkit.backends.onnx.storage import TRAINED_SCALES, computed
 from quantkit.model.arithmetic import Array, IntType
 
@@ -63,17 +64,11 @@ def _batch_norm_to_conv(editor: Editor, node: ir.Node) -> bool:
     axes = rank(node.inputs[0]) or 0
     if not editor.model.meta.get("trained") or not made_by(node.inputs[0], "DequantizeLinear") or axes < 3:
         return False
-    statistics = [values for values in map(array, node.inputs[1:]) if values is not None and values.ndim == 1]
-    is_training = node.attributes.get_int("training_mode") or any(map(is_read, node.outputs[1:]))
-    if len(statistics) != 4 or is_training or node.outputs[0].dtype != ir.DataType.FLOAT:
+    terms = batch_norm_terms(node)
+    if terms is None or node.outputs[0].dtype != ir.DataType.FLOAT:
         return False
-    gain, bias, mean, variance = (values.astype(np.float64) for values in statistics)
-    with np.errstate(all="ignore"):
-        factors = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
-        kernel = factors.astype(np.float32).reshape(-1, *[1] * (axes - 1))
-        shifts = (bias - mean * factors).astype(np.float32)
-    if not np.isfinite(kernel).all() or not np.isfinite(shifts).all():
-        return False
+    factors, shifts = np.array(terms, np.float32)
+    kernel = factors.reshape(-1, *[1] * (axes - 1))
     weights = ir.tensor(kernel)
     weights.meta[TRAINED_SCALES] = ir.tensor(kernel / np.float32(IntType.I8.high))  # one weight to a scale is exact
     operands = editor.constant(weights, f"{node.name}/weights"), editor.constant(shifts, f"{node.name}/bias")
