@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Collection, Iterable
 from typing import ParamSpec, TypeVar
 
+from quantkit.model.trimming import Trimming
+
 Arguments = ParamSpec("Arguments")
 Outcome = TypeVar("Outcome")
 Opened = TypeVar("Opened")
@@ -16,12 +18,17 @@ class Rewrites:
     def __init__(self, allowed: Collection[str] | None = None) -> None:
         self.allowed = allowed  # None allows all
         self.names: list[str] = []  # of all that were asked about, in order
+        self.trimming: Trimming | None = None  # where two of them have left tensors with fewer values
 
     def allows(self, rewrite: Callable[..., object]) -> bool:
         name = f"{rewrite.__module__.rpartition('.')[2]}.{rewrite.__name__.lstrip('_')}"
         if name not in self.names:
             self.names.append(name)
         return self.allowed is None or name in self.allowed
+
+    def without(self, names: Collection[str]) -> list[str]:
+        """The names of the others that it has allowed."""
+        return [name for name in self.names if name not in names and (self.allowed is None or name in self.allowed)]
 
     def among(self, rewrites: Iterable[Rewrite]) -> list[Rewrite]:
         return [rewrite for rewrite in rewrites if self.allows(rewrite)]

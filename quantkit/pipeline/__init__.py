@@ -29,6 +29,7 @@ from quantkit.pipeline.planning import Planning, budget_of
 from quantkit.pipeline.result import Result
 from quantkit.pipeline.runtime_version import check_before_planning, check_result
 from quantkit.pipeline.statistics import for_job, labelled, of_model
+from quantkit.pipeline.trimming import trimmed_like, untrimmed
 from quantkit.process import as_a_run
 from quantkit.progress import showing, skip_step, step
 from quantkit.quantizer.needs import needs_data, stats_request
@@ -110,7 +111,7 @@ def quantize(
         scorer = Scorer(metric, opened.backend, runtime, settings_of(flags)) if metric else None
         budget = budget_of(opened.recipe, scorer, panel, evidence)
         if stats:
-            stats = for_job(stats, opened.job)
+            stats = for_job(stats, opened.job, opened.backend.rewrites.trimming)
         elif samples:
             step("calibrating")
             stats = opened.gather(dataset, samples, cast(Spool, evidence.fit), workers, progress=progress)
@@ -162,7 +163,7 @@ def calibrate(
     with opened.workers(cluster, progress=progress) as workers:
         paths = workers.paths_of(dataset) if workers else None
         if workers and paths:
-            opened = opened.checked(())  # the samples may lie on the workers alone
+            opened = untrimmed(opened.checked(()))  # the samples may lie on the workers alone
             workers = replace(workers, backend=opened.backend)
             stats, notes, _, noted = workers.gather_files(paths, stats_request(opened.job))
             refuse_idle(flags, notes.applied)
@@ -171,7 +172,7 @@ def calibrate(
             with opened.read(dataset, progress=progress) as samples:
                 refuse_idle(flags, samples.applied)
                 ordered, noted = in_seed_order(samples), samples.warnings
-                opened = opened.checked(ordered)
+                opened = untrimmed(opened.checked(ordered))
                 stats = opened.gather(dataset, ordered, ordered, workers, progress=progress)
     _warn([*noted, *opened.warnings])
     return replace(labelled(stats, opened.backend, opened.job), sources=files_read())
@@ -212,6 +213,7 @@ def compare(
         refuse_idle(flags, samples.applied)
         opened = opened.readable(in_seed_order(samples))
         artifact = paired(opened.backend, artifact, samples)
+        opened = trimmed_like(opened, artifact, samples)
         report, _ = verify(
             opened.backend,
             artifact,

@@ -10,8 +10,10 @@ from quantkit.calibration.purpose import Purpose
 from quantkit.calibration.renaming import renamed_for
 from quantkit.calibration.request import Detail, StatsRequest
 from quantkit.calibration.stats import Stats
+from quantkit.calibration.trimmed import trimmed_for
 from quantkit.errors import DataError
 from quantkit.model.backend import Backend, Stamped
+from quantkit.model.trimming import Trimming
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.needs import stats_request
 
@@ -42,10 +44,10 @@ def of_model(stats: Stats | str | os.PathLike[str], backend: Backend) -> Stats:
     return loaded
 
 
-def for_job(stats: Stats, job: Job) -> Stats:
-    """Under the graph's own names."""
+def for_job(stats: Stats, job: Job, trimming: Trimming | None = None) -> Stats:
+    """Under the graph's own names. Stored ones are of the whole model, and so need its `trimming`."""
     request, purpose = stats_request(job), Purpose.of(job.target, job.recipe)
-    stats = renamed_for(job.graph, request, stats)
+    stats = trimmed_for(job.graph, request, stats, trimming) if trimming else renamed_for(job.graph, request, stats)
     if stats.purpose == purpose:
         return stats  # what they lack, the samples never reached
     for need, held in _needs(job, request, stats).items():

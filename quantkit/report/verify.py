@@ -79,6 +79,7 @@ def verify(
         before = inspected(original, graph, comparison.calls)
     timing = with_cleanup(comparison, backend, runtime, quantized, before) if plan else comparison.timing
     notes = [*filter(None, [target.note]), *quantized.notes, *(judged[0].workload.notes if judged else ())]
+    notes += backend.rewrites.trimming.notes if plan and backend.rewrites.trimming else ()
     notes += [sample.encoding.note for sample in judged[:1] if sample.encoding.note]
     if judged and _has_nested_weights(graph):
         notes.append("Units inside loops and branches get no error figure, so the diagnosis cannot name them.")

@@ -26,6 +26,7 @@ from quantkit.backends.tensorflow.manifest import files_written, has_manifest
 from quantkit.backends.tensorflow.prepare.passes import prepare
 from quantkit.backends.tensorflow.prepare.plumbing import drop_plumbing, merge_duplicate_signatures
 from quantkit.backends.tensorflow.prepare.state import keeps_state
+from quantkit.backends.tensorflow.prepare.trimming import lift_trimmed
 from quantkit.backends.tensorflow.program import read_meta_graph, read_program, write_program
 from quantkit.backends.tensorflow.runtimes.aggregate import observing
 from quantkit.backends.tensorflow.runtimes.artifact import SavedModel, port_of
@@ -169,7 +170,8 @@ class TensorFlowBackend:
     @cached_property
     def _lifted(self) -> Lifted:
         program = prepare(restored(self._program, self._meta), self.rewrites)
-        lifted = lift(program, self._kernels.limits, integer_only=self._target.integer_only)
+        lifting = partial(lift, static_limits=self._kernels.limits, integer_only=self._target.integer_only)
+        lifted = lift_trimmed(program, lifting, self.rewrites)
         if self._target.suffix == ".mlir":
             check_writable(lifted)
         return lifted

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from quantkit.backends.tflite.emit.convolutions import width_notes
 from quantkit.backends.tflite.emit.metadata import pixel_notes
+from quantkit.backends.tflite.emit.subsampling import with_delegated_subsampling
 from quantkit.backends.tflite.emit.units import emit
 from quantkit.backends.tflite.lift.units import Lifted, lift
 from quantkit.backends.tflite.load.fixed_sizes import at_sizes, call_of, fix_sizes, open_ports, with_single_rows
@@ -19,6 +20,7 @@ from quantkit.backends.tflite.ports import signature_of
 from quantkit.backends.tflite.prepare import micro
 from quantkit.backends.tflite.prepare.duplicate_signatures import duplicate_groups
 from quantkit.backends.tflite.prepare.passes import prepare
+from quantkit.backends.tflite.prepare.trimming import lift_trimmed
 from quantkit.backends.tflite.program import Program
 from quantkit.backends.tflite.runtimes import aggregate
 from quantkit.backends.tflite.runtimes.artifact import TfliteArtifact
@@ -88,7 +90,8 @@ class TfliteBackend:
         self._learn_sizes(program)
         try:
             prepare(program, for_micro=self._for_micro, rewrites=self.rewrites, integer_only=self._integer_only)
-            return lift(program, for_micro=self._for_micro, integer_only=self._integer_only)
+            lifting = partial(lift, for_micro=self._for_micro, integer_only=self._integer_only)
+            return lift_trimmed(program, lifting, self.rewrites)
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             self.original.inspect(Graph(units=(), tensors={}, inputs=(), outputs=()), None)  # the runtime says why
             raise
@@ -101,7 +104,8 @@ class TfliteBackend:
 
     def emit(self, plan: Plan) -> Artifact:
         notes = [*self._file.notes, *self._notes(plan), *pixel_notes(self._lifted.program, plan)]
-        return TfliteArtifact(ModelFile.of(emit(self._lifted, plan)), notes)
+        program = emit(self._lifted, plan)
+        return TfliteArtifact(ModelFile.of(program if self._for_micro else with_delegated_subsampling(program)), notes)
 
     def _notes(self, plan: Plan) -> Iterator[str]:
         return width_notes(self._lifted, plan)

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from quantkit.calibration.moments import Moments, symmetric
 from quantkit.calibration.patches import Patching
 from quantkit.calibration.stats import Stats
-from quantkit.calibration.summary import TensorStats
+from quantkit.calibration.taking import moments_taken, tensor_taken
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Kind, Mode, Unit, Weights
 from quantkit.model.plan import Split
@@ -59,11 +58,11 @@ def split_stats(stats: Stats, splits: Sequence[Split]) -> Stats:
     """The statistics that the wider model would have given."""
     tensors, moments = dict(stats.tensors), dict(stats.moments)
     for split in splits:
-        tensors |= {name: _tensor_taken(tensors[name], split.sources) for name in split.tensors if name in tensors}
+        tensors |= {name: tensor_taken(tensors[name], split.sources) for name in split.tensors if name in tensors}
         patching = Patching.of(split.reader)
         old_key = dataclasses.replace(patching, k=int(split.sources.max()) + 1).key
         if old_key in moments:
-            moments[patching.key] = _moments_taken(moments.pop(old_key), split.sources)
+            moments[patching.key] = moments_taken(moments.pop(old_key), split.sources)
     return dataclasses.replace(stats, tensors=tensors, moments=moments)
 
 
@@ -130,23 +129,3 @@ def _with_columns(unit: Unit, sources: Array, copies: Array) -> Unit:
     shares = (1 / copies[sources]).astype(np.float32)
     weights = Weights(key=old.key, shape=(*old.shape[:2], len(sources)), read=lambda: old.read()[..., sources] * shares)
     return dataclasses.replace(unit, weights=weights)
-
-
-def _tensor_taken(seen: TensorStats, sources: Array) -> TensorStats:
-    histogram, calls = seen.histogram, seen.calls
-    if histogram and len(histogram.low) > 1:
-        rows = {key: getattr(histogram, key)[sources] for key in ("low", "high", "top", "counts")}
-        histogram = dataclasses.replace(histogram, half_peaks=histogram.half_peaks[:, sources], **rows)
-        if calls:
-            calls = dataclasses.replace(calls, sums=calls.sums[:, sources], square_sums=calls.square_sums[:, sources])
-    return dataclasses.replace(seen, histogram=histogram, calls=calls)
-
-
-def _moments_taken(moments: Moments, sources: Array) -> Moments:
-    blocks, start = [], 0
-    for lower in moments.hessian:
-        width = lower.shape[-1]
-        own = sources[(start <= sources) & (sources < start + width)] - start
-        blocks.append(symmetric(lower).take(own, 1).take(own, 2))
-        start += width
-    return Moments(count=moments.count, mean=moments.mean[:, sources], hessian=tuple(blocks))

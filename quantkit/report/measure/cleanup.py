@@ -30,7 +30,7 @@ def with_cleanup(
         is_worth_timing = timing.float_seconds > _LEAST_SECONDS and backend.rewritten_share > _LEAST_SHARE
     else:
         is_worth_timing = _has_removed_work(source) or _inputs(backend.prepared) < _inputs(backend.original)
-    if not is_worth_timing:
+    if not (is_worth_timing or (backend.rewrites.trimming and timing.float_seconds > _LEAST_SECONDS)):
         return timing
     cleaned = runtime.host_source(backend.prepared)
     with cleaned.open(threads=timing.threads) as prepared, quantized.open(threads=timing.threads) as result:

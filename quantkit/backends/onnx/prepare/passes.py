@@ -29,6 +29,8 @@ from quantkit.backends.onnx.prepare.normal_form import normalize, restore_ports
 from quantkit.backends.onnx.prepare.opset import lift_opset
 from quantkit.backends.onnx.prepare.precision import compute_in_float32
 from quantkit.backends.onnx.prepare.shape_arithmetic import extends_a_cache
+from quantkit.backends.onnx.prepare.trimming import STAYS_WHOLE, OnnxWriter
+from quantkit.backends.trimming.passes import trim
 from quantkit.model.rewrites import Rewrites
 
 # For each node, the first rule that applies wins. So whole patterns come before rules that would take a part of them.
@@ -53,6 +55,7 @@ def prepare(
     """
     prepared = model.clone()
     normalize(prepared)
+    rewrites = rewrites or Rewrites()
     editor = Editor(prepared, rewrites)
     lift_opset(editor)
     compute_in_float32(editor)
@@ -74,4 +77,6 @@ def prepare(
     remove_dead_code(prepared)
     drop_unused_domains(prepared)
     restore_ports(prepared, model)
+    if STAYS_WHOLE not in prepared.graph.meta:
+        trim(OnnxWriter(editor), rewrites)
     return prepared

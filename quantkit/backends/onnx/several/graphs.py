@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Self
 
 from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
+from quantkit.backends.onnx.prepare.trimming import STAYS_WHOLE
 from quantkit.backends.onnx.several.artifact import Artifacts, part_of
 from quantkit.backends.onnx.several.joint import JointGraph, Part, join_graphs
 from quantkit.backends.onnx.several.merged import BRANCHES, branch_of, flag_of, put_together
@@ -166,6 +167,8 @@ class Graphs:
                 model = file.source.clone() if part.flag is None else branch_of(file.source, part.flag)
                 if part.flag or (_STEPS in key and len(self._files) > 1):
                     model.graph.meta[ONLY_STEPS] = True
+                if len(self._files) > 1 or part.flag is not None:
+                    model.graph.meta[STAYS_WHOLE] = True
                 parts[part] = file.for_part(model, self.rewrites)
         return parts
 

@@ -16,4 +16,4 @@ def window_of(node: Node) -> Window:
     if table.padding == schema.Padding.SAME:
         sizes = [size for size in shape[1:-1] if size]
         pads = tuple(map(same_pads, sizes, taps, strides, dilations)) if len(sizes) == len(axes) else None
-    return Window(size=taps, strides=strides, dilations=dilations, pads=pads)
+    return Window(size=taps, strides=strides, dilations=dilations, pads=node.pads or pads)
