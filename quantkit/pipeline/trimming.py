@@ -1,15 +1,17 @@
 """Takes back what prepare has trimmed, for the calls that need a model's inner tensors as the source has them."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from quantkit.data.trials import opened_if_needed
 from quantkit.errors import RuntimeRefusal
-from quantkit.model.backend import Artifact
+from quantkit.model.arithmetic import Array
+from quantkit.model.backend import Artifact, Backend
 from quantkit.model.signature import Sample
 from quantkit.model.trimming import DEAD_CHANNELS, UNREAD_PIXELS
 from quantkit.pipeline.opened import Opened
+
+_Sides = tuple[int, int]  # the numbers of channels and of pixels
 
 
 def untrimmed(opened: Opened) -> Opened:
@@ -23,32 +25,39 @@ def trimmed_like(opened: Opened, artifact: Artifact, samples: Sequence[Sample]) 
     trimming = backend.rewrites.trimming
     if trimming is None:
         return opened
-    names = [name for name in (*trimming.channels, *trimming.strides) if not backend.graph.tensors[name].nested]
     try:
-        with opened_if_needed(backend.original) as run:
-            call = samples[0].workload.typical_calls(samples[0], run)[0]
-        with backend.observe(names, ()) as observe:
-            ours = {name: values.shape for name, values in observe(call).items()}
-        with artifact.open(taps=names) as runner:
-            theirs = {name: values.shape for name, values in runner.tap(call).items() if name in ours}
+        shapes = _shapes(backend, artifact, [*trimming.channels, *trimming.strides], samples)
     except RuntimeRefusal:
         return untrimmed(opened)
-    alike: dict[str, list[bool]] = {DEAD_CHANNELS: [], UNREAD_PIXELS: []}
-    for name, shape in theirs.items():
-        axis = backend.graph.tensors[name].channel_axis
-        if name in trimming.channels:
-            alike[DEAD_CHANNELS].append(len(shape) == len(ours[name]) and shape[axis] == ours[name][axis])
-        if name in trimming.strides:
-            alike[UNREAD_PIXELS].append(
-                len(shape) == len(ours[name]) and _pixels(shape, axis) == _pixels(ours[name], axis)
-            )
-    applied = {DEAD_CHANNELS: trimming.channels, UNREAD_PIXELS: trimming.strides}
-    absent = [rewrite for rewrite, found in alike.items() if applied[rewrite] and not (found and all(found))]
+    absent = []
+    for rewrite, names, side in ((DEAD_CHANNELS, trimming.channels, 0), (UNREAD_PIXELS, trimming.strides, 1)):
+        agreements = {ours[side] == theirs[side] for name, (ours, theirs) in shapes.items() if name in names}
+        if names and agreements != {True}:
+            absent.append(rewrite)
     return _without(opened, absent) if absent else opened
 
 
-def _pixels(shape: tuple[int, ...], channel_axis: int) -> int:
-    return math.prod(shape) // max(shape[channel_axis], 1)
+def _shapes(
+    backend: Backend, artifact: Artifact, tensors: Sequence[str], samples: Sequence[Sample]
+) -> dict[str, tuple[_Sides, _Sides]]:
+    """In the prepared model and in the file, of the tensors that both show."""
+    graph, shapes = backend.graph, {}
+    names = [name for name in dict.fromkeys(tensors) if not graph.tensors[name].nested]
+    firsts = (next((each for each in samples if each.signature == own.name), None) for own in backend.signatures)
+    with opened_if_needed(backend.original) as run:
+        calls = [first.workload.typical_calls(first, run)[0] for first in firsts if first]
+    with backend.observe(names, ()) as observe, artifact.open(taps=names) as runner:
+        for call in calls:
+            ours, theirs = observe(call), runner.tap(call)
+            for name in set(names).intersection(ours, theirs):
+                axis = graph.tensors[name].channel_axis
+                if ours[name].size and theirs[name].size and ours[name].ndim == theirs[name].ndim:
+                    shapes[name] = _sides(ours[name], axis), _sides(theirs[name], axis)
+    return shapes
+
+
+def _sides(values: Array, channel_axis: int) -> _Sides:
+    return values.shape[channel_axis], values.size // values.shape[channel_axis]
 
 
 def _without(opened: Opened, names: Collection[str]) -> Opened:

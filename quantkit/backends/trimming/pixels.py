@@ -35,7 +35,8 @@ def _unread(outline: Outline) -> dict[str, Strides]:
     strides: dict[str, Strides] = {}
     for unit in reversed(graph.units):
         result = unit.outputs[0] if len(unit.outputs) == 1 else None
-        if result is None or not outline.is_inner(result):
+        # A subsampled copy in one branch would be out of the other's sight.
+        if result is None or not outline.is_inner(result) or graph.tensors[result].nested:
             continue
         wanted = {_wanted(outline, reader, result, strides) for reader in graph.readers(result)}
         common = wanted.pop() if len(wanted) == 1 else None
