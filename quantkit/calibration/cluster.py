@@ -8,9 +8,9 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from tqdm import tqdm
 
@@ -34,6 +34,14 @@ from quantkit.sources import note_read
 
 SHARD_BYTES = 2**28  # of samples that travel
 SAME_DATA = "Workers read the data themselves, so put the same files at the same path on each machine."
+
+
+@runtime_checkable
+class _Converting(Protocol):
+    """A backend whose source may take far longer to convert than a shard takes."""
+
+    def converted(self) -> Callable[[], Backend] | None:
+        """Opens the converted model on any machine. It can be pickled. None if there was nothing to convert."""
 
 
 class Gathered(NamedTuple):
@@ -86,16 +94,18 @@ class Workers:
         notes.absorb(found.notes)
         return found._replace(warnings=review(found.records, signatures, notes), notes=notes)
 
-    @property
+    @cached_property
     def _open(self) -> Callable[[], Backend]:
         backend = self.backend
-        return partial(_open_same, self.reopen, backend.digest, backend.rewrites.allowed, _input_shapes(backend))
+        converted = backend.converted() if isinstance(backend, _Converting) else None
+        reopen = converted or partial(_open_same, self.reopen, backend.digest)
+        return partial(_open_alike, reopen, backend.rewrites.allowed, _input_shapes(backend))
 
     def _merge(self, tasks: Iterable[Callable[[], Gathered]], count: int) -> Gathered:
         stats, records, notes = Stats(digest=self.backend.digest), list[Record](), Notes()
         parts, hidden = run_in_order(self.client, tasks), None if self.progress else True
         for part in tqdm(parts, "Calibrating", count, unit="shard", leave=False, disable=hidden):
-            stats = stats.merge(part.stats)
+            stats = stats.merge(replace(part.stats, digest=stats.digest))  # a converted model has another
             records += part.records
             notes.absorb(part.notes)
         return Gathered(stats, notes, records)
@@ -187,9 +197,7 @@ def _input_shapes(backend: Backend) -> dict[str, Shape]:
     return {port.name: port.shape for signature in backend.signatures for port in signature.inputs if port.shape}
 
 
-def _open_same(
-    reopen: Callable[[], Backend], digest: str, rewrites: Collection[str] | None, shapes: Mapping[str, Shape]
-) -> Backend:
+def _open_same(reopen: Callable[[], Backend], digest: str) -> Backend:
     advice = "Put the same model at the same path on each machine."
     try:
         backend = reopen()
@@ -197,6 +205,13 @@ def _open_same(
         raise type(error)(f"A worker cannot open the model. {advice} It says: {error}") from error
     if backend.digest != digest:
         raise QuantkitError(f"A worker found another model at the model's path. {advice}")
+    return backend
+
+
+def _open_alike(
+    reopen: Callable[[], Backend], rewrites: Collection[str] | None, shapes: Mapping[str, Shape]
+) -> Backend:
+    backend = reopen()
     if isinstance(backend, Sizing) and _input_shapes(backend) != shapes:  # the samples have fixed them
         backend = backend.at_sizes((), {name: [size or 1 for size in shape] for name, shape in shapes.items()})
     return backend if rewrites is None else backend.with_rewrites(rewrites)

@@ -1,5 +1,6 @@
 """The mean and covariance of the values that a unit's weights multiply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -64,21 +65,42 @@ class Moments:
         gap, mean, count = _pooled(self, other.mean, other.count)
         hessian, start = [], 0
         for mine, theirs in zip(self.hessian, other.hessian, strict=True):
-            part = gap[:, start : start + mine.shape[-1]]
-            hessian.append(mine + theirs + part[:, :, None] * part[:, None, :])
+            hessian.append(np.add(mine, theirs, order="C"))
+            add_gram(hessian[-1], gap[:, None, start : start + mine.shape[-1]])
             start += mine.shape[-1]
         diagonal = None if self.diagonal is None or other.diagonal is None else self.diagonal + other.diagonal + gap**2
         return Moments(count=count, mean=mean, hessian=tuple(hessian), diagonal=diagonal)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Between machines, only the half of each block that counts is sent."""
+        halves = [
+            [np.ascontiguousarray(block[:, rows, : rows.stop]) for rows in _tiles(block.shape[-1])]
+            for block in self.hessian
+        ]
+        return _from_halves, (self.count, self.mean, halves, self.diagonal)
+
+
+def _from_halves(count: int, mean: Array, halves: Sequence[Sequence[Array]], diagonal: Array | None) -> Moments:
+    hessian = []
+    for strips in halves:
+        groups, _, width = strips[-1].shape
+        hessian.append(np.zeros((groups, width, width), np.float32))
+        for rows, strip in zip(_tiles(width), strips, strict=True):
+            hessian[-1][:, rows, : rows.stop] = strip
+    return Moments(count=count, mean=mean, hessian=tuple(hessian), diagonal=diagonal)
+
+
+def _tiles(width: int) -> list[slice]:
+    return [slice(start, start + _TILE) for start in range(0, width, _TILE)]
 
 
 def symmetric(lower: Array) -> Array:
     """A whole block of a Hessian, from its lower triangle."""
     whole = lower.copy()
-    for start in range(0, lower.shape[-1], _TILE):
-        rows = slice(start, start + _TILE)
+    for rows in _tiles(lower.shape[-1]):
         corner = lower[:, rows, rows]
         whole[:, rows, rows] = np.where(np.tri(corner.shape[-1], dtype=bool), corner, corner.swapaxes(1, 2))
-        whole[:, :start, rows] = lower[:, rows, :start].swapaxes(1, 2)
+        whole[:, : rows.start, rows] = lower[:, rows, : rows.start].swapaxes(1, 2)
     return whole
 
 

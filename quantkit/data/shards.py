@@ -9,13 +9,18 @@ from quantkit.data.files.paths import Selection, read_selection
 from quantkit.data.item import Warn
 from quantkit.model.signature import Port
 
-SHARD_SAMPLES = 16  # at least, since each shard opens the model anew
-SHARD_COUNT = 256  # at most
+_LEAST_SAMPLES = 16
+_FEWEST_SHARDS, _MOST_SHARDS = 4, 256
 
 
 def shard_length(samples: int) -> int:
-    """It depends on the data alone, so that the result is the same on any number of workers."""
-    return max(SHARD_SAMPLES, math.ceil(samples / SHARD_COUNT))
+    """It depends on the data alone, so that the result is the same on any number of workers.
+
+    Each shard opens the model and sends whole covariances, which takes as long as some tens of samples. So their number
+    grows only with the root of the samples'. It is a power of two, which the usual clusters share out evenly.
+    """
+    shards = min(max(2 ** math.isqrt(samples).bit_length() // 4, _FEWEST_SHARDS), _MOST_SHARDS)
+    return max(_LEAST_SAMPLES, math.ceil(samples / shards))
 
 
 def cut(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Selection]:

@@ -9,7 +9,7 @@ from quantkit.data.datasets import paths_by_signature
 from quantkit.data.files.paths import read_selection, select
 from quantkit.data.files.sets import DataPath
 from quantkit.data.review import Notes
-from quantkit.data.shards import cut
+from quantkit.data.shards import cut, shard_length
 from quantkit.data.spool import copy_items, open_spool
 from tests.data.spooling import port, signature, write_tokenizer
 
@@ -86,3 +86,8 @@ def test_paths_are_found_for_each_signature_and_hold_in_any_folder(tmp_path, mon
     flags = {"tokenizer": str(tmp_path / "words")}
     assert found == {each.name: DataPath(path=tmp_path / each.name, flags=flags) for each in signatures}
     assert not paths_by_signature({"encode": "encode", "decode": ROWS}, signatures)
+
+
+def test_the_number_of_shards_grows_with_the_root_of_the_samples():
+    counts = [-(-samples // shard_length(samples)) for samples in (1, 40, 128, 256, 1024, 20_000, 1_000_000)]
+    assert counts == [1, 3, 4, 8, 16, 64, 256]

@@ -1,5 +1,6 @@
 import functools
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -148,3 +149,14 @@ def test_patches_are_the_windows_of_the_padded_input(size, stride, dilation, pad
     expected = windows.reshape(-1, 2, 2, size * 2).transpose(1, 0, 3, 2).reshape(2, -1, size * 4)
     patching = Patching(tensor="x", channel_axis=channel_axis, groups=2, k=size * 4, window=window)
     assert np.array_equal(patching.draw(np.moveaxis(x, -1, channel_axis), 999, np.random.default_rng(0)), expected)
+
+
+@pytest.mark.parametrize("width", [5, 128, 300])
+def test_moments_travel_as_their_lower_halves(width):
+    patches = np.random.default_rng(0).normal(size=(2, 20, 2 * width)).astype(np.float32)
+    moments = Moments.of(patches, width)
+    sent = pickle.dumps(moments)
+    arrived = pickle.loads(sent)
+    assert arrived.count == 20 and np.array_equal(arrived.mean, moments.mean)
+    np.testing.assert_equal(list(map(np.tril, arrived.hessian)), list(map(np.tril, moments.hessian)))
+    assert width < 300 or len(sent) < 0.75 * sum(block.nbytes for block in moments.hessian)
