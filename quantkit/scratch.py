@@ -8,17 +8,20 @@ import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
+from typing import TypeVar, cast
 
 from quantkit.errors import OutputError
 
 ENDING_SIGNALS = tuple(number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP"))
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)))
+_Made = TypeVar("_Made")
 
 _of_this_call: ContextVar[list[Path]] = ContextVar("scratch folders")
+_shared_in_this_call: ContextVar[dict[object, object]] = ContextVar("made once")
 _of_all_threads: dict[Path, int] = {}  # with the process that made each, which a forked one is not
 
 
@@ -33,6 +36,14 @@ class Scratch:
         self.remove = weakref.finalize(self, _remove, self.path)
         with nullcontext() if parent else needing_room():
             self.path.mkdir(mode=0o700)
+
+
+def for_this_call(make: Callable[[], _Made]) -> _Made:
+    """What `make` gives, made once within a `cleaning_up`. So it may hold a `Scratch` that serves the whole call."""
+    shared = _shared_in_this_call.get({})
+    if make not in shared:
+        shared[make] = make()
+    return cast(_Made, shared[make])
 
 
 @contextmanager
@@ -77,7 +88,7 @@ def cleaning_up() -> Iterator[None]:
         if working:
             raise SystemExit(128 + number)
 
-    token = _of_this_call.set(made)
+    token, shared = _of_this_call.set(made), _shared_in_this_call.set({})
     try:
         for number in taken:
             signal.signal(number, unwind)
@@ -85,6 +96,7 @@ def cleaning_up() -> Iterator[None]:
     finally:
         working = False
         _of_this_call.reset(token)
+        _shared_in_this_call.reset(shared)
         for path in list(_of_all_threads) if received else made:
             _remove(path)
         for number in taken:

@@ -11,6 +11,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -126,7 +127,7 @@ def test_a_signal_still_ends_a_script_and_its_temporary_files_go(model, tmp_path
 import glob, signal, numpy as np, quantkit
 signal.signal({int(number)}, signal.SIG_DFL)
 def score(run):
-    print(len(glob.glob("tmp/*/model.onnx")), flush=True)
+    print(len(glob.glob("tmp/*/*.onnx")), flush=True)
     signal.raise_signal({int(number)})
 try:
     quantkit.quantize("model.onnx", np.ones((4, 3, 8, 8), "f"), recipe="minmax", metric=quantkit.Metric(score, 0.1))
@@ -179,7 +180,7 @@ def test_the_temporary_folder_holds_the_float_model_once(wide, tmp_path, monkeyp
     def measure(path, **options):
         opened = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))  # noqa: PTH208
         nameless = [link for link in opened if os.path.realpath(link).startswith(f"{folder}/#")]
-        used.append(sum(map(os.path.getsize, [*nameless, *folder.glob("*/*")])))
+        used.append(sum(map(os.path.getsize, [*nameless, *filter(Path.is_file, folder.rglob("*"))])))
         remove(path, **options)
 
     monkeypatch.setattr(quantkit.scratch.shutil, "rmtree", measure)

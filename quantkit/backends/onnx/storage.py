@@ -26,6 +26,8 @@ ALIGNMENT = 64
 _MOST_CHANGES = 8
 _CHUNK_BYTES = 1 << 22
 
+Place = tuple[str, int]  # of a tensor: its file, from the graph's folder, and its offset there
+
 
 class DataFile:
     """A file of weights. It stays open, so that they can still be read after it is moved, replaced or deleted."""
@@ -179,7 +181,11 @@ class Layout:
 
     def skeleton(self, location: str) -> onnx.ModelProto:
         """The model with its large tensors as external data in the file `location`."""
-        for (value, tensor), offset in zip(self._large, self._offsets(), strict=False):
+        return self.placed([(location, offset) for offset in self._offsets()])
+
+    def placed(self, places: Sequence[Place]) -> onnx.ModelProto:
+        """The model with each of its `tensors` as external data at its place."""
+        for (value, tensor), (location, offset) in zip(self._large, places, strict=False):
             value.const_value = ir.ExternalTensor(
                 location,
                 offset,
@@ -190,24 +196,23 @@ class Layout:
             )
         return self._serialize()
 
-    def write_split(self, path: Path, *, by_content: bool = False) -> None:
-        """Writes the graph to `path`, and the large tensors beside it, under a name that may tell their content."""
+    def _write_split(self, path: Path) -> None:
+        """Writes the graph to `path`, and the large tensors beside it, under a name that tells their content."""
         data_path = path.with_name(path.name + ".data")
         with data_path.open("wb") as file:
             for tensor, offset in zip(self.tensors, self._offsets(), strict=False):
                 file.write(bytes(offset - file.tell()))
                 file.writelines(chunks(tensor))
-        if by_content:
-            with data_path.open("rb") as content:
-                digest = hashlib.file_digest(content, "sha256").hexdigest()
-            data_path = data_path.rename(path.with_name(weights_name(path, digest)))
+        with data_path.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256").hexdigest()
+        data_path = data_path.rename(path.with_name(weights_name(path, digest)))
         path.write_bytes(self.skeleton(data_path.name).SerializeToString(deterministic=True))
 
     def write(self, path: Path) -> None:
         """Writes one file if the model fits into one."""
         pieces = self._pieces()
         if pieces is None:
-            self.write_split(path, by_content=True)
+            self._write_split(path)
             return
         with path.open("wb") as file:
             for piece in pieces:

@@ -13,7 +13,7 @@ from quantkit.backends.onnx.runtimes import openvino_child as child
 from quantkit.backends.onnx.runtimes.artifact import Hosting
 from quantkit.backends.onnx.runtimes.openvino_inspection import inspect_in_openvino
 from quantkit.backends.onnx.runtimes.session import Feeder
-from quantkit.backends.onnx.runtimes.working_copy import write_working_copy
+from quantkit.backends.onnx.runtimes.working_copy import working_copy
 from quantkit.backends.onnx.storage import MAP_OUTPUTS
 from quantkit.backends.worker import Worker
 from quantkit.errors import ModelError, RuntimeRefusal, missing_extra
@@ -22,7 +22,6 @@ from quantkit.model.backend import Inspection
 from quantkit.model.graph import Graph
 from quantkit.model.runtime import Runtime
 from quantkit.model.signature import Sample
-from quantkit.scratch import scratch_folder
 
 _MAX_SECONDS = 600  # for compiling a model, or for one call
 _ELSEWHERE = "Use the target onnxruntime"
@@ -95,9 +94,7 @@ class _Session:
 def _opened(
     model: ir.Model, *, threads: int | None, in_float: bool = False, profiled: bool = False
 ) -> Iterator[_Session]:
-    with scratch_folder() as folder:
-        path = folder / "model.onnx"
-        write_working_copy(model, path)
+    with working_copy(model) as (path, _):
         setup = child.Setup(path=str(path), threads=threads, in_float=in_float, profiled=profiled)
         with _plain_refusals():
             _worker.call(child.load, setup)

@@ -12,13 +12,12 @@ import onnx_ir as ir
 import onnxruntime
 
 from quantkit.backends.onnx.runtimes.pools import NORMAL, pools
-from quantkit.backends.onnx.runtimes.working_copy import write_working_copy
+from quantkit.backends.onnx.runtimes.working_copy import working_copy
 from quantkit.errors import DataError, RuntimeRefusal
 from quantkit.memory import LARGE_MODEL, forget_shelved, make_room, trim_heap
 from quantkit.model.arithmetic import Array
 from quantkit.model.randomness import Seeds
 from quantkit.model.signature import Sample
-from quantkit.scratch import scratch_folder
 from quantkit.threads import limit_on_threads
 
 RUNTIME = f"ONNX Runtime {onnxruntime.__version__}"
@@ -94,13 +93,11 @@ class Session:
 
 @contextmanager
 def open_session(model: ir.Model, options: Any, custom_ops: Sequence[Path]) -> Iterator[Session]:
-    """Hands the weights over as a file, which the runtime maps: no protobuf ever holds a copy of them."""
+    """Hands the weights over as files, which the runtime maps: no protobuf ever holds a copy of them."""
     model = _without_bfloat16_ports(model)
-    with scratch_folder() as folder:
-        path = folder / "model.onnx"
-        write_working_copy(model, path)
+    with working_copy(model) as (path, size):
         forget_shelved()
-        is_large = sum(file.stat().st_size for file in folder.iterdir()) > LARGE_MODEL
+        is_large = size > LARGE_MODEL
         if is_large:
             make_room()
             # One output that is still held would keep the whole arena. A session that is timed needs one, though.
