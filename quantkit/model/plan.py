@@ -74,6 +74,18 @@ class PixelLayer:
     output: QParams
 
 
+@dataclass(frozen=True, kw_only=True)
+class TokenScales:
+    """Each row of an input is divided by the least number that makes it fit the `qparams`.
+
+    The row of the product is multiplied by the same, before the bias is added.
+    """
+
+    qparams: QParams
+    least: float  # of that number
+    measures_low: bool  # or else `least` fits whatever a row can hold below zero
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class UnitPlan:
     """How one unit computes.
@@ -98,11 +110,7 @@ class UnitPlan:
     # Per channel. The unit's result is dequantized and multiplied by these, so its output is a float tensor.
     # A norm folds them into its gain and bias.
     output_channel_scales: Array | None = None
-    # Dynamic, with per-token scales: each row of the input is divided by its largest magnitude, or by this if that is
-    # more, and the row of the product is multiplied by the same before the bias is added.
-    token_floor: float | None = None
-    # With these, no range is measured over all rows: each is divided by the least number that makes it fit them.
-    token_qparams: QParams | None = None
+    token_scales: TokenScales | None = None  # of a dynamic unit that measures no range over all rows
     gate_channel_scales: Array | None = None  # per channel: a unit that gates itself computes x * gate(x * these)
     gate: ScalarGate | ChannelGate | None = None  # of a static unit with a `Unit.hard_gate`
     relayout: Relayout | None = None

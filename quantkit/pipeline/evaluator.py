@@ -1,7 +1,7 @@
 """Lets a search try plans on a few samples, in the stock runtime."""
 
 import gc
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -9,16 +9,19 @@ from quantkit.calibration.side_by_side import SideBySide
 from quantkit.data.spool import count_calls
 from quantkit.judges.panel import Panel, Scorecard
 from quantkit.memory import Shelf
+from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Artifact, Backend, Runner
 from quantkit.model.plan import Plan
 from quantkit.model.runtime import HOME, Runtime
 from quantkit.model.signature import Sample, spread
 from quantkit.model.work import tensor_sizes
 from quantkit.model.workload import Outputs
+from quantkit.pipeline.effects import calls_of, effects
 from quantkit.pipeline.evidence import Evidence
 from quantkit.pipeline.metric import Scorer
 from quantkit.progress import within_step
 from quantkit.quantizer.search.evaluator import Answers
+from quantkit.quantizer.simulation import Simulation
 from quantkit.recipe.settings import Recipe
 from quantkit.report.measure.other_uses import OtherUses
 from quantkit.report.measure.timing import phases_to_time, speedup_of, time_both
@@ -51,7 +54,7 @@ class RuntimeEvaluator:
         sizes = tensor_sizes(backend.graph, evidence.judged[0])
         calls = count_calls(evidence.judged) / len(evidence.judged)
         self._values = calls * max(sum(sizes[name] for name in backend.graph.outputs), 1)
-        work = calls * max(work, _LEAST_MULTIPLIES)
+        self._work = work = calls * max(work, _LEAST_MULTIPLIES)
         count = min(_MOST_SAMPLES, _MOST_MULTIPLIES / work, _MOST_ANSWER_VALUES / self._values)
         self._count = max(int(count), _FEWEST_SAMPLES, len(backend.signatures))
         self._last: tuple[Plan, Artifact] | None = None
@@ -109,6 +112,12 @@ class RuntimeEvaluator:
 
     def side_by_side(self, wanted: Sequence[Collection[str]]) -> SideBySide | None:
         return SideBySide(self._backend, self._evidence.fit, wanted) if self._evidence.fit else None
+
+    def calls_of(self, tensors: Collection[str]) -> Mapping[str, Simulation]:
+        return calls_of(self._backend, self._samples, tensors)
+
+    def effects(self, deviations: Mapping[str, Array]) -> Mapping[str, float]:
+        return effects(self._backend, self._panel, self._samples, deviations, self._work)
 
     def metric_drop(self, plan: Plan) -> float:
         assert self._scorer

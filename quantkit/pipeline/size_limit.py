@@ -25,7 +25,7 @@ def no_larger(backend: Backend, planner: Planner, costs: Costs, plan: Plan, emit
     job, source = planner.job, backend.original
     if emitted.size <= source.size or not promises_gain(job):
         return plan, emitted
-    choices = {name: Choice(unit.mode, unit.reason, unit.token_floor is not None) for name, unit in plan.units.items()}
+    choices = {name: Choice(unit.mode, unit.reason, unit.token_scales is not None) for name, unit in plan.units.items()}
     if not all(is_ours_to_choose(job, unit) for unit in job.graph.units if choices[unit.name].mode is not Mode.FLOAT):
         return plan, emitted
     bytes_per_weight = min(_FLOAT_BYTES, source.size / max(job.stored_values, 1))

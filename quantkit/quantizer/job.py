@@ -25,7 +25,7 @@ class Choice:
     mode: Mode
     reason: str
     per_token: bool = False  # dynamic: each token, a row of the input, gets its own scale
-    keeps_rows_apart: bool = False  # and no range is then measured over all of them
+    scales_channels: bool = True  # it may spend a pass on its input's channel scales, where no writer takes them in
 
 
 Choices = Mapping[str, Choice]  # by unit name

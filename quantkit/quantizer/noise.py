@@ -8,6 +8,7 @@ import numpy as np
 from quantkit.calibration.histogram import Histogram
 from quantkit.model.arithmetic import Array
 from quantkit.model.graph import Unit
+from quantkit.quantizer.activations.row_scales import best_zero_point
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.simulation import Simulation
 from quantkit.quantizer.tuning import Tuning
@@ -103,18 +104,10 @@ def dynamic_step(simulation: Simulation, channel_scales: Array) -> float:
     return float(np.sqrt(np.mean((highs - lows) ** 2))) / least / _STEPS
 
 
-def token_floor(simulation: Simulation, channel_scales: Array, tuning: Tuning) -> float:
-    """The least magnitude that a token is divided by."""
-    typical_peak = float(np.median(np.abs(simulation.tokens / channel_scales).max(-1)))
-    return max(tuning.token_floor * typical_peak, 1e-12)
-
-
-def per_token_step(simulation: Simulation, channel_scales: Array, tuning: Tuning) -> float:
-    """As `dynamic_step`, where each token is first divided by its own peak."""
-    tokens = simulation.tokens / channel_scales
-    peaks = np.maximum(np.abs(tokens).max(-1, keepdims=True), token_floor(simulation, channel_scales, tuning))
-    span = np.maximum((tokens / peaks).max(), 0) - np.minimum((tokens / peaks).min(), 0)
-    return float(span * np.sqrt(np.mean(peaks**2))) / _STEPS
+def per_token_step(simulation: Simulation, channel_scales: Array) -> float:
+    """As `dynamic_step`, where each token has a scale of its own."""
+    tokens = simulation.tokens / channel_scales.astype(np.float32)
+    return best_zero_point(tokens.max(1), tokens.min(1))[1]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -11,7 +11,7 @@ from quantkit.calibration.ranges import Range
 from quantkit.calibration.stats import Stats
 from quantkit.model.arithmetic import Array, IntType, QParams
 from quantkit.model.graph import Kind, Mode, Unit
-from quantkit.model.plan import Plan, UnitPlan
+from quantkit.model.plan import Plan, TokenScales, UnitPlan
 from quantkit.quantizer.activations.depth import early_tensors
 from quantkit.quantizer.activations.gates import with_gates
 from quantkit.quantizer.activations.narrowing import narrowed, useful_limits
@@ -19,20 +19,17 @@ from quantkit.quantizer.activations.parts import can_be_parted, lopsided_outputs
 from quantkit.quantizer.activations.pixels import check_samples_are_pixels
 from quantkit.quantizer.activations.ports import with_ports
 from quantkit.quantizer.activations.qparams import ActivationQParams
-from quantkit.quantizer.activations.row_scales import row_qparams
+from quantkit.quantizer.activations.row_scales import token_scales
 from quantkit.quantizer.activations.stuck import with_stuck_tensors
 from quantkit.quantizer.equalize.channel_scales import ChannelScaleSearch
 from quantkit.quantizer.equalize.rescaling import Rescaling, rescale
-from quantkit.quantizer.job import Choice, Choices, Job
-from quantkit.quantizer.noise import token_floor
+from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.placement.modes import ends_in_float, float_summand
 from quantkit.quantizer.placement.rows import shares_a_range
 from quantkit.quantizer.warnings import about_guesses, about_ports, about_values
 from quantkit.quantizer.weights.fitting import Fit, Fitter, Use, for_all_weights
 from quantkit.quantizer.weights.layout import for_fast_kernels
 from quantkit.quantizer.weights.lstm import LstmFitter
-
-_LEAST_ROW_SCALE = 1e-30  # only keeps a row of zeros from dividing by zero
 
 
 class Planner:
@@ -153,8 +150,7 @@ class Planner:
                 input_offsets=None if centre is None else np.asarray(-centre / rescaling.of_input(unit), np.float32),
                 output_channel_scales=_output_channel_scales(unit, fit, rescaling),
                 gate_channel_scales=rescaling.of_input(unit) if unit.rescales_for_gate else None,
-                token_floor=self._token_floor(unit, choice, rescaling),
-                token_qparams=self._token_qparams(unit, rescaling) if choice.keeps_rows_apart else None,
+                token_scales=self._token_scales(unit, rescaling) if choice.per_token else None,
             )
         plan = Plan(
             units=units,
@@ -185,21 +181,15 @@ class Planner:
         codes = np.rint(bias.astype(np.float64) / (np.float32(reads.scale) * fit.weights.scale.ravel()))
         return np.asarray(np.clip(codes, np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2), dtype)
 
-    def _token_qparams(self, unit: Unit, rescaling: Rescaling) -> QParams:
-        tensor, centred, scales = unit.inputs[0], unit.name in rescaling.centres, rescaling.of_input(unit)
-        simulation = self.scale_search.simulation(tensor, centred) if tensor in self.stats.tensors else None
-        tokens = simulation.tokens / (1 if scales is None else scales) if simulation else None
-        return row_qparams(self.job.graph, tensor, tokens, centred=centred)
-
-    def _token_floor(self, unit: Unit, choice: Choice, rescaling: Rescaling) -> float | None:
-        if not choice.per_token:
-            return None
-        if choice.keeps_rows_apart:
-            return _LEAST_ROW_SCALE
-        simulation = self.scale_search.simulation(unit.inputs[0], centred=unit.name in rescaling.centres)
-        assert simulation
-        scales = rescaling.of_input(unit)
-        return token_floor(simulation, np.ones(1) if scales is None else scales, self.job.tuning)
+    def _token_scales(self, unit: Unit, rescaling: Rescaling) -> TokenScales:
+        tensor, centre, scales = unit.inputs[0], rescaling.centres.get(unit.name), rescaling.of_input(unit)
+        seen, centred = self.stats.tensors.get(tensor), centre is not None
+        simulation = self.scale_search.simulation(tensor, centred) if seen else None
+        if not (seen and simulation):
+            return token_scales(self.job.graph, tensor, None, None, centred=centred)
+        divisors = 1 if scales is None else scales
+        low = float(np.min((seen.low - (0 if centre is None else centre)) / divisors))
+        return token_scales(self.job.graph, tensor, simulation.tokens / divisors, low, centred=centred)
 
 
 def _for_output(fit: Fit, unit: Unit, rescaling: Rescaling) -> Fit:

@@ -1,5 +1,6 @@
 """Makes up calls and tokens that have a tensor's statistics. The noise of dynamic quantizers is predicted on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Self
@@ -31,6 +32,13 @@ class Simulation:
         tokens *= calls.token_sizes.quantiles(_TOKENS) / np.where(drawn_sizes > 0, drawn_sizes, 1)
         tokens = np.clip(tokens, np.minimum(histogram.low, 0), np.maximum(histogram.high, 0))
         return cls(low=low, high=high, tokens=tokens)
+
+    @classmethod
+    def of_real(cls, calls: Sequence[Array]) -> Self:
+        """From the [tokens, channels] of a few calls. A token's channels peak together, which no statistic tells."""
+        tokens = np.concatenate(calls)
+        low, high = (np.stack([end(each, 0) for each in calls]) for end in (np.min, np.max))
+        return cls(low=low, high=high, tokens=tokens[:: -(-len(tokens) // _TOKENS)].copy())
 
     def less(self, centre: Array) -> "Simulation":
         return Simulation(low=self.low - centre, high=self.high - centre, tokens=self.tokens - centre)

@@ -23,7 +23,8 @@ class Tuning:
 
     pass_cost: float = 4  # of reading or writing one value
     crossing_cost: float = 16  # of a value between float and integer: a quantizer, and often its channel's scale
-    per_token_passes: float = 4  # over a unit's input and output, to find the tokens' scales and to apply them
+    elementwise_cost: float = 20  # of a value that a Mul or an Add reads and writes, past the cache that a kernel keeps
+    per_token_passes: float = 3  # over a unit's input and output, to find the tokens' scales and to apply them
     db_per_doubled_time: float = 14.0  # what the default pays for fidelity: 5% of the time for 1 dB
     only_what_pays: bool = True  # the default is never slower or larger than its source
     # What the table must predict for integer kernels to stay. It is off by about this much, CPUs without VNNI gain
@@ -92,11 +93,7 @@ class Tuning:
     # and by the most. In a slightly wider range the error is smaller, and alike for neighbouring values.
     symmetric_input_margin: float = 1.005
     gain_for_per_token: float = 1.25  # made-up tokens miss the real step by a tenth, so a smaller gain may be none
-    # Measured gains lie above the predicted ones. The prediction weighs tokens by their size, and a small one matters
-    # as much to the norm that follows. At 2, four transformers paid more time than their last tenths of a dB are worth.
-    per_token_worth: float = 1.5
-    # A token is never scaled up by more than this against the typical one, so a flat one cannot set the shared range.
-    token_floor: float = 0.25
+    weigh_effects: bool = True  # a dynamic unit's noise counts by what it does to the judges' distortion
 
     # Weights
 

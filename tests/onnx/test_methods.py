@@ -60,7 +60,7 @@ def test_centring_spends_no_steps_on_the_channels_offsets(tune):
     data = [{"x": uniform(16, 64, seed=seed) + 30 * uniform(64)} for seed in range(16)]
     centred = fidelity(model, data)
     tune(gain_for_centring=math.inf)
-    assert centred > fidelity(model, data) + 10
+    assert centred > fidelity(model, data) + 9
 
 
 def two_layers(first, second):

@@ -1,5 +1,6 @@
 """Padded tokens are skipped wherever no output can tell."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from quantkit.quantizer.tuning import TUNING
 from tests.onnx.encoders import batch, encoder, sentences
 from tests.onnx.outcome import quantized, session
 
@@ -94,3 +96,12 @@ def test_a_request_that_would_change_an_answer_is_told_and_not_met():
 
 def test_a_target_that_compiles_for_shapes_keeps_them():
     assert "NonZero" not in quantized(encoder(), None, "weight_only", target="onnx", close=None).operators
+
+
+def test_rows_with_scales_of_their_own_are_packed_too(monkeypatch):
+    monkeypatch.setattr("quantkit.pipeline.TUNING", replace(TUNING, gain_for_per_token=0, db_per_doubled_time=0))
+    data = sentences()
+    outcome = quantized(encoder("masked mean"), data, mode="dynamic", close=0.05)
+    scaled = [name for name, unit in outcome.units.items() if "rows differ" in unit.reason]
+    assert len(scaled) > 6 and outcome.float_products == 0
+    assert rows_multiplied(outcome, scaled[-1], data[0]) == data[0]["attention_mask"].sum()

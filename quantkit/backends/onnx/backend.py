@@ -10,6 +10,7 @@ from typing import Self
 import onnx_ir as ir
 
 from quantkit.backends.onnx.defaults import about_defaults, with_defaults
+from quantkit.backends.onnx.emit.centres import with_folded_centres
 from quantkit.backends.onnx.emit.units import emit
 from quantkit.backends.onnx.lift.qat import holds_integers
 from quantkit.backends.onnx.lift.units import lift
@@ -36,13 +37,15 @@ from quantkit.backends.onnx.releases.oldest import (
 )
 from quantkit.backends.onnx.runtimes.aggregate import observe
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
+from quantkit.backends.onnx.runtimes.disturbing import disturbed
 from quantkit.backends.onnx.several.artifact import LONE, Artifacts
 from quantkit.backends.onnx.several.graphs import Graphs
 from quantkit.backends.onnx.several.merged import switch_of
 from quantkit.backends.onnx.stages import cut
 from quantkit.errors import ModelError
-from quantkit.model.arithmetic import IntType
+from quantkit.model.arithmetic import Array, IntType
 from quantkit.model.backend import Artifact, Backend, ModelSource, Observer, Stage
+from quantkit.model.effects import Disturbed
 from quantkit.model.graph import Graph, Kind
 from quantkit.model.padding import IdlePadding
 from quantkit.model.plan import Plan, Split
@@ -165,6 +168,9 @@ class OnnxBackend:
     def observe(self, whole: Collection[str], extremes: Collection[str]) -> AbstractContextManager[Observer]:
         return observe(self._runnable, whole, extremes, self._loaded.custom_ops)
 
+    def disturbed(self, deviations: Mapping[str, Array]) -> AbstractContextManager[Disturbed]:
+        return disturbed(self._runnable, deviations, self._loaded.custom_ops)
+
     def emit(self, plan: Plan) -> Artifact:
         draft = self.draft(plan)
         return self.finished(draft.model, [draft])
@@ -194,7 +200,14 @@ class OnnxBackend:
         if self._for_onnxruntime:
             notes += about_older_speed(model)
         relies_on = [need for draft in drafts for need in draft.relies_on]
-        return OnnxArtifact(with_defaults(model), custom_ops=self._loaded.custom_ops, notes=notes, relies_on=relies_on)
+        model = with_defaults(model)
+        return OnnxArtifact(
+            with_folded_centres(model),
+            for_taps=model,
+            custom_ops=self._loaded.custom_ops,
+            notes=notes,
+            relies_on=relies_on,
+        )
 
     def stages(self, wanted: Sequence[Collection[str]]) -> Sequence[Stage] | None:
         def write(piece: ir.Model, graph: Graph, plan: Plan | None) -> Artifact:

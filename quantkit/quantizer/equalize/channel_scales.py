@@ -7,6 +7,7 @@ cross-layer equalization (Nagel et al., 2019), and before matrix products Smooth
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -44,6 +45,8 @@ class ChannelScaleSearch:
 
     def for_group(self, group: ChannelGroup, choices: Choices, *, stored: bool) -> ChannelScaling:
         """`stored`: the tensors' writers divide, not their readers."""
+        if not (stored or all(choices[unit.name].scales_channels for unit in group.readers)):
+            return ChannelScaling(scales=np.ones(group.size), centred=False, gain=1)
         producers = self._job.graph.producers
         written = [name for name in group.channels if stored and choices[producers[name].name].mode is Mode.STATIC]
         channels = tuple((name, indices.tobytes()) for name, indices in group.channels.items())
@@ -78,12 +81,22 @@ class ChannelScaleSearch:
             self._simulations[tensor] = Simulation.of(seen.calls, seen.histogram)
         return self._simulations[tensor].less(self.centre(tensor)) if centred else self._simulations[tensor]
 
-    def noise(self, unit: Unit, choice: Choice, scales: Array, centred: bool) -> float:
-        """The predicted noise of rounding a unit's input and weights, relative to the power of its output."""
+    def noise(self, unit: Unit, choice: Choice, scales: Array, centred: bool, real: Simulation | None = None) -> float:
+        """The predicted noise of rounding a unit's input and weights, relative to the power of its output.
+
+        `real` calls take the place of made-up ones.
+        """
         reader, tensor = self._reader(unit), unit.inputs[0]
         cost = float((reader.importance * self._active(tensor, centred)) @ scales**2)
         step = self._step(tensor, choice, centred)
+        if real:
+            calls = real.less(self.centre(tensor)) if centred else real
+            step = partial(per_token_step if choice.per_token else dynamic_step, calls)
         return rounding_noise(step(scales)) * cost + reader.weight_noise(scales)
+
+    def noise_from(self, unit: Unit, variances: Array) -> float:
+        """The same for white noise in its input, with a variance for each channel."""
+        return float(self._reader(unit).importance @ variances)
 
     def _search(self, group: ChannelGroup, choices: Choices, written: Sequence[str], stored: bool) -> ChannelScaling:
         if not written and all(map(self._job.block_size, group.readers)):
@@ -166,7 +179,7 @@ class ChannelScaleSearch:
             usual = dynamic_step(simulation, scales) if simulation else self._tensor(tensor).static_step(scales)
             wary = math.sqrt(usual**2 + tuning.far_call_share * (dynamic_step(far, scales) ** 2 - usual**2))
             if choice.per_token and simulation and usual:
-                return per_token_step(simulation, scales, tuning) * wary / usual
+                return per_token_step(simulation, scales) * wary / usual
             return wary
 
         return step

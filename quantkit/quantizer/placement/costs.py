@@ -19,6 +19,9 @@ class Costs:
     def of(self, choices: Choices, units: Iterable[Unit] | None = None) -> float:
         return 1 + sum(self._of_unit(unit, choices) for unit in units or self._job.graph.units)
 
+    def size(self, tensor: str) -> int:
+        return self._sizes[tensor]
+
     def in_float(self) -> float:
         return self.of({unit.name: Choice(Mode.FLOAT, "") for unit in self._job.graph.units})
 

@@ -9,7 +9,6 @@ _APART = Choice(
     Mode.DYNAMIC,
     "nothing bounds its input, so each row of a batch gets a scale of its own at run time",
     per_token=True,
-    keeps_rows_apart=True,
 )
 _IN_FLOAT = Choice(
     Mode.WEIGHT_ONLY, "nothing bounds its input, and its integer kernel has one scale for all rows of a batch"
@@ -39,7 +38,7 @@ def rows_kept_apart(job: Job, choices: Choices, is_rounded: Callable[[Unit], boo
 def shares_a_range(job: Job, choices: Choices) -> bool:
     """Whether some unit measures one range over all the tokens of a call."""
     spanning = (choices[unit.name] for unit in job.graph.units if job.kernel(unit).spans_rows)
-    return any(choice.mode is Mode.DYNAMIC and not choice.keeps_rows_apart for choice in spanning)
+    return any(choice.mode is Mode.DYNAMIC and not choice.per_token for choice in spanning)
 
 
 def scaled_inputs(graph: Graph) -> set[str]:

@@ -17,7 +17,7 @@ from quantkit.quantizer.search.budget import Budget
 from quantkit.quantizer.search.evaluator import Evaluator
 from quantkit.quantizer.search.fastest import speed_up
 from quantkit.quantizer.search.mixed_precision import best_plan
-from quantkit.quantizer.search.per_token import per_token_choices
+from quantkit.quantizer.search.passes import pass_choices
 from quantkit.quantizer.search.refining import NO_SAMPLES, with_refining
 from quantkit.quantizer.search.trials import Search
 from quantkit.quantizer.search.worth import worth_having
@@ -43,12 +43,12 @@ def decide(
     if by_table and not (refines and evaluator):
         return Decision(plan=planner.plan(place(job, planner.stats, decided)), warnings=warnings, notes=notes)
     if evaluator is None:
-        per_token = per_token_choices(planner, place(job, planner.stats, decided), costs, thrifty=True)
+        passes = pass_choices(planner, place(job, planner.stats, decided), costs, None, thrifty=True)
         skipped = "the choice of modes by their effect on the outputs"
         if recipe.placement == "measured":
             skipped += ", timing the candidates"
         warnings.append(f"Without samples, these steps were skipped: {skipped}, and measuring the error.")
-        plan = planner.plan(place(job, planner.stats, {**decided, **per_token}))
+        plan = planner.plan(place(job, planner.stats, {**decided, **passes}))
         return Decision(plan=plan, warnings=warnings, notes=notes)
     search = Search(planner, evaluator, costs, budget, thorough=thorough)
     kept = search.attempt("the target's table", decided) if by_table else best_plan(search, decided)

@@ -1,12 +1,14 @@
 """The one way in which a search learns how a plan does in the real runtime."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from quantkit.calibration.side_by_side import SideBySide
 from quantkit.judges.panel import Scorecard
+from quantkit.model.arithmetic import Array
 from quantkit.model.plan import Plan
 from quantkit.model.workload import Outputs
+from quantkit.quantizer.simulation import Simulation
 
 Answers = Sequence[Outputs]  # for each of the evaluator's samples
 
@@ -28,6 +30,15 @@ class Evaluator(Protocol):
 
     def side_by_side(self, wanted: Sequence[Collection[str]]) -> SideBySide | None:
         """Both networks on the samples of the fit, with a stage for each set of tensors. None without such samples."""
+
+    def calls_of(self, tensors: Collection[str]) -> Mapping[str, Simulation]:
+        """What these hold in a few calls of the float model."""
+
+    def effects(self, deviations: Mapping[str, Array]) -> Mapping[str, float]:
+        """The judges' noise power where the products that read one tensor get it with white noise, in the float model.
+
+        Empty where the backend cannot tell, or where it would take long.
+        """
 
     def metric_drop(self, plan: Plan) -> float:
         """How much of the user's metric the plan loses."""

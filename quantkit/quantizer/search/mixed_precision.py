@@ -7,7 +7,7 @@ from quantkit.quantizer.job import Choices
 from quantkit.quantizer.placement.payoff import unpaid_choices
 from quantkit.quantizer.search.constants import held_in_float, store_constants
 from quantkit.quantizer.search.fallback import Fallback, Part
-from quantkit.quantizer.search.per_token import per_token_choices
+from quantkit.quantizer.search.passes import pass_choices
 from quantkit.quantizer.search.plainer import without_harmful_methods
 from quantkit.quantizer.search.trials import Attempt, Search
 
@@ -38,9 +38,10 @@ def _first_attempt(search: Search, decided: Choices) -> Attempt:
         by_table = search.attempt("the target's table", decided)
         if search.suffices(by_table):
             return by_table
-    per_token = per_token_choices(search.planner, search.choices(decided), search.costs, thrifty=not search.budget)
-    if per_token:
-        return search.attempt("a scale for each row where it pays", {**decided, **per_token})
+    choices, thrifty = search.choices(decided), not search.budget
+    passes = pass_choices(search.planner, choices, search.costs, search.evaluator, thrifty=thrifty)
+    if passes:
+        return search.attempt("scales for rows and channels where they pay", {**decided, **passes})
     return by_table or search.attempt("the target's table", decided)
 
 

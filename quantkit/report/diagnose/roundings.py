@@ -71,7 +71,7 @@ class Roundings:
 
     def _read(self, unit: Unit, name: str) -> Rounding | None:
         planned, mode, found = self._plans.get(unit.name), self._modes[unit.name], self._probes.get(name)
-        if not (found and found.power) or mode is Mode.WEIGHT_ONLY or (planned and planned.token_floor is not None):
+        if not (found and found.power) or mode is Mode.WEIGHT_ONLY or (planned and planned.token_scales):
             return None
         if planned and planned.weights and planned.weights.block_size:  # no one range rounds its input
             return None

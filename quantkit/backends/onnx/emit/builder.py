@@ -102,6 +102,14 @@ class Builder:
         assert producer
         return producer.outputs
 
+    def marked(self, mark: str, op: str, *inputs: Operand, **attributes: Any) -> ir.Value:
+        """As `shared_op`, with the `mark` in the node's meta for a later pass."""
+        (output,) = self.shared_op(op, *inputs, **attributes)
+        node = output.producer()
+        assert node
+        node.meta[mark] = True
+        return output
+
     def like_original(self, *inputs: Operand, op: str | None = None, **options: Any) -> Sequence[ir.Value]:
         """The original node again, with other first inputs, and other attributes or another type if given."""
         node = self.node

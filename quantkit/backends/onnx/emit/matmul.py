@@ -5,8 +5,10 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.emit.builder import LAST_AXIS, MICROSOFT, Builder
+from quantkit.backends.onnx.emit.builder import MICROSOFT, Builder
+from quantkit.backends.onnx.emit.centres import CENTRES
 from quantkit.backends.onnx.emit.packed import packed_product
+from quantkit.backends.onnx.emit.per_token import BY_ROWS, row_codes, row_scales
 from quantkit.backends.onnx.emit.weights import (
     bias_operands,
     block_qparams,
@@ -36,13 +38,13 @@ def write_matmul(
     source = builder.rotated(builder.scaled(original, plan.input_channel_scales, 0), weights, rank(original))
     if plan.input_offsets is not None:
         offset = builder.constant(plan.input_offsets, key=("offsets", plan.input_offsets.tobytes()))
-        (source,) = builder.shared_op("Add", source, offset)
+        source = builder.marked(CENTRES, "Add", source, offset)
     if is_table:
         codes = builder.op("Transpose", stored_codes(builder, weights, weights.codes[0], "rows"), perm=[1, 0])
     else:
         codes = stored_codes(builder, weights, weights.codes[0].T, "columns")
-    if plan.token_qparams:
-        result = _with_rows_apart(builder, unit, plan, source, codes, as_operator)
+    if plan.token_scales:
+        result = _per_token(builder, unit, plan, source, codes, as_operator)
     elif plan.mode is Mode.DYNAMIC and not weights.block_size:
         result = _dynamic(builder, unit, plan, source, codes)
     elif plan.mode is Mode.WEIGHT_ONLY and in_float and _folds_at_load(builder, plan):
@@ -140,42 +142,25 @@ def _integer_product(
 
 def _dynamic(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, codes: ir.Value) -> ir.Value:
     assert plan.weights
-    peaks = None
-    if plan.token_floor is not None:
-        highs = _per_token_reduction(builder, "ReduceMax", source)
-        lows = _per_token_reduction(builder, "ReduceMin", source)
-        (peaks,) = builder.shared_op("Max", highs, builder.shared_op("Neg", lows)[0], np.float32(plan.token_floor))
-        (source,) = builder.shared_op("Mul", source, builder.shared_op("Reciprocal", peaks)[0])
     quantized = builder.shared_op("DynamicQuantizeLinear", source, count=3)
-    product = _integer_product(builder, unit, plan.weights, codes, *quantized)
-    return _plus(builder, product if peaks is None else builder.op("Mul", product, peaks), plan)
+    return _plus(builder, _integer_product(builder, unit, plan.weights, codes, *quantized), plan)
 
 
-def _with_rows_apart(
+def _per_token(
     builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, codes: ir.Value, as_operator: bool
 ) -> ir.Value:
-    """DynamicQuantizeLinear would measure all the scaled rows together, and one NaN can upset that."""
-    qparams = plan.token_qparams
-    assert plan.weights and qparams and plan.token_floor
-    ends = [("ReduceMax", qparams.high), *([("ReduceMin", qparams.low)] if qparams.low else [])]
-    fitting = [
-        builder.shared_op("Mul", _per_token_reduction(builder, op, source), np.float32(1 / end))[0] for op, end in ends
-    ]
-    (steps,) = builder.shared_op("Max", *fitting, np.float32(plan.token_floor))
-    (scaled,) = builder.shared_op("Mul", source, builder.shared_op("Reciprocal", steps)[0])
-    rows = builder.codes(scaled, qparams)
+    assert plan.weights and plan.token_scales
+    steps = row_scales(builder, source, plan.token_scales)
+    rows = row_codes(builder, source, steps, plan.weights.codes.shape[2], plan.token_scales)
+    qparams = builder.scale_and_zero_point(plan.token_scales.qparams)
     if as_operator:
-        product = _integer_product(builder, unit, plan.weights, codes, rows, *builder.scale_and_zero_point(qparams))
+        product = _integer_product(builder, unit, plan.weights, codes, rows, *qparams)
     else:
         matrix = dequantized_rows(builder, plan.weights, codes, axis=1)
-        product = builder.op("MatMul", builder.dequantized(rows, qparams), matrix, name=unit.name)
+        product = builder.op(
+            "MatMul", builder.marked(BY_ROWS, "DequantizeLinear", rows, *qparams), matrix, name=unit.name
+        )
     return _plus(builder, builder.op("Mul", product, steps), plan)
-
-
-def _per_token_reduction(builder: Builder, op: str, source: ir.Value) -> ir.Value:
-    if builder.model.opset_imports[""] < 18:
-        return builder.shared_op(op, source, axes=(-1,))[0]
-    return builder.shared_op(op, source, LAST_AXIS)[0]
 
 
 def _float_weights(

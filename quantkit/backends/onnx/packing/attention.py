@@ -14,7 +14,7 @@ from quantkit.backends.onnx.lower.attention import NEEDS_ITS_MASK, read_attentio
 from quantkit.backends.onnx.lower.branches import choose, for_each_row
 from quantkit.backends.onnx.packing.tokens import Tokens
 from quantkit.backends.onnx.prepare.attention_masks import HIDES_SCORES
-from quantkit.backends.onnx.prepare.editor import Editor
+from quantkit.backends.onnx.prepare.editor import Editor, made_by
 from quantkit.backends.onnx.prepare.inference import CONTRIB
 from quantkit.backends.onnx.prepare.sizes import sizes
 
@@ -81,6 +81,8 @@ class PackedAttention:
 
     def _read(self, mask: ir.Value) -> _Mask:
         add, ints, tokens = self._add, self._ints, self._tokens
+        spread = made_by(mask, "Expand")  # over the queries; what it repeats tells as much
+        mask = (spread and spread.inputs[0]) or mask
         is_kept = add("Unsqueeze", tokens.is_kept, ints([1, 2]))
         if mask.dtype == _BOOL:
             is_wrong = add("Xor", mask, is_kept)

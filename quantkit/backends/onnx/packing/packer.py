@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from quantkit.backends.onnx.emit.centres import CENTRES
 from quantkit.backends.onnx.packing.attention import PackedAttention
 from quantkit.backends.onnx.packing.region import Region
 from quantkit.backends.onnx.packing.tokens import REAL_TOKENS, Tokens
@@ -60,6 +61,8 @@ class _Packer:
         copy = self._editor.add_node(
             node.op_type, inputs, node.attributes, name=node.name, domain=node.domain, outputs=len(node.outputs)
         )
+        if CENTRES in node.meta:
+            copy.meta[CENTRES] = True
         return list(copy.outputs)
 
     def _entry(self, value: ir.Value) -> ir.Value:
@@ -80,9 +83,7 @@ class _Packer:
             else:
                 padded = padded or self._padded(old, new)
                 reader.replace_input_with(position, padded)
-        new.shape = ir.Shape(
-            [1, REAL_TOKENS, *(old.shape[2:] if old.shape else [None] * (self._region.ranks[old] - 2))]
-        )
+        new.shape = old.shape and ir.Shape([1, REAL_TOKENS, *old.shape[2:]])
         heir = new
         if old.is_graph_output():
             heir = padded or self._padded(old, new)

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from quantkit.backends.onnx.emit.per_token import BY_ROWS
 from quantkit.backends.onnx.lower.attention import read_attention
 from quantkit.backends.onnx.prepare.editor import made_by
 from quantkit.backends.onnx.prepare.layout import POINTWISE
@@ -45,10 +46,12 @@ class Region:
     def _rank(self, value: ir.Value | None) -> int | None:
         """None unless it is a token tensor. A gather behind a dequantizer would cost a static kernel its fusion."""
         shape = sizes(value) or ()
+        if value in self.ranks:
+            return self.ranks[value]
         if value is None or value in self._masks or made_by(value, "DequantizeLinear"):
             return None
         is_tokens = len(shape) == 3 and shape[:2] in self._lengths and isinstance(shape[2], int) and shape[2] > 0
-        return self.ranks.get(value, 3 if is_tokens else None)
+        return 3 if is_tokens else None
 
     def _is_shared(self, value: ir.Value | None) -> bool:
         shape = sizes(value)
@@ -65,6 +68,8 @@ class Region:
             return []
         rank = ranks[positions[0]]
         assert rank
+        if BY_ROWS in node.meta:
+            return positions
         if node.op_type == "Attention":  # it mixes the tokens of a row, and is written anew for packed ones
             attention = read_attention(node)
             fits = attention and attention.is_flat and attention.fits_the_kernel and not attention.cache
@@ -89,7 +94,8 @@ class Region:
         return node.attributes.get_int("axis", _ALONG_AN_AXIS[node.op_type]) in (-1, rank - 1)
 
     def _note_outputs(self, node: ir.Node, source: ir.Value | None) -> None:
-        rank = len(integers(node.inputs[1]) or ()) if node.op_type == "Reshape" else self._rank(source)
+        is_reshaped = node.op_type == "Reshape" and BY_ROWS not in node.meta
+        rank = len(integers(node.inputs[1]) or ()) if is_reshaped else self._rank(source)
         assert rank
         outputs = node.outputs
         if node.op_type == "DynamicQuantizeLinear":

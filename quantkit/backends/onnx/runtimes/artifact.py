@@ -50,13 +50,15 @@ class OnnxArtifact:
         timed_as_served: bool = False,
         is_altered: bool = False,
         relies_on: Sequence[Requirement] = (),
+        for_taps: ir.Model | None = None,
     ) -> None:
         """`in_float` turns the fusion of quantizers off. If `timed_as_served`, it is off for the answers alone.
 
         A file `is_altered` if loading gave it another opset or other types, so that `model` cannot tell what it needs.
         A result `relies_on` the releases that compute its forms rightly, though older ones may load it.
+        The model `for_taps` computes the same, and still has inner tensors that an exact rewrite took from `model`.
         """
-        self.model = model
+        self.model, self._for_taps = model, for_taps
         self._notes = tuple(notes)
         self._custom_ops = tuple(custom_ops)
         self._stored_size = size
@@ -74,7 +76,7 @@ class OnnxArtifact:
     def with_model(self, model: ir.Model) -> "OnnxArtifact":
         """Another model, which is run in the same way."""
         other = copy.copy(self)
-        other.model, other._stored_size = model, None
+        other.model, other._stored_size, other._for_taps = model, None, None
         for cached in ("size", "_changes"):
             vars(other).pop(cached, None)
         return other
@@ -123,7 +125,7 @@ class OnnxArtifact:
 
     @contextmanager
     def open(self, *, threads: int | None = None, taps: Collection[str] = (), plain: bool = False) -> Iterator[Runner]:
-        model = seeded(self.model)
+        model = seeded(self._for_taps if taps and self._for_taps else self.model)
         model, outputs_by_tap = with_taps(model, taps) if taps else (model, {})
 
         def opened(*, plain: bool, in_float: bool) -> AbstractContextManager[Calls]:

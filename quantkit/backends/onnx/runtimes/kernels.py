@@ -134,21 +134,11 @@ def _is_quantized_on_the_fly(value: ir.Value | None) -> bool:
     producer = producer_of(value)
     while producer is not None:
         if producer.op_type == "QuantizeLinear":
-            return _producer_type(producer.inputs[1]) is not None or _is_scaled_by_rows(producer.inputs[0])
+            return _producer_type(producer.inputs[1]) is not None
         if producer.op_type not in MOVERS:
             return producer.op_type == "DynamicQuantizeLinear"
         producer = producer_of(producer.inputs[0])
     return False
-
-
-def _is_scaled_by_rows(value: ir.Value | None) -> bool:
-    """Whether it was multiplied by one over a maximum, as each row is to fit a fixed quantizer."""
-    for op, position in (("Mul", 1), ("Reciprocal", 0), ("Max", 0), ("Mul", 0), ("ReduceMax", 0)):
-        producer = producer_of(value)
-        if producer is None or producer.op_type != op:
-            return False
-        value = producer.inputs[position]
-    return True
 
 
 def stored_codes(value: ir.Value | None) -> ir.TensorProtocol | None:

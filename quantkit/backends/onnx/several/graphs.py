@@ -16,12 +16,14 @@ from quantkit.backends.onnx.several.stages import JointStage
 from quantkit.errors import RecipeError
 from quantkit.model.arithmetic import Array
 from quantkit.model.backend import Backend, Observer, Stage
+from quantkit.model.effects import Disturbed
 from quantkit.model.padding import IdlePadding
 from quantkit.model.plan import Plan, Split
 from quantkit.model.rewrites import Rewrites, unprepared
 from quantkit.model.signature import Sample, Signature
 from quantkit.model.target import Target
 from quantkit.model.versions import Requirement
+from quantkit.model.workload import Outputs
 
 if TYPE_CHECKING:
     from quantkit.backends.onnx.backend import OnnxBackend
@@ -121,6 +123,22 @@ class Graphs:
                 return {name: seen[own] for name, own in names.items() if own in seen}
 
             yield observe
+
+    @contextmanager
+    def disturbed(self, deviations: Mapping[str, Array]) -> Iterator[Disturbed]:
+        with ExitStack() as sessions:
+
+            @cache
+            def opened(part: Part) -> Disturbed:
+                own = self.graph.views[part].tensors
+                known = {own[name]: values for name, values in deviations.items() if name in own}
+                return sessions.enter_context(self._parts[part].disturbed(known))
+
+            def run(tensor: str | None, call: Sample) -> Outputs:
+                part = part_of(call, self._flags)
+                return opened(part)(self.graph.views[part].tensors.get(tensor or ""), call)
+
+            yield run
 
     def stages(self, wanted: Sequence[Collection[str]]) -> Sequence[Stage] | None:
         views, cuts = self.graph.views, {}
