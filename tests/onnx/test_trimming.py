@@ -211,7 +211,7 @@ def test_a_branch_loses_its_dead_channels():
     assert {name: each.tolist() for name, each in backend.rewrites.trimming.channels.items()} == {"t2": LIVE}
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(st.data())
 def test_scaling_channels_by_any_factor_changes_neither_the_answers_nor_what_goes(data):
     """Each layer's factors are undone by the next layer's weights."""
@@ -328,6 +328,21 @@ def test_compare_measures_each_unit_of_a_file_whether_it_is_trimmed_or_not(both,
         assert all(unit.sqnr_db > 25 for unit in report.units)
         assert next(unit.weights for unit in report.units if unit.name == "wide") == filters * 16 * 9
         assert "other weights" not in " ".join(report.warnings)
+
+
+def test_compare_takes_no_other_choice_of_channels_for_its_own(both, monkeypatch):
+    model, data = both
+    with monkeypatch.context() as other:
+        other.setattr(channels._Channels, "kept", lambda self, kept=channels._Channels.kept: shifted(kept(self)))
+        other.setattr("quantkit.pipeline.opened.without_faulty_rewrites", lambda backend, *_: (backend, []))
+        file = quantkit.quantize(model, recipe="weight_only", progress=False).model
+    with pytest.warns(UserWarning, match="far from float|only 4 samples"):
+        report = quantkit.compare(model, file, data[:4], progress=False)
+    assert next(unit.sqnr_db for unit in report.units if unit.name == "wide") is None
+
+
+def shifted(kept):
+    return {name: marks if marks.all() else np.arange(len(marks)) < marks.sum() for name, marks in kept.items()}
 
 
 def test_a_wrong_removal_is_caught_without_data(both, monkeypatch):

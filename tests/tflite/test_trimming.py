@@ -82,5 +82,6 @@ def test_micro_runs_the_result_of_stored_statistics(build):
     samples = net.samples()
     stats = quantkit.calibrate(model, samples, target="tflite-micro", progress=False)
     result = quantkit.quantize(model, stats=stats, target="tflite-micro", progress=False)
+    assert "covariances" not in " ".join(result.report.warnings)
     assert any(note.startswith(("Dead channels", "Pixels")) for note in result.report.notes)
     assert worst_error([run(model, sample) for sample in samples], run_in_micro(result.model, samples)) < 0.05

@@ -90,7 +90,10 @@ class _Channels:
         return felt
 
     def kept(self) -> dict[str, Array]:
-        """The felt channels, those that are wired to them, and the smallest others that fill the kernels' lanes."""
+        """The felt channels, those that are wired to them, and others that fill the kernels' lanes.
+
+        Zeros fill them first, since those widen no range.
+        """
         kept = self._felt()
         for name, marks in kept.items():
             marks |= self._outline.graph.producers.get(name) not in self._wiring.units
@@ -100,8 +103,8 @@ class _Channels:
         while any(_missing(kept[name], multiple, least) for name, multiple, least in needs):
             for name, multiple, least in needs:
                 others = np.flatnonzero(~kept[name])
-                smallest = others[np.argsort(self._reach[name].size[others], kind="stable")]
-                kept[name][smallest[: _missing(kept[name], multiple, least)]] = True
+                fillers = others[np.argsort(~self._reach[name].is_zero[others], kind="stable")]
+                kept[name][fillers[: _missing(kept[name], multiple, least)]] = True
                 self._wiring.spread(kept, [name])
         return kept
 

@@ -74,8 +74,11 @@ class Thinning:
 class Writer(Protocol):
     """Edits a backend's prepared model in place. Units and tensors keep their names."""
 
-    def outline(self) -> Outline:
-        """Of the model as it is now."""
+    @property
+    def graph(self) -> Graph:
+        """Of the model as it is now, and as the engine would see it."""
+
+    def outline(self) -> Outline: ...
 
     def narrow(self, narrowing: Narrowing) -> None: ...
 

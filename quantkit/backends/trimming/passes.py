@@ -12,10 +12,9 @@ from quantkit.model.trimming import Trimming
 
 
 def trim(writer: Writer, rewrites: Rewrites) -> None:
-    outline = writer.outline()
-    if _has_trained_qparams(outline.graph):
+    if _has_trained_qparams(writer.graph):
         return
-    record = Trimming(whole=outline.graph)
+    record, outline = Trimming(whole=writer.graph), writer.outline()
     narrowing = rewrites.apply(remove_dead_channels, outline)
     if narrowing:
         writer.narrow(narrowing)

@@ -62,6 +62,11 @@ class Reach:
         """The square of its likely magnitude."""
         return np.asarray(np.square(self.rest) + self.power.max(0))
 
+    @property
+    def is_zero(self) -> Array:
+        """Beside the largest channel."""
+        return np.asarray(self.size <= _NEGLIGIBLE**2 * self.size.max())
+
     def clamped(self, clamp: tuple[float, float]) -> Self:
         limits = np.clip(clamp, -_LARGEST, _LARGEST)
         rest, low, high = (np.clip(values, *limits) for values in (self.rest, self.low, self.high))

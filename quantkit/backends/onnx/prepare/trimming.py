@@ -65,11 +65,15 @@ _STEPS: Mapping[str, Step | Callable[[ir.Node, Unit], Step | None]] = {
 class OnnxWriter:
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
+        self._look()
 
-    def outline(self) -> Outline:
+    def _look(self) -> None:
         model = self._editor.model
         self._nodes = {node.name: node for node in model.graph.all_nodes()}
-        self._graph = graph = lift(model, integer_only=True)
+        self.graph = lift(model, integer_only=True)  # that leaves out the large constants, which are not needed
+
+    def outline(self) -> Outline:
+        graph = self.graph
         steps, layers, fixed = {}, set(), set()
         for unit in graph.units:
             node = self._nodes[unit.name]
@@ -98,11 +102,11 @@ class OnnxWriter:
                 if value and value.name and value.name in operands:
                     self._set_constant(node, position, operands[value.name])
         for name, channels in narrowing.channels.items():
-            node = self._nodes[self._graph.producers[name].name]
+            node = self._nodes[self.graph.producers[name].name]
             sizes = constant(node, 1) if node.op_type == "Reshape" else None
-            if sizes is not None and sizes[self._graph.tensors[name].channel_axis] > 0:  # else it is inferred
+            if sizes is not None and sizes[self.graph.tensors[name].channel_axis] > 0:  # else it is inferred
                 sizes = sizes.copy()
-                sizes[self._graph.tensors[name].channel_axis] = len(channels)
+                sizes[self.graph.tensors[name].channel_axis] = len(channels)
                 self._set_constant(node, 1, sizes)
         self._settle()
 
@@ -136,7 +140,7 @@ class OnnxWriter:
             node.attributes.add(ir.AttrInt64("group", unit.weights.shape[0]))
         if unit.bias is None:
             return
-        if node.op_type == "MatMul" and self._graph.producers[unit.outputs[0]].bias is not None:
+        if node.op_type == "MatMul" and self.graph.producers[unit.outputs[0]].bias is not None:
             ((adder, position),) = node.outputs[0].uses()
             self._set_constant(adder, 1 - position, unit.bias)
         else:
@@ -151,6 +155,7 @@ class OnnxWriter:
         """Drops the old constants, and infers the new shapes."""
         remove_dead_code(self._editor.model)
         self._editor.rewrite(())
+        self._look()
 
 
 def _step(node: ir.Node, unit: Unit) -> Step | None:

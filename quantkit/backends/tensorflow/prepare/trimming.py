@@ -13,7 +13,7 @@ from quantkit.backends.trimming import functions
 from quantkit.backends.trimming.outline import Narrowing, Outline, Passage, Step, Thinning
 from quantkit.backends.trimming.passes import trim
 from quantkit.model.arithmetic import Array
-from quantkit.model.graph import Join, Kind, Mode, Unit
+from quantkit.model.graph import Graph, Join, Kind, Mode, Unit
 from quantkit.model.rewrites import Rewrites
 
 _MULTIPLE = 16  # the channels in one block of oneDNN's kernels
@@ -61,8 +61,12 @@ class _Writer:
         self._program, self._flow, self._lift = program, program.flow, lift
         self.lifted = lift(program)
 
+    @property
+    def graph(self) -> Graph:
+        return self.lifted.graph
+
     def outline(self) -> Outline:
-        graph = self.lifted.graph
+        graph = self.graph
         # A unit that cannot even store its weights otherwise is guarded, or computes in another type.
         free = [unit for unit in graph.units if Mode.WEIGHT_ONLY not in unit.refusals]
         layers = [unit for unit in free if unit.kind in (Kind.CONV, Kind.DEPTHWISE, Kind.MATMUL) and _is_flat(unit)]
@@ -129,7 +133,7 @@ class _Writer:
 
     def _settle(self, reshaped: Sequence[str]) -> None:
         for tensor in reshaped:
-            for node in self.lifted.sites[self.lifted.graph.producers[tensor].name].nodes:
+            for node in self.lifted.sites[self.graph.producers[tensor].name].nodes:
                 node.attrs.pop("_output_shapes", None)
         self._flow.prune()
         self.lifted = self._lift(self._program)

@@ -72,6 +72,10 @@ class _Writer:
         self._nodes = {unit.name: node for node, unit in self.lifted.units.items()}
         self._values = {value.name: value for body in self._program.bodies for value in body.values()}
 
+    @property
+    def graph(self) -> Graph:
+        return self.lifted.graph
+
     def outline(self) -> Outline:
         units = {node: unit for node, unit in self.lifted.units.items() if _is_plain(node, unit)}
         layers = {unit.name for node, unit in units.items() if node.op in _LAYERS}
@@ -80,7 +84,7 @@ class _Writer:
 
     def _at_any_size(self) -> Graph:
         """An app may resize what the file declares. A body's results have readers that need not be units."""
-        graph = self.lifted.graph
+        graph = self.graph
         results = {value.name for body in self._program.bodies for value in body.outputs}
         tensors = {
             name: replace(tensor, shape=self._sizes(name), has_hidden_users=name in results)
@@ -97,7 +101,7 @@ class _Writer:
     def _sizes(self, tensor: str) -> Shape | None:
         """LiteRT would run a convolution on twice its channels, as one in groups. No app means that."""
         value = self._values[tensor]
-        is_weighed = any(unit.weights for unit in self.lifted.graph.readers(tensor))
+        is_weighed = any(unit.weights for unit in self.graph.readers(tensor))
         return (*value.sizes[:-1], value.shape[-1]) if is_weighed and value.sizes and value.shape else value.sizes
 
     def narrow(self, narrowing: Narrowing) -> None:
@@ -112,7 +116,7 @@ class _Writer:
                 if value and value.name in operands:
                     self._set_constant(node, position, operands[value.name])
         for name, channels in narrowing.channels.items():
-            value, node = self._values[name], self._nodes[self.lifted.graph.producers[name].name]
+            value, node = self._values[name], self._nodes[self.graph.producers[name].name]
             _set_size(value, -1, len(channels))
             sizes = node.operands[1].data if node.op == "RESHAPE" else None
             if sizes is not None and sizes.flat[-1] > 0:  # else it is inferred
