@@ -175,7 +175,7 @@ def test_another_failure_is_not_blamed_on_the_disk():
 def test_the_temporary_folder_holds_the_float_model_once(wide, tmp_path, monkeypatch, in_memory):
     (folder := tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    remove, used = quantkit.scratch.shutil.rmtree, []
+    remove, used = Path.unlink, []
 
     def measure(path, **options):
         opened = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))  # noqa: PTH208
@@ -183,7 +183,7 @@ def test_the_temporary_folder_holds_the_float_model_once(wide, tmp_path, monkeyp
         used.append(sum(map(os.path.getsize, [*nameless, *filter(Path.is_file, folder.rglob("*"))])))
         remove(path, **options)
 
-    monkeypatch.setattr(quantkit.scratch.shutil, "rmtree", measure)
+    monkeypatch.setattr(Path, "unlink", measure)
     samples = np.random.default_rng(0).normal(size=(24, 512)).astype(np.float32)
     report = quantkit.quantize(onnx.load(wide) if in_memory else wide, samples, recipe="minmax").report
     assert report.float_bytes < max(used) < 1.05 * (report.float_bytes + report.quantized_bytes + samples.nbytes)

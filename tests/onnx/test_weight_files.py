@@ -32,19 +32,19 @@ def test_large_weights_are_written_once_for_all_sessions():
     model = [*tensors([1, 2], MEGABYTE, reads), *tensors([3, 4], 5000, reads)]
     with files.holding(model):
         pass
-    with files.holding(model[::-1]) as (_, places):
+    with files.holding(model[::-1]) as places:
         assert sorted(reads) == [1, 2, 3, 3, 4, 4]
         assert_in_place(files, model[::-1], places)
 
 
 def test_the_oldest_weights_make_room_unless_a_session_has_them_open():
     files, source = WeightFiles(), tensors(range(8), MEGABYTE)
-    with files.holding(source) as (_, places):
+    with files.holding(source) as places:
         for plan in range(3):
             with files.holding(tensors([10 + plan, 20 + plan], MEGABYTE)):
                 assert used(files) == 10 * MEGABYTE
         assert_in_place(files, source, places)
     for model in (tensors(range(30, 38), MEGABYTE), source):
-        with files.holding(model) as (_, places):
+        with files.holding(model) as places:
             assert used(files) <= 10 * MEGABYTE
             assert_in_place(files, model, places)

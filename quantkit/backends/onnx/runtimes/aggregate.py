@@ -75,7 +75,8 @@ def observe(
     model = seeded(model).clone()
     graph = model.graph
     kept = {value.name or "": value for value in values_of(graph) if value.name in whole}
-    summaries = _Aggregators(model, set(extremes) - kept.keys()).insert(graph)
+    reduced_inside = set(extremes) - kept.keys()
+    summaries = _Aggregators(model, reduced_inside).insert(graph) if reduced_inside else {}
     fetched = [*kept.values(), *summaries.values()]
     if not fetched:
         yield lambda sample: {}

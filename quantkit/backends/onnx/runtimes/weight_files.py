@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from quantkit.backends.onnx.storage import ALIGNMENT, Place, chunks
 from quantkit.memory import LARGE_MODEL
-from quantkit.scratch import Scratch, needing_room
+from quantkit.scratch import Scratch
 
 _LEAST_KEPT_BYTES = 1 << 19  # smaller tensors are written again, into one file for each session
 _ROOM = 1.25  # times the largest model so far: the float model and its result, which a report opens together anyway
@@ -28,21 +28,28 @@ class WeightFiles:
         return self._scratch.path
 
     @contextmanager
-    def holding(self, tensors: Sequence[ir.TensorProtocol]) -> Iterator[tuple[str, list[Place]]]:
-        """A name that is free in the folder, and the tensors' places in it."""
+    def new_path(self, suffix: str = "") -> Iterator[Path]:
+        """For a file in the folder, which goes with the block."""
+        path = self.folder / f"{uuid.uuid4().hex}{suffix}"
+        try:
+            yield path
+        finally:
+            _remove(path)
+
+    @contextmanager
+    def holding(self, tensors: Sequence[ir.TensorProtocol]) -> Iterator[list[Place]]:
+        """Their places in the folder."""
         size = sum(tensor.nbytes for tensor in tensors)
         self._largest = max(self._largest, size)
         room = _ROOM * self._largest if self._largest <= LARGE_MODEL else 0
-        kept = {_name_of(each): each for each in tensors if room and each.nbytes >= _LEAST_KEPT_BYTES}
-        self._open.append(names := set(kept))
-        own = Scratch(self.folder)
+        names = {_name_of(tensor) for tensor in tensors if room and tensor.nbytes >= _LEAST_KEPT_BYTES}
+        self._open.append(names)
         try:
-            self._drop_oldest(room - size + sum(self._kept.get(name, 0) for name in kept))
-            with needing_room(own.path):
-                yield own.path.name, self._write(tensors, names, own.path / "weights")
+            self._drop_oldest(room - size + sum(self._kept.get(name, 0) for name in names))
+            with self.new_path() as others:
+                yield self._write(tensors, names, others) if tensors else []
         finally:
             self._open.remove(names)
-            own.remove()
 
     def _write(self, tensors: Sequence[ir.TensorProtocol], kept: set[str], others: Path) -> list[Place]:
         places = []
@@ -52,7 +59,7 @@ class WeightFiles:
                     places.append((self._keep(tensor), 0))
                 else:
                     file.write(bytes(-file.tell() % ALIGNMENT))
-                    places.append((others.relative_to(self.folder).as_posix(), file.tell()))
+                    places.append((others.name, file.tell()))
                     file.writelines(chunks(tensor))
         return places
 
@@ -69,8 +76,12 @@ class WeightFiles:
         for name in list(self._kept):
             if excess > 0 and not any(name in names for names in self._open):
                 excess -= self._kept.pop(name)
-                with suppress(OSError):  # Windows keeps a mapped file; it then goes with the folder
-                    (self.folder / name).unlink()
+                _remove(self.folder / name)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # it was never written, or Windows keeps it while it is mapped; the folder goes anyway
+        path.unlink()
 
 
 def _name_of(tensor: ir.TensorProtocol) -> str:

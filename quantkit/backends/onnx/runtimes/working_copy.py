@@ -1,7 +1,7 @@
 """Writes the file that a session opens. A search writes one for each plan, so a plain model is not cloned for it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,14 +23,9 @@ def working_copy(model: ir.Model) -> Iterator[WorkingCopy]:
     """The graph, without the types of inner tensors, and its large tensors in files beside it."""
     tensors, graph_with = _parts_of(model)
     files = for_this_call(WeightFiles)
-    with files.holding(tensors) as (name, places):
-        path = files.folder / f"{name}.onnx"
-        try:
-            written = path.write_bytes(graph_with(places).SerializeToString(deterministic=True))
-            yield WorkingCopy(path, written + sum(tensor.nbytes for tensor in tensors))
-        finally:
-            with suppress(OSError):  # it then goes with the folder
-                path.unlink()
+    with files.holding(tensors) as places, files.new_path(".onnx") as path:
+        written = path.write_bytes(graph_with(places).SerializeToString(deterministic=True))
+        yield WorkingCopy(path, written + sum(tensor.nbytes for tensor in tensors))
 
 
 def _parts_of(model: ir.Model) -> tuple[list[ir.TensorProtocol], Callable[[Sequence[Place]], onnx.ModelProto]]:
