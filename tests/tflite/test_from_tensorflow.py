@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.pipeline.opened import Opened
+from quantkit.quantizer.tuning import TUNING
+from tests.cli.test_cluster import local_cluster
 from tests.tflite.nets import assert_close, interpreter, nodes_of, ops_of, quantize, run, run_in_micro, worst_error
 
 tf = pytest.importorskip("tensorflow")
@@ -32,6 +35,22 @@ def test_each_keras_format_converts_and_is_close(tmp_path, form):
     assert "/filter" in result.report.units[0].name
     expected = [[np.asarray(model(x))] for (x,) in samples]
     assert worst_error(expected, [run(result.model, sample) for sample in samples]) < 0.03
+
+
+def test_workers_get_the_converted_model_and_need_no_source(tmp_path):
+    image_model(keras).save(path := tmp_path / "model.keras")
+    opened = Opened.of(path, "minmax", "litert", TUNING)
+    with (
+        opened.read(draw((1, 8, 8, 3), count=40), progress=False) as samples,
+        local_cluster(n_workers=1, processes=False, protocol="tcp") as cluster,
+        opened.workers(cluster.scheduler_address, progress=False) as workers,
+    ):
+        alone = opened.gather(None, samples, samples, None, progress=False)
+        path.unlink()
+        spread = opened.gather(None, samples, samples, workers, progress=False)
+    assert (spread.digest, spread.samples) == (alone.digest, 40)
+    ranges = [{name: (seen.low, seen.high) for name, seen in each.tensors.items()} for each in (spread, alone)]
+    assert ranges[0] == ranges[1] != {}
 
 
 def test_a_live_model_keeps_the_names_and_order_of_its_ports():

@@ -1,7 +1,7 @@
 """The TFLite backend. A TensorFlow model is first converted to a float flatbuffer."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -30,7 +30,7 @@ from quantkit.model.graph import Graph
 from quantkit.model.plan import Plan
 from quantkit.model.rewrites import Rewrites, unprepared
 from quantkit.model.signature import Sample
-from quantkit.model.target import Target
+from quantkit.model.target import ModelFormat, Target
 from quantkit.targets.tflite import MICRO
 
 
@@ -83,6 +83,13 @@ class TfliteBackend:
 
     def with_rewrites(self, allowed: Collection[str]) -> Backend:
         return unprepared(self, allowed, "_lifted")
+
+    def converted(self) -> Callable[[], Backend] | None:
+        """For a cluster's workers: it opens the flatbuffer that a TensorFlow model was converted to."""
+        if self._source.format is not ModelFormat.TENSORFLOW:
+            return None
+        flatbuffer = ModelSource(model=self.original.native(), format=ModelFormat.TFLITE)
+        return partial(type(self), flatbuffer, integer_only=self._integer_only)
 
     @cached_property
     def _lifted(self) -> Lifted:

@@ -1,7 +1,6 @@
 """Runs a flatbuffer in the stock runtime, in a process of its own: LiteRT aborts on some models."""
 
 import itertools
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from quantkit.model.ports import PortQParams, dequantize_outputs, quantize_input
 from quantkit.model.randomness import Seeds
 from quantkit.model.signature import Sample
 from quantkit.model.work import Dims
+from quantkit.threads import cores
 
 MAX_SECONDS = 600  # for one call of a model
 
@@ -147,7 +147,7 @@ def open_session(
     setup = litert.Setup(
         key=next(_keys),
         path=str(file.path),
-        threads=threads or os.cpu_count() or 1,
+        threads=threads or cores(),
         plain=plain,
         stateful=has_state(file.program),
         seeded=is_seeded(file.program),
