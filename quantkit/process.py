@@ -65,13 +65,13 @@ def _with_rare_collections() -> Iterator[None]:
         gc.set_threshold(young, middle, old)
 
 
-_rare_collections = shared(_with_rare_collections)
+rare_collections = shared(_with_rare_collections)
 
 
 @contextmanager
 def as_a_run() -> Iterator[None]:
     """Surrounds each public call, and each task on a cluster."""
-    with cleaning_up(), needing_room(), recording(), one_blas_thread(), _rare_collections():
+    with cleaning_up(), needing_room(), recording(), one_blas_thread(), rare_collections():
         yield
 
 

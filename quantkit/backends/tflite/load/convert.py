@@ -19,6 +19,8 @@ from quantkit.model.signature import Signature
 from quantkit.scratch import scratch_folder
 
 MAX_SECONDS = 3600
+# The converter copies the weights many times. With this, glibc hands back each copy as it is freed.
+_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(1 << 18)}
 _KEEPING_SHAPE = frozenset({"Add", "AddV2", "Cast", "Identity", "MirrorPad", "Mul", "Pad", "RealDiv", "Sub"})
 _LAYERS = frozenset({"Conv2D", "DepthwiseConv2dNative", "MatMul"})
 
@@ -32,7 +34,7 @@ class Conversion:
 
 def convert(source: ModelSource, path: Path) -> Conversion:
     """Writes the flatbuffer to `path`."""
-    worker = Worker("TensorFlow's converter", MAX_SECONDS)
+    worker = Worker("TensorFlow's converter", MAX_SECONDS, _ENVIRONMENT)
     with scratch_folder() as scratch:
         signatures = None
         if not isinstance(source.model, Path):
@@ -47,8 +49,11 @@ def convert(source: ModelSource, path: Path) -> Conversion:
 
 
 def _convert(source: ModelSource, scratch: Path, path: Path) -> Conversion:
+    gc.disable()  # TensorFlow's modules are many objects and no garbage, so no collection needs to walk them
     from quantkit.backends.tflite.load.adapt import adapt  # which imports TensorFlow
 
+    gc.freeze()
+    gc.enable()
     tempfile.tempdir = str(scratch)  # this process is killed, so TensorFlow cannot remove its own files
     loaded = load_signatures(source)
     if any(port.shape is None for signature in loaded.signatures for port in signature.inputs):
