@@ -169,6 +169,7 @@ def _gather_files(
     held: Collection[int],
 ) -> Gathered:
     notes = Notes()
+    notes.folder = shard.folder
     items = ((signature, item) for item in read_selection(shard, signature.inputs, notes.warn))
     backend = open_model()
     copying = copy_items(items, [signature], notes, progress=False, model=backend.original)

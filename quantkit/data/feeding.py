@@ -15,11 +15,12 @@ from quantkit.model.signature import Port
 
 
 class Feeder:
-    def __init__(self, ports: Sequence[Port], run: Run | None) -> None:
+    def __init__(self, ports: Sequence[Port], run: Run | None, batch_axis: int | None = None) -> None:
+        """Unless the `batch_axis` is known, it is found by trial."""
         self._ports = {port.name: port for port in ports}
         self._run = run
         self.has_normalized = False
-        self._batch_axis: int | None = None
+        self._batch_axis = batch_axis
         self._masks: tuple[str, ...] = ()
         self._marks: dict[str, Marks] = {}
         self._suspect = ""  # the first value that is not finite in the call that is being built

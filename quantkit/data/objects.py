@@ -221,10 +221,11 @@ def _text_items(
     if settings.tokenizer:
         notes.files |= {file.absolute() for file in tokenizer_files(settings.tokenizer)}
     notes.files |= notes.folder.files
+    padder = None
     if continues_text(ports, notes.folder):
         windows = Windows(origin, ports, settings, notes.folder, notes.warn)
-        texts = windows.of_rows(texts, None if notes.judged else DEFAULT_COUNT)
-    return map(text_encoder(origin, ports, settings, notes.folder, notes.warn), texts)
+        texts, padder = windows.of_rows(texts, None if notes.judged else DEFAULT_COUNT), windows.padder
+    return map(text_encoder(origin, ports, settings, notes.folder, notes.warn, padder), texts)
 
 
 def _batch_items(batches: Iterable[tuple[int, object]], settings: CalibrationSet, suffix: str) -> Iterator[Item]:

@@ -187,7 +187,10 @@ def _checked_feeds(
     streaming: Collection[str],
     store: Store,
 ) -> Iterator[tuple[str, Call]]:
-    batchers = {each.name: Batcher(each.inputs, notes.warn, runs[each.name], store.classes) for each in signatures}
+    axis = 0 if notes.folder.continues_text else None  # a causal model has Hugging Face's layout, and is slow to try
+    batchers = {
+        each.name: Batcher(each.inputs, notes.warn, runs[each.name], store.classes, axis) for each in signatures
+    }
     first: dict[str, Item] = {}
 
     def noted(name: str, feeds: Call) -> tuple[str, Call]:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantkit
-from quantkit.data.files import running_text
+from quantkit.data.files import running_text, tokenizer
 from quantkit.data.files.tokenizer import token_decoder
 from quantkit.errors import DataError
 from tests.cli.small_models import save_language_model
@@ -221,3 +221,20 @@ def test_the_report_says_what_came_from_the_folder(folder):
     texts = [" ".join(words) for words in np.random.default_rng(0).choice(WORDS, (16, 5))]
     report = quantkit.compare(model, model, texts)
     assert "Preprocessing came from the model's folder: its tokenizer, at most 512 tokens." in report.notes
+
+
+@pytest.mark.parametrize(("room", "passes"), [(2**24, 1), (10, 2)])
+def test_the_tokenizer_and_a_table_that_fits_are_read_once(folder, monkeypatch, room, passes):
+    table = written(folder, "rows.jsonl", "".join(json.dumps({"text": f"a {word}"}) + "\n" for word in "abcd"))
+    expected, calls = windows(table, folder, count=2), []
+
+    def counting(module, name):
+        function = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, **named: calls.append(name) or function(*given, **named))
+
+    counting(running_text, "read_texts")
+    counting(tokenizer, "_native")
+    monkeypatch.setattr(running_text, "_MOST_HELD_CHARACTERS", room)
+    assert windows(table, folder, count=2) == expected
+    assert len(expected) == 2
+    assert calls == ["_native", *["read_texts"] * passes]

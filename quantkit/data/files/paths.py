@@ -19,7 +19,7 @@ from quantkit.data.files.running_text import Windows
 from quantkit.data.files.sets import CalibrationSet, DataPath, is_of_version_1, resolve_set
 from quantkit.data.files.sound import SoundReader, is_rate, waveform_axes
 from quantkit.data.files.texts import TextRow, file_holds_text, read_texts
-from quantkit.data.files.tokenizer import tokenizer_files
+from quantkit.data.files.tokenizer import Tokenizer, tokenizer_files
 from quantkit.data.files.tokens import continues_text, takes_text, text_encoder, tokenizes_by_folder
 from quantkit.data.item import FileLabel, Item, Survey, Warn, pick, required, show_ports
 from quantkit.data.masks import is_mask
@@ -58,13 +58,14 @@ class Selection:
     offered: Sequence[Path] = ()  # all the files of samples, if only some of their samples were chosen
     folder: ModelFolder = field(default_factory=ModelFolder)
     windows: Sequence[TextRow] = ()  # of running text, one for each place: only tokenizing it shows where they lie
+    padder: Tokenizer | None = None  # of those; it is not sent to other machines
 
     @property
     def stacked(self) -> bool:
         return self.medium == Medium.ARRAYS and self.lead == self.path
 
     def part(self, span: slice) -> "Selection":
-        bare = replace(self, files=frozenset(), offered=())
+        bare = replace(self, files=frozenset(), offered=(), padder=None)
         if self.stacked:
             return replace(bare, rows=span)
         places = self.places[span]
@@ -90,7 +91,8 @@ def select(
         _check_keys(data, medium, settings, applied)
         settings, remark = _with_metadata(data, ports, settings) if medium == Medium.IMAGES else (settings, "")
         is_running = medium == Medium.TEXT and continues_text(ports, data.folder)
-        windows = _choose_windows(path, files, ports, settings, data.folder, warn, judged) if is_running else []
+        cutter = Windows(str(path), ports, settings, data.folder, warn) if is_running else None
+        windows = cutter.of_any_files(files, None if judged else DEFAULT_COUNT) if cutter else []
         places, is_whole = [(file, number) for number, (file, _) in enumerate(windows)], True
         if not is_running:
             places, is_whole = _choose_places(files, medium, ports, settings, data.folder, warn, judged, streams)
@@ -120,6 +122,7 @@ def select(
         offered=() if is_whole else files,
         folder=data.folder,
         windows=[row for _, row in windows],
+        padder=cutter.padder if cutter else None,
     )
 
 
@@ -140,31 +143,6 @@ def _with_metadata(data: DataPath, ports: Sequence[Port], settings: CalibrationS
 
 def _holds_text(table: Path, ports: Sequence[Port], settings: CalibrationSet, folder: ModelFolder) -> bool:
     return is_text(ports, settings) or (tokenizes_by_folder(ports, settings, folder) and file_holds_text(table, ports))
-
-
-def _choose_windows(
-    path: Path,
-    files: Sequence[Path],
-    ports: Sequence[Port],
-    settings: CalibrationSet,
-    folder: ModelFolder,
-    warn: Warn,
-    judged: bool,
-) -> list[tuple[Path, TextRow]]:
-    """A .txt file is one running text, and so is each row of another file."""
-    windows, default = Windows(str(path), ports, settings, folder, warn), None if judged else DEFAULT_COUNT
-    plain = [file for file in files if file.suffix.lower() == ".txt" and not settings.column]
-    tables = sorted(set(files) - set(plain))
-    found = windows.of_files(plain, default)
-    if tables:
-
-        def rows() -> Iterator[TextRow]:
-            return itertools.chain.from_iterable(read_texts(file, settings, chats=True) for file in tables)
-
-        wanted = set(choose(sum(1 for _ in rows()), settings.count, default, warn))
-        chosen = (row for number, row in enumerate(rows()) if number in wanted)
-        found += ((tables[0], row) for row in windows.of_rows(chosen, default))
-    return [found[index] for index in pick(len(found), settings.count or default)]
 
 
 def _choose_places(
@@ -250,7 +228,7 @@ def _array_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterat
 
 
 def _text_items(chosen: Selection, ports: Sequence[Port], warn: Warn) -> Iterator[Item]:
-    encode = text_encoder(str(chosen.path), ports, chosen.settings, chosen.folder, warn)
+    encode = text_encoder(str(chosen.path), ports, chosen.settings, chosen.folder, warn, chosen.padder)
     if chosen.windows:
         yield from map(encode, chosen.windows)
         return

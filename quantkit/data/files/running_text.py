@@ -14,10 +14,10 @@ from quantkit.data.files.chats import ChatTemplate
 from quantkit.data.files.lines import read_blocks, reading_utf8, without_nul
 from quantkit.data.files.model_folder import ModelFolder
 from quantkit.data.files.sets import CalibrationSet
-from quantkit.data.files.texts import TextRow
-from quantkit.data.files.tokenizer import WholeTokenizer, tokenizer_source
+from quantkit.data.files.texts import TextRow, read_texts
+from quantkit.data.files.tokenizer import Tokenizer, WholeTokenizer, tokenizer_source
 from quantkit.data.files.tokens import stated_length
-from quantkit.data.item import Warn
+from quantkit.data.item import Warn, pick
 from quantkit.data.options import choose, refuse_too_many
 from quantkit.errors import DataError
 from quantkit.model.arithmetic import Array
@@ -26,6 +26,7 @@ from quantkit.model.signature import Port
 DEFAULT_LENGTH = 512
 MOST_READ_BYTES = 2**22  # of a longer text, only the windows that are taken are read
 _MOST_JUDGED = 2048  # windows of such a text
+_MOST_HELD_CHARACTERS = 2**24  # of a table's rows
 _BYTES_PER_TOKEN = 8  # more than prose has
 _SHORTEST_LAST = 2  # tokens; a shorter last window reaches back, so that there is something to continue
 _PASSAGE = 2**16  # characters: a tokenizer takes hundreds of bytes for each
@@ -38,8 +39,10 @@ class Windows:
         self, source: str, ports: Sequence[Port], settings: CalibrationSet, folder: ModelFolder, warn: Warn
     ) -> None:
         stated = stated_length(source, ports, settings)
-        self._tokenizer = WholeTokenizer(tokenizer_source(source, settings.tokenizer, folder))
-        self._folder, self._count, self._warn = folder, settings.count, warn
+        described = tokenizer_source(source, settings.tokenizer, folder)
+        self._tokenizer = WholeTokenizer(described)
+        self.padder = Tokenizer(described, stated, settings.length, self._tokenizer)  # for `text_encoder`
+        self._settings, self._folder, self._count, self._warn = settings, folder, settings.count, warn
         self._template: ChatTemplate | None = None
         asked = settings.length or DEFAULT_LENGTH
         self._length = stated or min(asked, folder.positions() or asked)
@@ -51,8 +54,34 @@ class Windows:
             raise DataError(f"A window of {self._length} leaves no room for text. Give a greater `length=`.")
         self._shortest = self._room if stated else min(self._room, _SHORTEST_LAST)
 
-    def of_files(self, files: Sequence[Path], default: int | None) -> list[tuple[Path, TextRow]]:
-        """Each file is one text. `default` is how many windows to take where the user gives no count."""
+    def of_any_files(self, files: Sequence[Path], default: int | None) -> list[tuple[Path, TextRow]]:
+        """A .txt file is one running text, and so is each row of another file.
+
+        `default` is how many windows to take where the user gives no count.
+        """
+        plain = [file for file in files if file.suffix.lower() == ".txt" and not self._settings.column]
+        tables = sorted(set(files) - set(plain))
+        found = self._of_plain_files(plain, default)
+        if tables:
+            found += ((tables[0], row) for row in self.of_rows(self._chosen_rows(tables, default), default))
+        return [found[index] for index in pick(len(found), self._count or default)]
+
+    def _chosen_rows(self, tables: Sequence[Path], default: int | None) -> Iterator[TextRow]:
+        """They are spread over all rows, which must be counted first. Only tables too long to hold are read twice."""
+
+        def rows() -> Iterator[TextRow]:
+            return itertools.chain.from_iterable(read_texts(file, self._settings, chats=True) for file in tables)
+
+        held, count, size = list[TextRow](), 0, 0
+        for row in rows():
+            count += 1
+            if size <= _MOST_HELD_CHARACTERS:
+                held.append(row)
+                size += len(repr(row))
+        wanted = set(choose(count, self._count, default, self._warn))
+        return (row for number, row in enumerate(held if len(held) == count else rows()) if number in wanted)
+
+    def _of_plain_files(self, files: Sequence[Path], default: int | None) -> list[tuple[Path, TextRow]]:
         sizes = [file.stat().st_size for file in files]
         count = self._count or default or _MOST_JUDGED
         if sum(sizes) > max(MOST_READ_BYTES, count * self._room * _BYTES_PER_TOKEN):

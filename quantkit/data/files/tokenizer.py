@@ -81,30 +81,33 @@ def _merged(sides: Sequence[Path]) -> dict[str, Any]:
     return {key: value for side in sides for key, value in _read(side).items() if value is not None}
 
 
+def _native(file: Path, description: Mapping[str, Any]) -> Any:
+    try:
+        import tokenizers
+    except ImportError as error:
+        raise missing_extra("text", "Reading text") from error
+    try:
+        # Releases 0 and 1 of the library share the file format, but not the calls that set padding and truncation.
+        native = tokenizers.Tokenizer.from_str(json.dumps(description))
+        return native.compile() if hasattr(native, "compile") else native
+    except Exception as error:  # the library raises no narrower type
+        raise _not_a_tokenizer(file, error) from error
+
+
 class _Opened:
-    def __init__(self, source: Source, description: Mapping[str, Any]) -> None:
-        try:
-            import tokenizers
-        except ImportError as error:
-            raise missing_extra("text", "Reading text") from error
-        self.file, self.config = source.file, source.config
-        try:
-            # Releases 0 and 1 of the library share the file format, but not the calls that set padding and truncation.
-            native = tokenizers.Tokenizer.from_str(json.dumps(description))
-            self._native = native.compile() if hasattr(native, "compile") else native
-        except Exception as error:  # the library raises no narrower type
-            raise _not_a_tokenizer(self.file, error) from error
+    def __init__(self, source: Source, native: Any) -> None:
+        self.file, self.config, self.native = source.file, source.config, native
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         """Empty for ids that it does not know."""
         try:
-            return str(self._native.decode(list(map(int, ids)), skip_special_tokens=skip_special))
+            return str(self.native.decode(list(map(int, ids)), skip_special_tokens=skip_special))
         except Exception:  # the library raises no narrower type
             return ""
 
     def _encode(self, text: tuple[str, ...], *, add_special: bool) -> Any:
         try:
-            return self._native.encode_batch([text if len(text) > 1 else text[0]], add_special_tokens=add_special)[0]
+            return self.native.encode_batch([text if len(text) > 1 else text[0]], add_special_tokens=add_special)[0]
         except Exception as error:  # the library raises no narrower type
             raise DataError(f"The tokenizer {self.file} failed on {text[0][:40]!r}: {error}.") from error
 
@@ -113,7 +116,7 @@ class WholeTokenizer(_Opened):
     """It adds no token, and cuts none off."""
 
     def __init__(self, source: Source) -> None:
-        super().__init__(source, {**source.description, "padding": None, "truncation": None})
+        super().__init__(source, _native(source.file, {**source.description, "padding": None, "truncation": None}))
 
     def encode(self, text: str) -> Sequence[int]:
         return list(self._encode((text,), add_special=False).ids)
@@ -131,8 +134,13 @@ class WholeTokenizer(_Opened):
 
 
 class Tokenizer(_Opened):
-    def __init__(self, source: Source, stated: int | None, asked: int | None) -> None:
-        """The length that the model has `stated` wins, then the one that the user has `asked` for, then the file's."""
+    def __init__(
+        self, source: Source, stated: int | None, asked: int | None, cut_by: WholeTokenizer | None = None
+    ) -> None:
+        """The length that the model has `stated` wins, then the one that the user has `asked` for, then the file's.
+
+        One for windows that are `cut_by` another only pads and decodes, so it need not be built again.
+        """
         self.file, description = source.file, dict(source.description)
         self._lowers, self._stated = source.lowers, stated
         served = source.longest and min(source.longest, MOST_DEFAULT_LENGTH)
@@ -143,7 +151,7 @@ class Tokenizer(_Opened):
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
             raise _not_a_tokenizer(self.file, error) from error
         self.is_default_length |= not (stated or asked) and served != source.longest
-        super().__init__(source, description)
+        super().__init__(source, cut_by.native if cut_by else _native(self.file, description))
 
     def encode(self, text: tuple[str, ...]) -> Any:
         most = self.length * _MAX_CHARACTERS_PER_TOKEN

@@ -62,13 +62,19 @@ def stated_length(source: str, ports: Sequence[Port], settings: CalibrationSet) 
 
 
 def text_encoder(
-    source: str, ports: Sequence[Port], settings: CalibrationSet, folder: ModelFolder, warn: Warn
+    source: str,
+    ports: Sequence[Port],
+    settings: CalibrationSet,
+    folder: ModelFolder,
+    warn: Warn,
+    padder: Tokenizer | None = None,
 ) -> Encode:
+    """The `padder` is that of the `Windows` whose rows it will get, if they were cut in this process."""
     needed = required(ports)
     if takes_strings(needed):
         return lambda row: _as_string(row, needed[0], warn)
     roles, stated = _roles(needed), stated_length(source, ports, settings)
-    tokenizer = Tokenizer(tokenizer_source(source, settings.tokenizer, folder), stated, settings.length)
+    tokenizer = padder or Tokenizer(tokenizer_source(source, settings.tokenizer, folder), stated, settings.length)
     masks = tuple(name for name, role in roles.items() if role == "mask")
 
     def encode(row: TextRow) -> Item:
