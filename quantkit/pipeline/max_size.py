@@ -20,9 +20,11 @@ _BLIND = "Without samples, the largest weights got 4 bits. With some, those that
 
 def check_size_is_in_reach(job: Job) -> None:
     """Scales and the graph come on top of the codes, so this refuses only what is far out of reach."""
+    if not job.recipe.size_limit:
+        return
     has_4_bits = any(kernel.int4 for kernel in job.target.kernels.values())
     least = job.stored_values // (2 if has_4_bits else 1)
-    if job.recipe.size_limit and least > job.recipe.size_limit:
+    if least > job.recipe.size_limit:
         raise _out_of_reach(job, f"its codes alone take at least {byte_size(least)}")
 
 

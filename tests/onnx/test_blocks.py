@@ -9,7 +9,6 @@ import quantkit
 from quantkit.errors import RecipeError
 from quantkit.model.rotation import hadamard, rotated
 from quantkit.pipeline.opened import Opened
-from quantkit.quantizer.placement.sizes import stored_bytes
 from quantkit.quantizer.tuning import TUNING
 from quantkit.quantizer.weights.hessian import rotated_hessians
 from quantkit.quantizer.weights.qparams import in_half_precision
@@ -57,16 +56,13 @@ def db(outcome, feeds=IDS[0]):
         (128, {"preset": "int4", "rules": [rule("head", weights="int8"), rule("up", weights="int8")]}, 17),
     ],
 )
-def test_any_mix_runs_on_integer_kernels_and_takes_the_predicted_bytes(width, settings, least_db):
+def test_any_mix_runs_on_integer_kernels(width, settings, least_db):
     model = gated(width)
     outcome = quantized(model, None, close=None, **settings)
     assert db(outcome) > least_db
     assert (outcome.kernels["MatMulNBits"], outcome.kernels["GatherBlockQuantized"]) == (4, 1)
     assert outcome.report.integer_share > 0.9
     assert outcome.report.oldest_runtime == "ONNX Runtime 1.23"
-    job = Opened.of(model, recipe(**settings), None, TUNING).job
-    stored = sum(values.nbytes for values in outcome.constants.values() if values.dtype in (np.uint8, np.float16))
-    assert sum(stored_bytes(job, key) for key in job.sharers) == pytest.approx(stored, rel=0.02)
 
 
 def test_smoothing_goes_into_the_gains_and_the_layer_before():

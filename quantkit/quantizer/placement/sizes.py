@@ -1,7 +1,4 @@
-"""The number of values in each tensor in one call: as calibration saw it, or as it follows from what it saw.
-
-And the bytes that weights take in the file.
-"""
+"""The number of values in each tensor in one call: as calibration saw it, or as it follows from what it saw."""
 
 import math
 from collections.abc import Mapping
@@ -9,8 +6,6 @@ from collections.abc import Mapping
 from quantkit.calibration.stats import Stats
 from quantkit.model.graph import Kind, Unit
 from quantkit.quantizer.job import Job
-
-_BLOCK_SCALE_BITS = 16
 
 
 def sizes_in_a_call(job: Job, stats: Stats, guessed: Mapping[str, int]) -> dict[str, int]:
@@ -24,19 +19,6 @@ def sizes_in_a_call(job: Job, stats: Stats, guessed: Mapping[str, int]) -> dict[
             most = _most_written(job, unit, sizes)
             sizes |= {name: min(sizes[name], most) for name in unit.outputs if name not in seen}
     return sizes
-
-
-def stored_bytes(job: Job, key: str) -> int:
-    """Of one stored weight in integers, with its scales and zero points."""
-    first = min(job.sharers[key], key=lambda unit: unit.kind is Kind.EMBEDDING)
-    assert first.weights
-    groups, out, k = first.weights.shape
-    bits, block = job.stored_type(first).bits, job.block_size(first)
-    if not block:
-        return groups * out * (k + job.target.bytes_per_scale) + job.target.bytes_per_decoder
-    zero_point_bits = 0 if job.settings[first.name].symmetric_weights else bits
-    blocks = groups * out * math.ceil(k / block)
-    return blocks * (block * bits + _BLOCK_SCALE_BITS + zero_point_bits) // 8 + job.target.bytes_per_decoder
 
 
 def last_size(job: Job, tensor: str) -> int | None:

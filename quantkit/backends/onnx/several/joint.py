@@ -28,10 +28,8 @@ class View:
     """How one part appears in the joint graph."""
 
     graph: Graph  # under its own names
-    prefix: str
     units: Mapping[str, str]  # the joint graph's name for each of its own that is shown, or has a twin that is
     tensors: Mapping[str, str]  # its own name for each of the joint graph's
-    follows: bool = False  # most of its layers are shown as another part's
 
     def plan(self, joint: Plan) -> Plan:
         """As far as an emitter reads it."""
@@ -162,8 +160,6 @@ def _view(graph: Graph, prefix: str, shown: Graph, twins: Twins | None) -> View:
         tensors |= twins.tensors
     return View(
         graph=graph,
-        prefix=prefix,
         units={own.removeprefix(prefix): name for own, name in units.items()},
         tensors={name: own.removeprefix(prefix) for name, own in tensors.items()},
-        follows=twins is not None,
     )
