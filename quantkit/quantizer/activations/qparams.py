@@ -111,8 +111,10 @@ class ActivationQParams:
         if anchor:
             return QParams.spanning(anchor.low, anchor.high, type, symmetric=symmetric)
         ranges = [self._member_range(name, type, symmetric) for name in self._deciding(family)]
-        span = (min(low for low, _ in ranges), max(high for _, high in ranges))
-        return self._spanning(span, type, symmetric)
+        low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+        if not set(family).isdisjoint(self._job.graph.inputs) and low < 0 and math.isclose(-low, high, rel_tol=1e-3):
+            low, high = (end * self._job.tuning.symmetric_input_margin for end in (low, high))
+        return self._spanning((low, high), type, symmetric)
 
     def _spanning(self, span: Range, type: IntType, symmetric: bool) -> QParams:
         low, high = span if any(span) else (0.0, 1.0)  # any range holds zeros; this one keeps ratios of scales tame
@@ -153,8 +155,6 @@ class ActivationQParams:
                 low, high = pixel_range(self._job, self._stats, tensor) or with_room(self._job, tensor, seen, low, high)
             if tensor in self._unclipped and settings.ranges == "mse" and tensor in self._job.head_tensors:
                 high *= self._headroom(tensor)
-        if tensor in graph.inputs and low < 0 and math.isclose(-low, high, rel_tol=1e-3):
-            low, high = low * tuning.symmetric_input_margin, high * tuning.symmetric_input_margin
         if any(unit.kind is Kind.SOFTMAX for unit in graph.readers(tensor)) and low < -tuning.mask_sentinel:
             low = -high - tuning.softmax_reach
         return low, high
