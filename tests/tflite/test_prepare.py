@@ -24,11 +24,15 @@ from tests.tflite.nets import (
 )
 
 CHANNELS = np.linspace(-2, 2, 8)
-CONV, DENSE = "CONV_2D", "FULLY_CONNECTED"
+CONV, DEPTHWISE, DENSE = "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"
 
 
 def padded(net, x, before, after):
     return net.op("PAD", x, [[0, 0], [before, after], [before, after], [0, 0]])
+
+
+def normed(net, x):
+    return net.binary("ADD", net.binary("MUL", x, CHANNELS), CHANNELS[::-1] + 1)
 
 
 def read_twice(net, x):
@@ -68,12 +72,28 @@ REWRITES = {
         ["TRANSPOSE_CONV"],
     ),
     "division": (lambda n, x: n.binary("DIV", n.conv(x), [4.0]), [CONV]),
-    "factor after an activation stays": (
+    "factor after an activation": (
         lambda n, x: n.binary("MUL", n.conv(x, activation=RELU), CHANNELS),
-        [CONV, "MUL"],
+        [CONV, DEPTHWISE],
     ),
+    "batch norm before a 1x1 kernel": (lambda n, x: n.conv(normed(n, n.conv(x, activation=RELU)), size=1), [CONV] * 2),
+    "before an unpadded depthwise one": (
+        lambda n, x: n.depthwise(normed(n, n.conv(x, activation=RELU)), padding=VALID),
+        [CONV, DEPTHWISE],
+    ),
+    "before a dense layer": (lambda n, x: n.dense(normed(n, n.dense(x, activation=RELU))), [DENSE] * 2),
+    "before a padded kernel": (lambda n, x: n.conv(normed(n, n.conv(x, activation=RELU))), [CONV, DEPTHWISE, CONV]),
+    "only its gains before a padded kernel": (
+        lambda n, x: n.conv(n.binary("MUL", n.conv(x, activation=RELU), CHANNELS)),
+        [CONV] * 2,
+    ),
+    "batch norm and Relu after a sum": (
+        lambda n, x: n.op("RELU", normed(n, n.binary("ADD", x, n.conv(x)))),
+        [CONV, "ADD", DEPTHWISE],
+    ),
+    "an input's scaler stays": (lambda n, x: n.conv(normed(n, x), size=1), ["MUL", "ADD", CONV]),
     "factor along the width stays": (lambda n, x: n.binary("MUL", n.conv(x), n.normal(6, 1)), [CONV, "MUL"]),
-    "a second reader prevents both": (read_twice, [CONV, "RELU", "MUL", "ADD"]),
+    "a second reader prevents both": (read_twice, [CONV, "RELU", DEPTHWISE, "ADD"]),
     "maximum with zero": (lambda n, x: n.binary("MAXIMUM", n.conv(x), 0.0), [CONV]),
     "maximum and minimum": (
         lambda n, x: n.binary("MINIMUM", n.binary("MAXIMUM", n.binary("MUL", x, 9.0), 0.0), 6.0),

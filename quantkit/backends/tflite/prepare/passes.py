@@ -3,7 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 from quantkit.backends.tflite.names import Namer
-from quantkit.backends.tflite.prepare import constants, fusion, lstm, micro_spelling, prelu, qat, spelling, xnnpack
+from quantkit.backends.tflite.prepare import (
+    batch_norms,
+    constants,
+    fusion,
+    lstm,
+    micro_spelling,
+    prelu,
+    qat,
+    spelling,
+    xnnpack,
+)
 from quantkit.backends.tflite.prepare.duplicate_signatures import merge_duplicate_signatures
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, drop_dead_nodes
 from quantkit.backends.tflite.program import Body, Program
@@ -42,6 +52,9 @@ def prepare(program: Program, *, for_micro: bool, rewrites: Rewrites, integer_on
             apply(lstm.RULES, body)
         drop_dead_nodes(body)
         apply(fusion.RULES, body)
+        apply(batch_norms.INTO_READERS, body)
+        drop_dead_nodes(body)
+        apply(batch_norms.INTO_LAYERS, body)
         if not for_micro:
             apply(xnnpack.RULES, body)
         elif _has_fixed_inputs(program):
