@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.tflite.nets import SAME, VALID, Net, nodes_of, quantize, run
+from tests.tflite.nets import SAME, VALID, Net, assert_close, nodes_of, ops_of, quantize, run
 
 
 def of_fixed_width(net, image):
@@ -22,8 +22,8 @@ def _at_any_size(tune):
 @given(
     st.sampled_from([(1, 9), (None, 9), (1, None), (None, None)]),
     st.sampled_from([8, 12, 14, 15]),
-    st.integers(1, 4),
-    st.sampled_from([4, 8, 16]),
+    st.sampled_from([1, 2, 3, 4, 8, 12]),
+    st.sampled_from([1, 4, 8, 16]),
     st.integers(2, 7),
     st.integers(1, 2),
     st.sampled_from([SAME, VALID]),
@@ -52,3 +52,20 @@ def test_a_strided_stem_of_three_channels_fills_the_lanes():
     result = quantize(model, net.samples())
     assert nodes_of(result.model, "CONV_2D")[0].inputs[1].dims == (16, 3, 2, 12)
     assert result.report.units[0].kernel == "CONV_2D (XNNPACK)"
+
+
+def test_a_layer_with_one_output_makes_several_that_divide_its_width():
+    net = Net()
+    model = net.build(of_fixed_width(net, net.conv(net.input((1, 8, 15, 16)), 1, size=7)))
+    assert nodes_of(quantize(model, net.samples(4)).model, "CONV_2D")[0].inputs[1].dims == (3, 7, 3, 3 * 16)
+
+
+@pytest.mark.parametrize("amounts", [(3, 3), (1, 1), (0, 4)])
+def test_a_pad_before_a_folded_stem_is_written_next_to_it(amounts):
+    net = Net()
+    padded = net.op("PAD", net.input((1, 16, 16, 3)), [(0, 0), amounts, amounts, (0, 0)])
+    model = net.build(of_fixed_width(net, net.conv(padded, 16, size=7, stride=2, padding=VALID)))
+    samples = net.samples(4)
+    result = quantize(model, samples).model
+    assert "RESHAPE PAD CONV_2D" in " ".join(ops_of(result))
+    assert_close(model, result, samples)

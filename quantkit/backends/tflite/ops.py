@@ -10,6 +10,7 @@ from quantkit.model.graph import UNCLAMPED, Kind
 CLAMPS = {"NONE": UNCLAMPED, "RELU": (0.0, math.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0)}
 SHAPE_READERS = frozenset({"SHAPE", "RANK"})  # they take a tensor of any type, and look at no value
 SEQUENCE_LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+MOST_STEM_CHANNELS = 4  # of the image that a first convolution reads
 LSTM_INPUTS = 24
 LSTM_BIASES = (12, 13, 14, 15)  # their places among those
 LSTM_STATES = (18, 19)  # hidden and cell

@@ -13,6 +13,7 @@ from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.partition import connected
 
 _LINEAR = (Kind.CONV, Kind.DEPTHWISE, Kind.CONV_TRANSPOSE, Kind.MATMUL)
+_SLOPED = (Kind.LEAKY_RELU, Kind.POINTWISE)  # a PReLU is either, by whether the target has a fast kernel for it
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -96,6 +97,8 @@ def closed_groups(job: Job, choices: Choices, stats: Stats) -> Iterator[ChannelG
             continue
         writers = {name: graph.producers[name] for name in tensors}
         inner = {unit: carried[unit] for unit in writers.values() if unit in carried}
+        if any(unit.added_channels for unit in inner) and all(choices[unit.name].mode is Mode.FLOAT for unit in inner):
+            continue  # one set of scales fits several stages worse than each layer's own, which float sums allow
         channels = _number_channels(stats, tensors, inner)
         widths = [(unit.inputs[0], unit.input_channels) for unit in readers]
         widths += [(name, unit.output_channels) for name, unit in writers.items() if unit.weights]
@@ -115,7 +118,9 @@ def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
     if unit.mixes_rows_of:
         return [unit.mixes_rows_of]
     if unit.keeps_channels or unit.gates_itself:  # a constant summand would have to be divided too; a slope need not
-        return inputs if unit.kind is Kind.LEAKY_RELU or len(inputs) == len(unit.inputs) else []
+        return inputs if unit.kind in _SLOPED or len(inputs) == len(unit.inputs) else []
+    if unit.added_channels:
+        return inputs
     if len({job.graph.tensors[name].channel_axis for name in (*inputs, *unit.outputs)}) > 1:
         return []
     counts = [observed_channels(stats, name) for name in unit.inputs]
@@ -146,6 +151,7 @@ def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit
     """Gives one index to all channels that must share a scale. Empty if the channels do not line up."""
     joins = [unit for unit in carried if unit.kind is Kind.CONCAT and not unit.keeps_channels]
     joins += [unit for unit in carried if unit.kind is Kind.MOVE and len(unit.outputs) > 1]
+    joins += [unit for unit in carried if unit.added_channels]
     links = [(*inputs, *unit.outputs) for unit, inputs in carried.items() if unit not in joins]
     indices: dict[str, Array] = {}
     total = 0
@@ -161,8 +167,10 @@ def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit
     while changed:
         changed = False
         for unit in joins:
-            several, one = (unit.inputs, unit.outputs) if unit.kind is Kind.CONCAT else (unit.outputs, unit.inputs)
-            parts, whole = np.concatenate([indices[name] for name in several]), indices[one[0]]
+            several, one = (unit.outputs, unit.inputs) if unit.kind is Kind.MOVE else (unit.inputs, unit.outputs)
+            parts = np.concatenate([indices[name] for name in several])
+            before, _ = unit.added_channels or (0, 0)
+            whole = indices[one[0]][before : before + len(parts)]
             changed |= bool((labels[parts] != labels[whole]).any())
             np.minimum.at(labels, parts, labels[whole])
             labels[whole] = labels[parts]

@@ -11,11 +11,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from quantkit.model.arithmetic import Array, QuantizedWeights
-from quantkit.model.graph import Kind, Mode, Unit, Window
+from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.model.plan import Plan, Relayout, UnitPlan
 from quantkit.model.work import multiplies
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.partition import connected
+from quantkit.quantizer.weights.folding import best_fold, folded_taps, output_width
 
 _ELEMENTWISE = (Kind.MUL, Kind.POINTWISE, Kind.SIGMOID, Kind.TANH)
 _BYTES_PER_ROW = 13  # of its scale, its zero point, its bias and the scale of that
@@ -57,7 +58,7 @@ def _laid_out(job: Job, unit: Unit, plan: UnitPlan, widths: Mapping[str, int], r
     if plan.gate_channel_scales is not None and unit.inputs[0] in widths:
         scales = _padded(plan.gate_channel_scales, widths[unit.inputs[0]], fill=1)
         return dataclasses.replace(plan, gate_channel_scales=scales)
-    cells = _cells_that_fill_lanes(job, unit, plan) if job.tuning.fold_stems else 1
+    cells = best_fold(job, unit).cells if plan.inputs and plan.inputs[0].type.bits == 8 else 1
     if cells > 1:
         return _first_that_fits([_folded(unit, plan, cells)], plan, room)
     if not _can_grow(job, unit, plan):
@@ -84,33 +85,6 @@ def _padded(channel_scales: Array | None, width: int, fill: float = 0) -> Array 
     if channel_scales is None:
         return None
     return np.pad(channel_scales, (0, width - len(channel_scales)), constant_values=fill)
-
-
-def _output_width(window: Window, width: int) -> int:
-    assert window.pads
-    return (width + sum(window.pads[-1]) - window.size[-1]) // window.strides[-1] + 1
-
-
-def _cells_that_fill_lanes(job: Job, unit: Unit, plan: UnitPlan) -> int:
-    """A stride's cells fit in the lanes that one cell leaves idle, and several outputs in those of one."""
-    lanes, window = job.kernel(unit).lanes, unit.window
-    if not (lanes and unit.weights and window and window.pads and plan.inputs and plan.inputs[0].type.bits == 8):
-        return 1
-    input_lanes, output_lanes = lanes
-    groups, outputs, _ = unit.weights.shape
-    stride = window.strides[-1]
-    shape = job.graph.tensors[unit.inputs[0]].shape or (None, None)
-    width = shape[-1 if unit.channel_axis == 1 else -2] if shape.count(None) < 2 else None  # a reshape must spell it
-    alone = groups == 1 and len(job.sharers[unit.weights.key]) == 1
-    if not (width and alone and window.dilations[-1] == 1 and unit.input_channels * stride <= input_lanes):
-        return 1
-    made = max(1, output_lanes // outputs)
-    if unit.most_cells:
-        made = min(made, unit.most_cells // stride)
-    if not made:
-        return 1
-    divides_evenly = width % (stride * made) == 0 and _output_width(window, width) % made == 0
-    return stride * made if divides_evenly and window.size[-1] > stride else 1
 
 
 def _can_grow(job: Job, unit: Unit, plan: UnitPlan) -> bool:
@@ -213,7 +187,7 @@ def _with_fuller_input(job: Job, unit: Unit, plan: UnitPlan) -> Iterator[UnitPla
 
     if width and window.pads and window.dilations[-1] == 1 and width % cells == 0 and channels < 16:
         stride = window.strides[-1]
-        if _output_width(window, width) * stride == width and is_fast(outputs * cells // stride):
+        if output_width(window, width) * stride == width and is_fast(outputs * cells // stride):
             yield _folded(unit, plan, cells)
     extra = -channels % kernel.input_multiple
     if not is_fast(outputs) or extra > channels or math.prod(window.size) == 1:
@@ -231,7 +205,7 @@ def _folded(unit: Unit, plan: UnitPlan, cells: int) -> UnitPlan:
     outputs, made = plan.weights.codes.shape[1], cells // stride
     lead = -before % cells  # zero weights that make the padding before a whole number of new cells
     first = (before + lead) // cells
-    span = max(math.ceil((lead + (made - 1) * stride + size) / cells), first + 1)
+    span = folded_taps(window, cells)
     old = plan.weights.codes.reshape(outputs, -1, size, unit.input_channels)
     new = np.zeros((made, *old.shape[:2], span * cells, old.shape[3]), old.dtype)
     for index in range(made):

@@ -14,6 +14,7 @@ from quantkit.backends.tflite.names import Namer
 from quantkit.backends.tflite.ops import (
     CLAMP_OF_OP,
     CLAMPS,
+    MOST_STEM_CHANNELS,
     ROWS,
     SEQUENCE_LSTM,
     SHAPE_READERS,
@@ -101,7 +102,8 @@ def _most_cells(node: Node, body: Body) -> int | None:
     """Apps run a model whose answers grow with the image, such as a segmenter, at whatever size the image has."""
     if node.op != "CONV_2D" or 2 not in node.operands[0].open_axes:
         return None
-    if any(map(_grows_with_image, body.outputs)):
+    is_stem = node.operands[0].dims[3] <= MOST_STEM_CHANNELS  # later layers would add their own limits on the width
+    if not is_stem or any(map(_grows_with_image, body.outputs)):
         return 1
     # To unfold a result of open width, XNNPACK must hand it out, and it fails to do that with an empty batch.
     declared = node.operands[0].shape or (None,)
@@ -179,6 +181,7 @@ def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
         clamp=CLAMP_OF_OP.get(node.op, CLAMPS.get(node.activation, UNCLAMPED)),
         keeps_channels=_has_one_channel_count(node) and row.keeps_channels(node),
         arrangement=_arrangement(node),
+        added_channels=_added_channels(node),
         flat_outside=row.flat_outside,
         sixteen_bit=bool(row.int16) and (16 in row.micro or not for_micro),
         refusals=dict(_refusals(node, row, for_micro)),
@@ -194,6 +197,14 @@ def _arrangement(node: Node) -> Arrangement | None:
         return Permute(tuple(axis % len(result.dims) for axis in order.data.tolist()))
     free = [axis for axis, size in enumerate(result.sizes or ()) if size is None]
     return Reshape(*free) if node.op in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS") and len(free) < 2 else None
+
+
+def _added_channels(node: Node) -> tuple[int, int] | None:
+    amounts = node.input(1)
+    if node.op != "PAD" or not amounts or amounts.data is None or not amounts.data[-1:].any():
+        return None
+    before, after = amounts.data[-1].tolist()
+    return before, after
 
 
 def _obstacle(node: Node, row: Row) -> str | None:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from quantkit.backends.tflite.ops import MOST_STEM_CHANNELS
 from quantkit.backends.tflite.prepare.editing import Editor, Rule
 from quantkit.backends.tflite.program import Node, options
 from quantkit.backends.tflite.schema import schema
@@ -33,7 +34,27 @@ def reshape_to_constant(node: Node, editor: Editor) -> list[Node] | None:
     return [editor.reshape(source, node.outputs[0], shape)]
 
 
+def pad_into_stem(node: Node, editor: Editor) -> list[Node] | None:
+    """A PAD takes as long for a pixel of three channels as the first layer does, and none if XNNPACK can merge the two.
+
+    As the convolution's own, it is written behind the reshape that folds its width.
+    """
+    pad = editor.private_producer(node.inputs[0], "PAD")
+    if not pad or node.options.padding != schema.Padding.VALID or node.pads:
+        return None
+    source, amounts = pad.operands
+    if amounts.data is None or amounts.dims != (4, 2) or source.dims[3] > MOST_STEM_CHANNELS or source.qat_qparams:
+        return None
+    batch, rows, columns, channels = map(tuple, amounts.data.tolist())
+    if any((*batch, *channels)):
+        return None
+    node.inputs[0], node.pads = source, (rows, columns)
+    node.set_options(padding=schema.Padding.SAME)
+    return [node]
+
+
 RULES: dict[str, list[Rule]] = {
     "AVERAGE_POOL_2D": [global_pool_to_mean],
+    "CONV_2D": [pad_into_stem],
     **{op: [reshape_to_constant] for op in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")},
 }
