@@ -27,9 +27,10 @@ from quantkit.model.target import Pace, TimeTable
 from quantkit.model.work import tensor_sizes
 from quantkit.pipeline.opened import Opened
 from quantkit.process import as_a_run
-from quantkit.quantizer.job import Choices, Job
+from quantkit.quantizer.job import Choice, Choices, Job
 from quantkit.quantizer.needs import stats_request
 from quantkit.quantizer.placement.costs import Costs
+from quantkit.quantizer.placement.hybrid import has_hybrid_kernel
 from quantkit.quantizer.placement.modes import place
 from quantkit.quantizer.placement.payoff import unpaid_choices, with_float_activations
 from quantkit.quantizer.placement.sizes import sizes_in_a_call
@@ -47,7 +48,9 @@ _PACKAGES = {
     "openvino": "openvino",
     **dict.fromkeys(("xla", "onednn"), "tensorflow-cpu"),
 }
+_MORE_MODELS = {"xla": layered.models_for_xla, "litert": layered.models_for_litert}
 _QUICK = Recipe(rounding="nearest", bias_correction=False)  # neither changes the time of a call
+_FITTED_PLANS = "integer", "every other", "hybrid"
 _SLOWER = 0.95  # timing is about this steady
 _RATIO_WEIGHT = 2.5  # in the fit, of an error in the speed-up against one in a time
 
@@ -91,12 +94,15 @@ def measure(name: str, model: object, samples: object, target: str) -> Measured:
         stats, sample = gather(backend, spool[:3], stats_request(job), False), spool[0]
     planner, guessed = Planner(job, stats), tensor_sizes(job.graph, sample)
     stored = [(unit.name, with_float_activations(job, unit, "")) for unit in job.graph.units if unit.weights]
+    hybrid = {unit.name: Choice(Mode.DYNAMIC, "") for unit in job.graph.units if has_hybrid_kernel(job, unit)}
     decided = {
         "integer": {},
         "every other": dict(stored[::2]),  # shows what it costs to change form
         "weight-only": dict(stored),
         "default": unpaid_choices(job, stats, Costs(job, stats, guessed), {}),
     }
+    if hybrid:
+        decided["hybrid"] = dict(stored) | hybrid
     plans = {label: place(job, stats, choices) for label, choices in decided.items()}
     files = [backend.prepared, *(backend.emit(planner.plan(choices)) for choices in plans.values())]
     files = list(map(opened.runtime().host, files))
@@ -114,7 +120,7 @@ def _nanoseconds(files: Sequence[Artifact], sample: Sample) -> list[float]:
 
 
 def measurements(target: str, own: Sequence[Sequence[str]], home: Path) -> Iterator[Measured]:
-    for model in (*layered.models(), *(layered.models_for_xla() if target == "xla" else ())):
+    for model in (*layered.models(), *_MORE_MODELS.get(target, tuple)()):
         if TARGETS[target].suffix == ".savedmodel":
             if model.is_recurrent:
                 continue
@@ -132,10 +138,11 @@ def measurements(target: str, own: Sequence[Sequence[str]], home: Path) -> Itera
 
 
 def fitted(table: TimeTable, cases: Sequence[Measured]) -> TimeTable:
-    """Least squares on the relative errors. The table's rows and lanes stay, and so does a `result` of 0."""
+    """Least squares on the relative errors. The table's rows and lanes stay, and so do its rarer numbers of 0."""
     paces = _paces(table)
     unknowns = [(row, name) for row in paces for name in _numbers(row)]
     unknowns += [(row, "result") for row, pace in paces.items() if pace.result]
+    unknowns += [(row, "cell") for row, pace in paces.items() if pace.cell and "cell" not in _numbers(row)]
 
     def with_values(values: Sequence[float]) -> TimeTable:
         new = dict(paces)
@@ -149,7 +156,7 @@ def fitted(table: TimeTable, cases: Sequence[Measured]) -> TimeTable:
     for case in cases:
         timings = [Timing(case.job, probe, case.sizes) for probe in probes]
         in_float = np.array([timing.in_float() for timing in timings]) / case.times["float"]
-        for plan in ("integer", "every other"):
+        for plan in (plan for plan in case.plans if plan in _FITTED_PLANS):
             planned = np.array([timing.of(case.plans[plan]) for timing in timings]) / case.times[plan]
             counts += [in_float, planned, _RATIO_WEIGHT * (in_float - planned)]
             wanted += [1, 1, 0]

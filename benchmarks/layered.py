@@ -17,7 +17,7 @@ from quantkit.model.arithmetic import Array
 class Layer:
     """`abs` has no integer kernel, so it ends a stretch. `add` and `mul` join the input of the layer `size` back."""
 
-    op: Literal["conv", "depthwise", "dense", "lstm", "relu", "abs", "sigmoid", "add", "mul", "pool"]
+    op: Literal["conv", "depthwise", "dense", "lstm", "relu", "abs", "sigmoid", "add", "mul", "pool", "prelu", "scale"]
     width: int = 0
     size: int = 1
     groups: int = 1  # this and the next are for `as_function` only
@@ -100,6 +100,21 @@ def models_for_xla() -> Iterator[Layered]:
         yield Layered(f"2 conv 3x3x3, 6x12x12x{width}", (1, 6, 12, 12, width), [Layer("conv", width, 3), relu] * 2)
 
 
+def models_for_litert() -> Iterator[Layered]:
+    """XNNPACK runs a PReLU in float alone, and calls a kernel for each pixel where an operand is one of channels."""
+    relu, prelu = Layer("relu"), Layer("prelu")
+    for side, width in ((96, 16), (64, 24), (48, 32), (48, 64), (24, 128), (12, 256)):
+        shape, label = (1, side, side, width), f"{side}x{side}x{width}"
+        point, wide, apart = Layer("conv", width), Layer("conv", 4 * width), Layer("depthwise", size=3)
+        block = [apart, point, Layer("add", size=2)]
+        yield Layered(f"3 separable residual, {label}", shape, [*block, relu] * 3 + [point])
+        yield Layered(f"3 separable residual with PReLU, {label}", shape, [*block, prelu] * 3 + [point])
+        yield Layered(
+            f"2 inverted residual, {label}", shape, [wide, relu, apart, relu, point, Layer("add", size=5)] * 2
+        )
+        yield Layered(f"3 scaled after a Relu, {label}", shape, [point, relu, Layer("scale")] * 3 + [apart])
+
+
 def as_onnx(model: Layered, path: Path) -> Path:
     nodes, constants, values = [], dict[str, Array](), ["x"]
     for index, (layer, weights, bias) in enumerate(model.weighted()):
@@ -152,6 +167,10 @@ def as_function(model: Layered) -> Any:
                     x = tf.nn.bias_add(tf.nn.depthwise_conv2d(x, weights.swapaxes(2, 3), [1] * 4, "SAME"), bias)
                 case "dense":
                     x = tf.nn.bias_add(x @ weights[0, 0], bias)
+                case "prelu":
+                    x = tf.nn.relu(x) - bias * tf.nn.relu(-x)
+                case "scale":
+                    x = x * (1 + bias)
                 case "pool":
                     x = tf.nn.max_pool2d(x, 2, 2, "VALID")
                 case "add" | "mul":

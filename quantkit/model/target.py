@@ -102,6 +102,7 @@ class Target:
     runs_plain: bool = False  # apps also run a result without the runtime's delegate
     stays_integer: bool = False  # float is dear there, so only the floor or a missing kernel leaves a unit in it
     gains_unevenly: bool = False  # some layers lose much in integer, so a plan that gains as a whole is still weighed
+    weighs_islands: bool = False  # the same, but only for short stretches of integer kernels between float ones
     times: TimeTable | None = None  # None where the file is meant for other runtimes or machines than judge it
     bytes_per_scale: int = 4  # of one channel of weights in the file
     bytes_per_decoder: int = 200  # of the nodes and names that turn one tensor of codes into float

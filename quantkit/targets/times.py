@@ -1,4 +1,4 @@
-"""How long each runtime's kernels take on one thread of an AMD EPYC with VNNI (Zen 4), in nanoseconds.
+"""How long each runtime's kernels take on one thread of an AMD EPYC with VNNI (Zen 4 or 5), in nanoseconds.
 
 `python -m benchmarks.costs TARGET --fit` gives these numbers. Only their ratios decide anything.
 """
@@ -58,28 +58,34 @@ WEB = TimeTable(
     dynamic_quantizer=Pace(call=5800, value=0.92),
 )
 
+# On a Zen 5. An operand with a number for each channel takes a call of the kernel for each pixel, which is its `cell`.
+# So does the quantizer of a hybrid matrix product or 1x1 convolution, which measures each row's range.
 LITERT = TimeTable(
     in_float={
-        Kind.CONV: Pace(call=12, multiply=0.019, weight=0.085, cell=0.13, lanes=(1, 16)),
-        Kind.DEPTHWISE: Pace(call=22, value=0.065, multiply=0.041, weight=0.0073, cell=0.24, lanes=(1, 16)),
-        Kind.MATMUL: Pace(multiply=0.019, weight=0.035, lanes=(1, 16)),
-        Kind.RECURRENT: Pace(call=2000, value=17, multiply=0.062, weight=0.13),
-        Kind.SIGMOID: Pace(call=38, value=0.13),
-        Kind.OTHER: Pace(call=50, value=0.0026),
+        Kind.CONV: Pace(call=18, value=0.046, multiply=0.012, weight=0.018, cell=0.19, lanes=(1, 16)),
+        Kind.DEPTHWISE: Pace(multiply=0.023, weight=0.14, cell=0.77, lanes=(1, 16)),
+        Kind.MATMUL: Pace(value=0.039, multiply=0.011, weight=0.027, lanes=(1, 16)),
+        Kind.RECURRENT: Pace(call=210, value=14, multiply=0.055),
+        Kind.SIGMOID: Pace(value=0.076),
+        Kind.POINTWISE: Pace(call=8.5, value=0.011, cell=1.6),
+        Kind.MUL: Pace(value=0.012, cell=0.58),
+        Kind.OTHER: Pace(value=0.032),
     },
     in_integer={
-        Kind.CONV: Pace(call=110, value=0.086, multiply=0.0042, weight=0.025, cell=0.16, lanes=(8, 16)),
-        Kind.DEPTHWISE: Pace(call=110, value=0.085, multiply=0.044, cell=0.11, lanes=(1, 16)),
-        Kind.MATMUL: Pace(value=0.1, multiply=0.0041, weight=0.011, lanes=(1, 16)),
-        Kind.RECURRENT: Pace(call=1200, value=22, multiply=0.014, weight=0.046),
-        Kind.SIGMOID: Pace(call=63),
-        Kind.OTHER: Pace(value=0.019),
+        Kind.CONV: Pace(call=14, value=0.11, multiply=0.0024, weight=0.0084, cell=0.13, lanes=(8, 16)),
+        Kind.DEPTHWISE: Pace(call=27, value=0.034, multiply=0.02, weight=0.085, cell=0.67, lanes=(1, 16)),
+        Kind.MATMUL: Pace(call=17, value=0.051, multiply=0.0024, weight=0.0044, lanes=(1, 16)),
+        Kind.RECURRENT: Pace(value=17, multiply=0.024),
+        Kind.SIGMOID: Pace(call=7),
+        Kind.ADD: Pace(call=2.9, value=0.042),
+        Kind.MUL: Pace(value=0.011, cell=3.5),
+        Kind.OTHER: Pace(call=150),
     },
-    run=Pace(call=2000),
-    crossing=Pace(call=73),
-    image_crossing=Pace(call=5.6, value=0.075),
-    float_layout=Pace(call=77),
-    dynamic_quantizer=Pace(call=170, value=0.37),
+    run=Pace(call=650),
+    crossing=Pace(call=8.6, value=0.057),
+    image_crossing=Pace(value=0.01),
+    float_layout=Pace(call=26, value=0.025),
+    dynamic_quantizer=Pace(call=10, value=0.061, cell=21),
 )
 
 XLA = TimeTable(

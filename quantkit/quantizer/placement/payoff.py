@@ -1,21 +1,27 @@
 """Takes out the stretches of integer kernels that would make a model slower than its source."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantkit.calibration.stats import Stats
-from quantkit.model.graph import Mode, Unit
+from quantkit.model.graph import Graph, Kind, Mode, Unit
 from quantkit.quantizer.job import Choice, Choices, Job
 from quantkit.quantizer.partition import connected
 from quantkit.quantizer.placement.costs import Costs
+from quantkit.quantizer.placement.hybrid import has_hybrid_kernel, pays_as_hybrid
 from quantkit.quantizer.placement.modes import place
 from quantkit.quantizer.placement.obstacles import find_obstacle
 from quantkit.quantizer.placement.timing import Timing
 
 _INTEGER = (Mode.STATIC, Mode.DYNAMIC)
 _NO_GAIN = "integer kernels would not be clearly faster here, with the time to quantize and dequantize around them"
+_LAST = "it is a last layer, whose output a fixed range would round and clip to save next to no time"
+_ISLAND_SHARE = 1 / 4  # of the float model's time: a stretch with more is taken whole, as a plan is
+_NEARLY_FREE = 1.02  # times the plan's time: timing in turns cannot tell less
+_MOST_LAST_LAYERS = 32  # each takes a prediction for the whole model
 
 
 def promises_gain(job: Job) -> bool:
@@ -38,29 +44,69 @@ def with_float_activations(job: Job, unit: Unit, reason: str) -> Choice:
     return Choice(Mode.WEIGHT_ONLY if stores else Mode.FLOAT, reason)
 
 
+def without_fixed_ranges(job: Job, timing: Timing, unit: Unit, reason: str) -> Choice:
+    """It computes in integer all the same, where that is clearly faster than float."""
+    if pays_as_hybrid(job, timing, unit):
+        return Choice(Mode.DYNAMIC, reason)
+    return with_float_activations(job, unit, reason)
+
+
 def unpaid_choices(job: Job, stats: Stats, costs: Costs, decided: Choices) -> dict[str, Choice]:
     """The choices to lay over the `decided` ones, so that the plan is predicted to be no slower than float.
 
-    A plan that clearly gains as a whole gets none. A recipe that times its candidates needs no prediction.
+    A plan that clearly gains as a whole changes only in its last layers and its islands. A recipe that times its
+    candidates needs no prediction.
     """
     timing, tuning = costs.timing, job.tuning
     if not timing or not promises_gain(job) or job.recipe.placement == "measured":
         return {}
-    further: dict[str, Choice] = {}
-    choices = place(job, stats, decided)
+    further = _last_layers(job, stats, timing, decided)
+    choices = place(job, stats, {**decided, **further})
     is_short = timing.in_float() < tuning.short_call_ns
     is_clear = timing.speedup(choices) >= (tuning.clear_speedup_if_short if is_short else tuning.clear_speedup)
-    if is_clear and not job.target.gains_unevenly:
-        return {}
+    is_taken_whole = is_clear and not job.target.gains_unevenly
+    if is_taken_whole and not job.target.weighs_islands:
+        return further
+    longest = _ISLAND_SHARE * timing.in_float() if is_taken_whole else math.inf
     while True:  # behind float activations, the table may choose other integer kernels, which must pay in turn
         stretches = [units for units in _stretches(job, choices) if all(is_ours_to_choose(job, u) for u in units)]
-        unpaid = [unit for stretch in stretches for unit in _slow_parts(job, timing, choices, stretch)]
+        weighed = [stretch for stretch in stretches if timing.in_float(stretch) < longest]
+        unpaid = [unit for stretch in weighed for unit in _slow_parts(job, timing, choices, stretch)]
         if not unpaid and timing.speedup(choices) < tuning.least_speedup:
             unpaid = [unit for stretch in stretches for unit in stretch]
         if not unpaid:
             return further
         further |= {unit.name: with_float_activations(job, unit, _NO_GAIN) for unit in unpaid}
         choices = place(job, stats, {**decided, **further})
+
+
+def _last_layers(job: Job, stats: Stats, timing: Timing, decided: Choices) -> dict[str, Choice]:
+    """A fixed range serves an output badly: new answers leave it, and its columns may lie far apart for their spread.
+
+    So the last layers write float as far as that is nearly free, the cheapest first.
+    """
+    choices = place(job, stats, decided)
+    last = [unit for unit in _layers_before_outputs(job.graph) if choices[unit.name].mode is Mode.STATIC]
+    last = [unit for unit in last if is_ours_to_choose(job, unit) and has_hybrid_kernel(job, unit)]
+    most = _NEARLY_FREE * timing.of(choices)
+    taken: dict[str, Choice] = {}
+    for unit in sorted(last, key=lambda unit: timing.in_float([unit]))[:_MOST_LAST_LAYERS]:
+        more = {**taken, unit.name: without_fixed_ranges(job, timing, unit, _LAST)}
+        if timing.of(place(job, stats, {**decided, **more})) > most:
+            break
+        taken = more
+    return taken
+
+
+def _layers_before_outputs(graph: Graph) -> Iterator[Unit]:
+    """The units with weights that no other layer follows."""
+    feeds_layer = set[str]()
+    for unit in reversed(graph.units):
+        is_followed = not feeds_layer.isdisjoint(unit.outputs)
+        if unit.weights or is_followed or unit.kind is Kind.STATE:
+            feeds_layer.update(unit.inputs)
+        if unit.weights and unit.inputs and not is_followed:
+            yield unit
 
 
 def _stretches(job: Job, choices: Choices) -> Iterator[list[Unit]]:

@@ -8,6 +8,7 @@ from quantkit.model.target import Pace, TimeTable
 from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.placement.modes import ends_in_float
 from quantkit.quantizer.placement.sizes import last_size
+from quantkit.quantizer.weights.folding import best_fold
 
 GATES = (Kind.SIGMOID, Kind.TANH, Kind.MUL, Kind.POINTWISE, Kind.SOFTMAX, Kind.PRODUCT)
 
@@ -17,6 +18,7 @@ class Timing:
 
     def __init__(self, job: Job, table: TimeTable, sizes: Mapping[str, int]) -> None:
         self._job, self._table, self._sizes = job, table, sizes
+        self._folded_work = {unit: best_fold(job, unit).work for unit in job.graph.units if unit.weights}
 
     def in_float(self, units: Sequence[Unit] | None = None) -> float:
         """Of some units, or of a whole call."""
@@ -42,7 +44,7 @@ class Timing:
         time = self._of_pass(pace, *self._job.activations(unit), *unit.outputs)
         time += pace.result * sum(self._sizes[name] for name in unit.outputs)
         if not unit.weights:
-            return time
+            return time + (pace.cell * self._rows(unit.outputs[0]) if self._broadcasts(unit) else 0)
         groups, out, k = unit.weights.shape
         cells = math.prod(unit.window.size) if unit.window else 1
         if unit.kind is Kind.DEPTHWISE:
@@ -50,6 +52,8 @@ class Timing:
         else:
             padded = groups * _rounded_up(out, pace.lanes[1]) * _rounded_up(k // cells, pace.lanes[0]) * cells
         positions = self._positions(unit)
+        if mode is Mode.STATIC:
+            positions *= self._folded_work[unit]
         if unit.kind is Kind.CONV_TRANSPOSE and unit.window and not is_integer:
             positions /= math.prod(unit.window.strides)  # only the integer form multiplies the zeros between cells
         return time + padded * pace.weight + positions * (padded * pace.multiply + cells * pace.cell)
@@ -79,6 +83,14 @@ class Timing:
             channels = last_size(self._job, unit.outputs[0]) or channels
         return max(1, self._sizes[unit.outputs[0]] / channels)
 
+    def _broadcasts(self, unit: Unit) -> bool:
+        """Whether it has an operand for each channel. Its kernel is then called for each row, however short."""
+        written = sum(self._sizes[name] for name in unit.outputs)
+        return any(1 < self._sizes[name] < written for name in unit.inputs)
+
+    def _rows(self, tensor: str) -> float:
+        return self._sizes[tensor] / (last_size(self._job, tensor) or self._sizes[tensor] or 1)
+
     def _of_pass(self, pace: Pace, *tensors: str) -> float:
         return pace.call + pace.value * sum(self._sizes[name] for name in tensors)
 
@@ -107,7 +119,8 @@ class Timing:
         layers = (unit for unit in sides if unit.weights and unit.window and choices[unit.name].mode is Mode.STATIC)
         gates = (unit for unit in sides if unit.kind in GATES and choices[unit.name].mode is Mode.FLOAT)
         if any(job.settings[unit.name].equalize for unit in layers) and any(gates):
-            return self._of_pass(self._table.in_float[Kind.OTHER], tensor, tensor)
+            pace = self._table.in_float.get(Kind.MUL, self._table.in_float[Kind.OTHER])
+            return self._of_pass(pace, tensor, tensor) + pace.cell * self._rows(tensor)
         return 0
 
     def _of_dynamic_quantizers(self, choices: Choices, units: Sequence[Unit]) -> float:
@@ -116,10 +129,17 @@ class Timing:
         inputs = dict.fromkeys(unit.inputs[0] for unit in dynamic if not self._job.block_size(unit))
         time = sum(self._of_pass(self._table.dynamic_quantizer, name) for name in inputs)
         for unit in dynamic:
+            if reads_rows(unit):
+                time += self._table.dynamic_quantizer.cell * self._positions(unit)
             if choices[unit.name].per_token:
                 one_pass = self._of_pass(self._table.in_float[Kind.OTHER], *unit.inputs, *unit.outputs)
                 time += self._job.tuning.per_token_passes * one_pass
         return time
+
+
+def reads_rows(unit: Unit) -> bool:
+    """Whether it is a matrix product, or a convolution that runs as one. A range may be measured for each row."""
+    return not unit.window or set(unit.window.size) | set(unit.window.strides) == {1}
 
 
 def _rounded_up(count: int, multiple: int) -> int:

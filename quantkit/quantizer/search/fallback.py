@@ -2,12 +2,13 @@
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import StrEnum
 from functools import cache, cached_property
 
 from quantkit.model.graph import Mode, Unit
 from quantkit.quantizer.job import Choice, Choices
+from quantkit.quantizer.placement.hybrid import pays_as_hybrid
 from quantkit.quantizer.placement.timing import GATES
 from quantkit.quantizer.search.evaluator import distortion, noise_power
 from quantkit.quantizer.search.sensitivity import NoiseOf, Stretch, measure
@@ -29,6 +30,7 @@ class Fallback:
     def __init__(self, search: Search, part: Part, start: Attempt) -> None:
         self._search, self._part, self._start = search, part, start
         self._tuning = search.job.tuning
+        self._remedy = f"{part} in float"
         self._attempts: dict[int, Attempt] = {}
         modes = {Part.GATES: [Mode.STATIC], Part.ACTIVATIONS: [Mode.STATIC, Mode.DYNAMIC]}.get(part, [Mode.WEIGHT_ONLY])
         self._units = [u for u in search.changeable(start.decided, modes) if part is not Part.GATES or u.kind in GATES]
@@ -39,23 +41,46 @@ class Fallback:
         if not self._units:
             return self._start
         all_float = self._in_float(self._units, f"the model is too far from float with integer {self._part}")
-        return self._search.attempt(
-            f"{self._part} in float, wherever they may be", {**self._start.decided, **all_float}
-        )
+        return self._search.attempt(f"{self._remedy}, wherever they may be", {**self._start.decided, **all_float})
 
     def bargain(self, most_cost: float | None = None) -> Attempt:
         """Takes only the units whose gain is worth its cost, up to `most_cost` times the plan's."""
         if self._gains_little or self._search.job.target.stays_integer:
             return self._start
-        return self._better(self._start, self._attempt(self._bargains(0, most_cost)))
+        return self._best(lambda way: way._bargain(most_cost))
 
     def to_the_floor(self) -> Attempt:
         """Takes as few units as will do, or else comes as near as it can."""
+        return self._best(Fallback._to_the_floor)
+
+    def _best(self, outcome: Callable[["Fallback"], Attempt]) -> Attempt:
+        """The spared layers compute in float, or else with hybrid kernels wherever those are faster."""
+        search, in_float = self._search, outcome(self)
+        if not (self._hybrid and search.suffices(self.limit) and search.suffices(self._hybrid.limit)):
+            return in_float
+        both = in_float, outcome(self._hybrid)
+        if search.spares_fewest:
+            return min(both, key=lambda each: search.costs.time(search.choices(each.decided)))
+        return max(both, key=search.worth)
+
+    @cached_property
+    def _hybrid(self) -> "Fallback | None":
+        search, timing = self._search, self._search.costs.timing
+        if self._part is not Part.ACTIVATIONS or not timing:
+            return None
+        static = search.changeable(self._start.decided, [Mode.STATIC])
+        layers = [unit.name for unit in static if pays_as_hybrid(search.job, timing, unit)]
+        return _Hybrid(self, layers) if layers else None
+
+    def _bargain(self, most_cost: float | None = None) -> Attempt:
+        return self._better(self._start, self._attempt(self._bargains(0, most_cost)))
+
+    def _to_the_floor(self) -> Attempt:
         search, limit = self._search, self.limit
         if not search.suffices(limit):
             return limit if search.budget or not self._gains_little else self._start
         if search.suffices(self._start):
-            return self._start if search.spares_fewest else self.bargain()
+            return self._start if search.spares_fewest or self._gains_little else self._bargain()
 
         def suffices(count: int) -> bool:
             return search.suffices(self._attempt(count))
@@ -103,7 +128,7 @@ class Fallback:
         if not count or count == len(self._stretches):
             return self.limit if count else self._start
         if count not in self._attempts:
-            label = f"{self._part} in float in the {count} noisiest of {len(self._stretches)} stretches"
+            label = f"{self._remedy} in the {count} noisiest of {len(self._stretches)} stretches"
             self._attempts[count] = self._search.attempt(label, self._decided(count))
         return self._attempts[count]
 
@@ -130,11 +155,15 @@ class Fallback:
     @cached_property
     def _stretches(self) -> list[Stretch]:
         """Those that cause the most error for what they save come first."""
-        noise_of = self._probe_against_float() if self._part is Part.GATES else self._probe_against_limit()
-        stretches, before = measure(self._search.job.graph, self._units, noise_of, self._tuning), self._cost(())
+        before = self._cost(())
         return sorted(
-            stretches, key=lambda stretch: -stretch.noise / max(self._cost([stretch]) - before, _FREE * before)
+            self._measured, key=lambda stretch: -stretch.noise / max(self._cost([stretch]) - before, _FREE * before)
         )
+
+    @cached_property
+    def _measured(self) -> list[Stretch]:
+        noise_of = self._probe_against_float() if self._part is Part.GATES else self._probe_against_limit()
+        return measure(self._search.job.graph, self._units, noise_of, self._tuning)
 
     def _probe_against_limit(self) -> NoiseOf:
         """All probes share their channel scales and their rounded weights, so only the probed units differ."""
@@ -175,6 +204,23 @@ class Fallback:
             return min(-10 * math.log10(noise), tuning.enough_db) - price * math.log2(cost)
 
         return max(range(least, len(stretches) + 1), key=worth)
+
+
+class _Hybrid(Fallback):
+    """It spares the same stretches of fixed ranges, but some of their layers keep an integer kernel."""
+
+    def __init__(self, in_float: Fallback, layers: Collection[str]) -> None:
+        super().__init__(in_float._search, in_float._part, in_float._start)
+        self._twin, self._layers = in_float, frozenset(layers)
+        self._remedy = "dynamic ranges"
+
+    @cached_property
+    def _measured(self) -> list[Stretch]:
+        return self._twin._measured
+
+    def _in_float(self, units: Sequence[Unit], reason: str) -> Choices:
+        dynamic = {unit.name: Choice(Mode.DYNAMIC, reason) for unit in units if unit.name in self._layers}
+        return {**super()._in_float(units, reason), **dynamic}
 
 
 def _first(failing: int, sufficing: int, suffices: Callable[[int], bool]) -> int:

@@ -1,5 +1,6 @@
 """Tries plans through the evaluator, and keeps the record of what each gave."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -78,6 +79,11 @@ class Search:
                 attempt.fidelity.holds or self.budget.waives_the_floor
             )
         return attempt.fidelity.holds and attempt.db >= (self.job.tuning.floor_db if least_db is None else least_db)
+
+    def worth(self, attempt: Attempt) -> float:
+        """Its fidelity in dB, less the price of its time."""
+        tuning, time = self.job.tuning, self.costs.time(self.choices(attempt.decided))
+        return min(attempt.db, tuning.enough_db) - tuning.db_per_doubled_time * math.log2(time)
 
     def changeable(self, decided: Choices, modes: Collection[Mode]) -> list[Unit]:
         """The units in these modes whose mode the recipe leaves open."""
