@@ -114,6 +114,7 @@ class UnitPlan:
     gate_channel_scales: Array | None = None  # per channel: a unit that gates itself computes x * gate(x * these)
     gate: ScalarGate | ChannelGate | None = None  # of a static unit with a `Unit.hard_gate`
     relayout: Relayout | None = None
+    steps_at_once: int = 1  # a convolution with few outputs makes those of so many steps along its last axis as one
     cell_state: QParams | None = None  # of a static LSTM. Its hidden state has the qparams of its output.
 
 

@@ -110,6 +110,7 @@ class Target:
     parts_outputs: bool = True  # its emitter writes `Plan.parted`
     writes_channel_scales: bool = True  # its emitter writes `input_channel_scales` and `output_channel_scales`
     fuses_channel_scales: bool = False  # its quantizers take a Mul before them in, so that costs no pass of its own
+    slow_on_thin_layers: bool = False  # with under 64 channels, its integer kernels may be no faster than float
     scales_by_depthwise: bool = False  # its quickest way to scale and shift channels of codes is a 1x1 depthwise kernel
     max_add_ratio: float | None = None  # of an Add's or Sub's input scale to its output scale, with 8 bits
     max_add_ratio_16: float | None = None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.onnx.outcome import quantized, samples, weight
-from tests.onnx.spelled import spell
+from tests.onnx.spelled import normal, spell
 
 
 def split_block():
@@ -41,3 +41,15 @@ def test_a_last_softmax_over_two_classes_is_a_sigmoid(last, is_respelt):
         c = Conv(x, W) r = Reshape(c, shape) t = Transpose<perm=[0,2,1]>(r) {last} }}"""
     outcome = quantized(spell(text, W=weight(2, 4, 1, 1), shape=[1, 2, 256]), samples(x=(1, 4, 16, 16)))
     assert ("Softmax" not in outcome.kernels) == is_respelt
+
+
+def test_a_detector_clips_in_its_early_layers_only():
+    lines = " ".join(f"[c{i}] t{i + 1} = Conv(t{i}, W)" for i in range(1, 7))
+    text = f"""(float[1,8,64,64] x) => (float[1,8,4096] y) {{ [c0] t1 = Conv(x, V) {lines}
+        r = Reshape(t7, shape) a, b = Split<axis=1>(r) s = Sigmoid(b) m = Mul(a, size) y = Concat<axis=1>(m, s) }}"""
+    same = np.eye(8, dtype=np.float32)[..., None, None]
+    model = spell(text, V=same, W=same, shape=[1, 8, 4096], size=50.0)
+    data = [{"x": np.sinh(normal(1, 8, 64, 64, seed=seed))} for seed in range(4)]
+    outcome = quantized(model, data, task="detection", placement="table", close=None)
+    early, late = (float(outcome.dequantized(name, 0)[1]) for name in ("c1", "c4"))
+    assert early < 0.9 * late

@@ -8,6 +8,7 @@ from quantkit.model.target import Pace, TimeTable
 from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.placement.modes import ends_in_float
 from quantkit.quantizer.placement.sizes import last_size
+from quantkit.quantizer.weights.narrow import steps_at_once
 from quantkit.quantizer.weights.folding import best_fold
 
 GATES = (Kind.SIGMOID, Kind.TANH, Kind.MUL, Kind.POINTWISE, Kind.SOFTMAX, Kind.PRODUCT)
@@ -52,6 +53,10 @@ class Timing:
         else:
             padded = groups * _rounded_up(out, pace.lanes[1]) * _rounded_up(k // cells, pace.lanes[0]) * cells
         positions = self._positions(unit)
+        if is_integer and unit.kind is Kind.CONV and unit.window and (steps := steps_at_once(self._job, unit)) > 1:
+            wider = 1 + (steps - 1) * unit.window.strides[-1] / unit.window.size[-1]
+            padded = round(_rounded_up(steps * out, pace.lanes[1]) * k * wider)
+            positions, cells = positions / steps, round(cells * wider)
         if mode is Mode.STATIC:
             positions *= self._folded_work[unit]
         if unit.kind is Kind.CONV_TRANSPOSE and unit.window and not is_integer:

@@ -7,6 +7,7 @@ from quantkit.quantizer.job import Choices
 from quantkit.quantizer.placement.payoff import unpaid_choices
 from quantkit.quantizer.search.constants import held_in_float, store_constants
 from quantkit.quantizer.search.fallback import Fallback, Part
+from quantkit.quantizer.search.front import with_float_filter_bank, with_float_thin_layers
 from quantkit.quantizer.search.passes import pass_choices
 from quantkit.quantizer.search.plainer import without_harmful_methods
 from quantkit.quantizer.search.trials import Attempt, Search
@@ -15,14 +16,15 @@ from quantkit.quantizer.search.trials import Attempt, Search
 def best_plan(search: Search, decided: Choices) -> Attempt:
     """The first plan that suffices, going from the fastest to the most faithful; or else the nearest."""
     tuning, held = search.job.tuning, held_in_float(search, decided)
-    best = first = without_harmful_methods(search, _first_attempt(search, {**decided, **held}))
+    first = without_harmful_methods(search, _first_attempt(search, {**decided, **held}))
+    best = front = with_float_thin_layers(search, with_float_filter_bank(search, first))
     if not search.suffices(best):
         best = _over_the_floor(search, best)
     elif not search.suffices(best, tuning.enough_db):
         best = Fallback(search, Part.GATES, best).bargain()
         if best.db < tuning.modest_db and search.job.stored_values <= tuning.small_model_weights:
             best = Fallback(search, Part.ACTIVATIONS, best).bargain(tuning.nearly_free)
-        elif best.db < tuning.modest_db and best is first and not best.planner.clips:
+        elif best.db < tuning.modest_db and best is front and not best.planner.clips:
             # A detector is tried on its clearest objects, and loses the faint ones. No time has gone to gates.
             best = Fallback(search, Part.ACTIVATIONS, best).bargain()
     if best is not first:

@@ -17,6 +17,7 @@ from quantkit.model.work import multiplies
 from quantkit.quantizer.job import Job
 from quantkit.quantizer.partition import connected
 from quantkit.quantizer.weights.folding import best_fold, folded_taps, output_width
+from quantkit.quantizer.weights.narrow import steps_at_once
 
 _ELEMENTWISE = (Kind.MUL, Kind.POINTWISE, Kind.SIGMOID, Kind.TANH)
 _BYTES_PER_ROW = 13  # of its scale, its zero point, its bias and the scale of that
@@ -61,11 +62,15 @@ def _laid_out(job: Job, unit: Unit, plan: UnitPlan, widths: Mapping[str, int], r
     cells = best_fold(job, unit).cells if plan.inputs and plan.inputs[0].type.bits == 8 else 1
     if cells > 1:
         return _first_that_fits([_folded(unit, plan, cells)], plan, room)
+    if job.kernel(unit).by_phases and _has_fast_types(plan):
+        return dataclasses.replace(plan, steps_at_once=steps_at_once(job, unit))
     if not _can_grow(job, unit, plan):
         return plan
     inputs, outputs = widths.get(unit.inputs[0]), widths.get(unit.outputs[0])
     if inputs or outputs:
         plan = _with_channels(unit, plan, inputs or unit.input_channels, outputs or unit.output_channels)
+    if not outputs:
+        plan = dataclasses.replace(plan, steps_at_once=steps_at_once(job, unit, inputs))
     has_odd_input = not inputs and unit.input_channels % job.kernel(unit).input_multiple
     if unit.kind is Kind.CONV and has_odd_input and job.tuning.fold_stems:
         plan = _first_that_fits(_with_fuller_input(job, unit, plan), plan, room)
@@ -88,12 +93,17 @@ def _padded(channel_scales: Array | None, width: int, fill: float = 0) -> Array 
 
 
 def _can_grow(job: Job, unit: Unit, plan: UnitPlan) -> bool:
-    if plan.mode is not Mode.STATIC or not unit.weights or not plan.weights or job.kernel(unit).input_multiple == 1:
+    if not unit.weights or job.kernel(unit).input_multiple == 1 or not _has_fast_types(plan):
         return False
-    fast_types = plan.inputs[0].type.bits == 8 and not plan.weights.zero_point.any()
     groups, out, _ = unit.weights.shape
     plain = out == 1 if unit.kind is Kind.DEPTHWISE else groups == 1
-    return fast_types and plain and len(job.sharers[unit.weights.key]) == 1 and bool(plan.outputs)
+    return plain and len(job.sharers[unit.weights.key]) == 1
+
+
+def _has_fast_types(plan: UnitPlan) -> bool:
+    if plan.mode is not Mode.STATIC or not (plan.weights and plan.outputs):
+        return False
+    return plan.inputs[0].type.bits == 8 and not plan.weights.zero_point.any()
 
 
 def _widenings(job: Job, plan: Plan) -> Iterator[_Widening]:
@@ -121,6 +131,9 @@ def _widenings(job: Job, plan: Plan) -> Iterator[_Widening]:
         if len(counts) != 1 or not writers:
             continue
         count = counts.pop()
+        suits_readers = all(count % job.kernel(unit).input_multiple == 0 for unit in readers)
+        if suits_readers and all(steps_at_once(job, unit) > 1 for unit in writers):
+            continue  # several steps at once multiply fewer zeros, and add nothing to the file
         multiple = math.lcm(
             *(job.kernel(unit).output_multiple for unit in writers),
             *(job.kernel(unit).input_multiple for unit in readers),
@@ -185,9 +198,13 @@ def _with_fuller_input(job: Job, unit: Unit, plan: UnitPlan) -> Iterator[UnitPla
     def is_fast(count: int) -> bool:
         return count >= kernel.least_outputs and count % kernel.output_multiple == 0
 
-    if width and window.pads and window.dilations[-1] == 1 and width % cells == 0 and channels < 16:
-        stride = window.strides[-1]
-        if output_width(window, width) * stride == width and is_fast(outputs * cells // stride):
+    if window.pads and window.dilations[-1] == 1 and channels < 16 and is_fast(outputs * cells // window.strides[-1]):
+        # The folded kernel has one step for each new cell, and cannot give more.
+        if width:
+            has_steps = math.ceil(output_width(window, width) * window.strides[-1] / cells) == math.ceil(width / cells)
+        else:
+            has_steps = sum(window.pads[-1]) == window.size[-1] - 1
+        if has_steps:
             yield _folded(unit, plan, cells)
     extra = -channels % kernel.input_multiple
     if not is_fast(outputs) or extra > channels or math.prod(window.size) == 1:

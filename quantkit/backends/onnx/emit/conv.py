@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.backends.onnx.emit.cells import ints, join_cells, part_cells, width_after, width_of
 from quantkit.backends.onnx.emit.upsampling import spread_phases
 from quantkit.backends.onnx.emit.weights import (
     bias_operands,
@@ -71,66 +72,86 @@ def _output_axis(unit: Unit) -> int:
     return 1 if unit.kind is Kind.CONV_TRANSPOSE else 0
 
 
-def _float_kernel(builder: Builder, unit: Unit, plan: UnitPlan, codes: ir.Value, window: Window) -> ir.Value:
+def _float_kernel(
+    builder: Builder, unit: Unit, plan: UnitPlan, codes: ir.Value, stored: ir.Value, window: Window | None = None
+) -> ir.Value:
     """The float operator between DequantizeLinear nodes."""
     assert plan.weights
-    stored = _stored(builder, unit, plan.weights, window)
     weights = dequantized_rows(builder, plan.weights, stored, axis=_output_axis(unit))
     source = builder.dequantized(codes, plan.inputs[0])
-    return builder.like_original(source, weights, static_bias(builder, plan), **_geometry(plan))[0]
+    return builder.like_original(source, weights, static_bias(builder, plan), **_geometry(plan.weights, window))[0]
 
 
 def _to_codes(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
     assert unit.window and plan.weights
     reads, writes = plan.inputs[0], plan.outputs[0]
     relayout = plan.relayout or Relayout(window=unit.window)
-    codes = builder.codes(source, reads)
-    axes = len(unit.window.size)
+    codes, stored = builder.codes(source, reads), _stored(builder, unit, plan.weights, relayout.window)
+    _, zero_point = builder.scale_and_zero_point(reads)
+    axes, steps = len(unit.window.size), relayout.output_cells * plan.steps_at_once
+    is_recut = relayout.input_cells > 1 or steps > 1
+    width = width_of(builder, builder.values[unit.inputs[0]], codes) if is_recut else 0
+    window = relayout.window
     if relayout.extra_channels:
-        pads = np.zeros((2, axes + 2), np.int64)
-        pads[1, 1] = relayout.extra_channels
-        _, zero_point = builder.scale_and_zero_point(reads)
-        codes = builder.op("Pad", codes, pads.ravel(), zero_point)
-    _, outputs, k = plan.weights.codes.shape
+        codes = builder.op("Pad", codes, ints(*[0] * (axes + 3), relayout.extra_channels, *[0] * axes), zero_point)
     if relayout.input_cells > 1:
-        width = _width(builder, unit.inputs[0]) // relayout.input_cells
-        codes = _recut(builder, codes, axes, width, k // int(np.prod(relayout.window.size)))
+        codes = join_cells(builder, codes, axes, width, relayout.input_cells, unit.input_channels, zero_point)
+    if plan.steps_at_once > 1:
+        stored, window = _for_several_steps(builder, stored, window, steps)
+        plan = _with_repeated_outputs(plan, steps)
+    assert plan.weights
     if as_operator:
-        weights = _stored(builder, unit, plan.weights, relayout.window)
-        operands = (
-            codes,
-            *builder.scale_and_zero_point(reads),
-            weights,
-            *channel_qparams(plan.weights),
-            *builder.scale_and_zero_point(writes),
-        )
+        operands = (codes, *builder.scale_and_zero_point(reads), stored, *channel_qparams(plan.weights))
         bias, _ = bias_operands(builder, plan)
-        codes = builder.like_original(*operands, bias, op="QLinearConv", **_geometry(plan))[0]
+        geometry = _geometry(plan.weights, window if is_recut else None)
+        (codes,) = builder.like_original(
+            *operands, *builder.scale_and_zero_point(writes), bias, op="QLinearConv", **geometry
+        )
         codes = builder.clamped_codes(codes, writes, unit.clamp)
     else:
-        codes = builder.rounded(_float_kernel(builder, unit, plan, codes, relayout.window), writes, unit.clamp)
-    if relayout.output_cells == 1:
+        result = _float_kernel(builder, unit, plan, codes, stored, window if is_recut else None)
+        codes = builder.rounded(result, writes, unit.clamp)
+    if not is_recut:
         return codes
-    width = _width(builder, unit.inputs[0]) // unit.window.strides[-1]
-    return _recut(builder, codes, axes, width, outputs // relayout.output_cells)
+    channels = plan.weights.scale.size // steps
+    return part_cells(builder, codes, axes, width_after(builder, width, unit.window), steps, channels)
+
+
+def _for_several_steps(builder: Builder, stored: ir.Value, window: Window, steps: int) -> tuple[ir.Value, Window]:
+    """A copy of the weights for each step, at its place in a wider window. The runtime makes them as it loads."""
+    assert window.pads
+    stride, others = window.strides[-1], [0] * (len(window.size) + 1)
+    overhang = (steps - 1) * stride
+    shifts = range(0, overhang + 1, stride)
+    copies = [builder.op("Pad", stored, ints(*others, shift, *others, overhang - shift)) for shift in shifts]
+    before, after = window.pads[-1]
+    wider = replace(
+        window,
+        size=(*window.size[:-1], window.size[-1] + overhang),
+        strides=(*window.strides[:-1], steps * stride),
+        pads=(*window.pads[:-1], (before, after + overhang)),
+    )
+    return builder.op("Concat", *copies, axis=0), wider
+
+
+def _with_repeated_outputs(plan: UnitPlan, count: int, codes: Array | None = None) -> UnitPlan:
+    """All the scales and biases, `count` times in a row."""
+    weights = plan.weights
+    assert weights
+    scale, zero_point = (np.tile(each, (1, count, 1)) for each in (weights.scale, weights.zero_point))
+    bias, bias_codes = (None if each is None else np.tile(each, count) for each in (plan.bias, plan.bias_codes))
+    weights = replace(weights, codes=weights.codes if codes is None else codes, scale=scale, zero_point=zero_point)
+    return replace(plan, weights=weights, bias=bias, bias_codes=bias_codes)
 
 
 def _by_phases(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as_operator: bool) -> ir.Value:
     """The runtime has no integer ConvTranspose, so a Conv of the same name takes its place."""
     window, weights = unit.window, plan.weights
     assert window and weights
-    phases, plain = math.prod(window.strides), phase_window(window)
-
-    def for_all_phases(by_channel: Array | None) -> Array | None:
-        return None if by_channel is None else np.tile(by_channel, phases)
-
-    weights = replace(
-        weights,
-        codes=phase_weights(weights.codes, window, weights.zero_point),
-        scale=np.tile(weights.scale, (1, phases, 1)),
-        zero_point=np.tile(weights.zero_point, (1, phases, 1)),
+    plain = phase_window(window)
+    plan = _with_repeated_outputs(
+        plan, math.prod(window.strides), phase_weights(weights.codes, window, weights.zero_point)
     )
-    plan = replace(plan, weights=weights, bias=for_all_phases(plan.bias), bias_codes=for_all_phases(plan.bias_codes))
     builder.node.op_type = "Conv"
     builder.node.attributes.clear()
     builder.node.attributes.add(ir.AttrInt64s("pads", [taps - 1 for taps in plain.size] * 2))
@@ -144,7 +165,7 @@ def _to_float(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as
     weights = plan.weights
     codes = builder.codes(source, reads)
     if not as_operator or np.ptp(weights.zero_point):  # ConvInteger takes one zero point for all weights
-        return _float_kernel(builder, unit, plan, codes, unit.window)
+        return _float_kernel(builder, unit, plan, codes, _stored(builder, unit, weights, unit.window))
     # ConvInteger pairs its products in another order than the plan bounds. u8 weights cannot saturate.
     shift = 128 if weights.type.dtype.kind == "i" else 0
     unsigned = (conv_layout(weights.codes, unit.window.size).astype(np.int16) + shift).astype(np.uint8)
@@ -158,15 +179,11 @@ def _to_float(builder: Builder, unit: Unit, plan: UnitPlan, source: ir.Value, as
     return folded_at_load(builder, sums, (np.float32(reads.scale) * weights.scale).reshape(per_channel), None)
 
 
-def _geometry(plan: UnitPlan) -> dict[str, Any]:
-    """The attributes that a rewrite for the fast kernel changes."""
-    assert plan.weights
-    groups = plan.weights.codes.shape[0]
+def _geometry(weights: QuantizedWeights, window: Window | None = None) -> dict[str, Any]:
+    """The attributes that a rewrite for the fast kernel changes. The `window` is given where that is one of them."""
+    groups = weights.codes.shape[0]
     attributes: dict[str, Any] = {"group": groups if groups > 1 else None}
-    if plan.relayout is None or plan.relayout.input_cells <= 1:
-        return attributes
-    window = plan.relayout.window
-    if window.pads:
+    if window and window.pads:
         attributes |= {
             "kernel_shape": list(window.size),
             "strides": list(window.strides),
@@ -174,21 +191,3 @@ def _geometry(plan: UnitPlan) -> dict[str, Any]:
             "auto_pad": None,
         }
     return attributes
-
-
-def _width(builder: Builder, tensor: str) -> int:
-    """Cells are folded only where it is known."""
-    shape = builder.values[tensor].shape
-    width = shape[-1] if shape else None
-    assert isinstance(width, int)
-    return width
-
-
-def _recut(builder: Builder, codes: ir.Value, axes: int, width: int, channels: int) -> ir.Value:
-    """Cuts each line into `width` cells of `channels`. The runtime works channels-last and cancels the transposes.
-
-    Both sizes are spelt out, since a -1 has no answer in a batch of zero.
-    """
-    last = builder.op("Transpose", codes, perm=[0, *range(2, axes + 2), 1])
-    cut = builder.op("Reshape", last, np.array([0] * axes + [width, channels], np.int64))
-    return builder.op("Transpose", cut, perm=[0, axes + 1, *range(1, axes + 1)])

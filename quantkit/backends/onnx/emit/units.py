@@ -12,6 +12,7 @@ from quantkit.backends.onnx.emit.conv import write_conv
 from quantkit.backends.onnx.emit.fences import fence_cubic_resizes, fence_float_units
 from quantkit.backends.onnx.emit.float_activations import needs_float_activations
 from quantkit.backends.onnx.emit.gates import write_gate
+from quantkit.backends.onnx.emit.hints import give_hints
 from quantkit.backends.onnx.emit.matmul import write_matmul
 from quantkit.backends.onnx.emit.packed import write_block_product
 from quantkit.backends.onnx.emit.parts import give_in_parts
@@ -122,6 +123,7 @@ def emit(
     if for_onnxruntime:
         fence_float_units(builder, graph, plan)
         fence_cubic_resizes(builder, graph, plan)
+        give_hints(builder, graph, plan)
     return model
 
 

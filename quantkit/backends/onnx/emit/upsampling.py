@@ -1,7 +1,4 @@
-"""Makes larger images of codes by copying whole runs of channels.
-
-The runtime keeps codes channels-last, so it cancels the transposes into that layout and out of it.
-"""
+"""Makes larger images of codes by copying whole runs of channels."""
 
 from collections.abc import Sequence
 
@@ -9,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.builder import Builder
+from quantkit.backends.onnx.emit.cells import channels_first, channels_last, ints, reshaped
 from quantkit.backends.onnx.ops import constant
 
 _MOST_REPEATS = 32  # each is an operand of a Concat
@@ -44,13 +42,13 @@ def _factors(node: ir.Node) -> list[float]:
 
 def repeat_cells(builder: Builder, codes: ir.Value, repeats: Sequence[int]) -> ir.Value:
     """Over ten times as fast as the runtime's Resize, which copies the channels of a cell one by one."""
-    repeated = cells = _channels_last(builder, codes, len(repeats))
+    repeated = cells = channels_last(builder, codes, len(repeats))
     name = builder.node.name
     for axis in reversed(range(len(repeats))):
         if repeats[axis] > 1:  # copies that are joined along the next axis lie in memory as repeats along this one
             repeated, name = builder.op("Concat", *[repeated] * repeats[axis], axis=axis + 2, name=name), None
-    shape = builder.op("Mul", builder.op("Shape", cells), _ints(1, *repeats, 1))
-    return _channels_first(builder, builder.op("Reshape", repeated, shape), len(repeats))
+    shape = builder.op("Mul", builder.op("Shape", cells), ints(1, *repeats, 1))
+    return channels_first(builder, reshaped(builder, repeated, shape, len(repeats)), len(repeats))
 
 
 def spread_phases(
@@ -58,26 +56,14 @@ def spread_phases(
 ) -> ir.Value:
     """From the result of the convolution that `model/phases.py` describes to that of the transposed one."""
     axes = len(strides)
-    spread = cells = _channels_last(builder, codes, axes)
+    spread = cells = channels_last(builder, codes, axes)
     if axes > 1:  # the phases of the last axis already lie in their places
-        runs = builder.op("Reshape", cells, _ints(*[0] * (axes + 1), *strides[:-1], strides[-1] * channels))
+        runs = builder.op("Reshape", cells, ints(*[0] * (axes + 1), *strides[:-1], strides[-1] * channels))
         in_turns = [axis for first in range(1, axes + 1) for axis in (first, first + axes)]
         spread = builder.op("Transpose", runs, perm=[0, *in_turns])
-    sizes = builder.op("Mul", builder.op("Shape", cells), _ints(1, *strides, 0))
-    spread = builder.op("Reshape", spread, builder.op("Add", sizes, _ints(*[0] * (axes + 1), channels)))
+    sizes = builder.op("Mul", builder.op("Shape", cells), ints(1, *strides, 0))
+    spread = reshaped(builder, spread, builder.op("Add", sizes, ints(*[0] * (axes + 1), channels)), axes)
     if np.any(crops):
-        starts, ends = _ints(*(before for before, _ in crops)), _ints(*(-after or _END for _, after in crops))
-        spread = builder.op("Slice", spread, starts, ends, _ints(*range(1, axes + 1)))
-    return _channels_first(builder, spread, axes)
-
-
-def _channels_last(builder: Builder, codes: ir.Value, axes: int) -> ir.Value:
-    return builder.op("Transpose", codes, perm=[0, *range(2, axes + 2), 1])
-
-
-def _channels_first(builder: Builder, codes: ir.Value, axes: int) -> ir.Value:
-    return builder.op("Transpose", codes, perm=[0, axes + 1, *range(1, axes + 1)])
-
-
-def _ints(*numbers: int) -> np.ndarray:
-    return np.array(numbers, np.int64)
+        starts, ends = ints(*(before for before, _ in crops)), ints(*(-after or _END for _, after in crops))
+        spread = builder.op("Slice", spread, starts, ends, ints(*range(1, axes + 1)))
+    return channels_first(builder, spread, axes)

@@ -29,6 +29,7 @@ FUSABLE = frozenset({"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool",
 _WEIGHT_POSITIONS = {"QLinearConv": (3,), "QLinearMatMul": (3,), "QGemm": (3,), "DynamicQuantizeLSTM": (1, 2)}
 _DECODING = frozenset(
     {"DequantizeLinear", "Cast", "Mul", "Sub", "Sum", "Neg", "Transpose", "Reshape", "Flatten", "Slice"}
+    | {"Concat", "Pad"}
 )
 _LARGEST_FAST_BLOCK = 256
 
