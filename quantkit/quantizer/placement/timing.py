@@ -8,8 +8,8 @@ from quantkit.model.target import Pace, TimeTable
 from quantkit.quantizer.job import Choices, Job
 from quantkit.quantizer.placement.modes import ends_in_float
 from quantkit.quantizer.placement.sizes import last_size
-from quantkit.quantizer.weights.narrow import steps_at_once
 from quantkit.quantizer.weights.folding import best_fold
+from quantkit.quantizer.weights.narrow import steps_at_once
 
 GATES = (Kind.SIGMOID, Kind.TANH, Kind.MUL, Kind.POINTWISE, Kind.SOFTMAX, Kind.PRODUCT)
 
