@@ -149,7 +149,8 @@ class Fallback:
         """Of the plan with these in float: its bytes where weights are at stake, and else its time."""
         search, units = self._search, [unit for stretch in spared for unit in stretch.units]
         if self._part is Part.WEIGHTS:
-            return search.job.stored_values + 3 * sum(math.prod(unit.weights.shape) for unit in units if unit.weights)
+            stored = {unit.weights.key: math.prod(unit.weights.shape) for unit in units if unit.weights}
+            return search.job.stored_values + 3 * sum(stored.values())
         return search.costs.time(search.choices({**self._start.decided, **self._in_float(units, "")}))
 
     @cached_property
