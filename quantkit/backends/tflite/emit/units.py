@@ -9,6 +9,7 @@ import numpy as np
 from quantkit.backends.tflite.emit.convolutions import with_folded_width, with_own_pads
 from quantkit.backends.tflite.emit.forms import Form, Forms
 from quantkit.backends.tflite.emit.limits import within_limits
+from quantkit.backends.tflite.emit.long_rows import with_long_rows
 from quantkit.backends.tflite.emit.lstm import complete_lstm
 from quantkit.backends.tflite.emit.metadata import true_metadata
 from quantkit.backends.tflite.emit.ports import give_part, output_sources, take_pixels, with_parts
@@ -46,6 +47,8 @@ def emit(lifted: Lifted, plan: Plan) -> Program:
         body = bodies[index]
         ports = {v: plan.ports.get(v.name) for v in (*body.inputs, *body.outputs)} if index in entered else {}
         bodies[index] = _Emitter(lifted.units, plan, slots, arrivals, ports, coded).body(body)
+        if lifted.for_xnnpack:
+            bodies[index].nodes = list(with_long_rows(bodies[index].nodes))
     entries = [with_parts(entry, program.bodies[entry.body], plan) for entry in program.entries]
     new = replace(program, bodies=bodies, entries=entries)
     return replace(new, metadata=true_metadata(program, new, plan))

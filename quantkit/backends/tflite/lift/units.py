@@ -39,6 +39,7 @@ class Lifted:
     units: Mapping[Node, Unit]
     edges: Mapping[str, Edge]  # by unit name
     constants: Mapping[Value, Unit]
+    for_xnnpack: bool  # not for Micro, nor for the NPU that `integer_only` is meant for
 
 
 def operands(node: Node, unit: Unit) -> dict[int, Value]:
@@ -87,7 +88,8 @@ def lift(program: Program, *, for_micro: bool, integer_only: bool = False) -> Li
         outputs=tuple(dict.fromkeys(outputs)),
         kept_constants=kept,
     )
-    return Lifted(program=program, graph=graph, units=units, edges=edges, constants=constants)
+    for_xnnpack = not (for_micro or integer_only)
+    return Lifted(program=program, graph=graph, units=units, edges=edges, constants=constants, for_xnnpack=for_xnnpack)
 
 
 def _refuse_other_floats(program: Program) -> None:
