@@ -12,14 +12,14 @@ from quantkit.calibration.stats import Stats
 from quantkit.calibration.summary import TensorStats
 from quantkit.calibration.taking import moments_taken, tensor_taken
 from quantkit.model.arithmetic import Array
-from quantkit.model.graph import Graph
+from quantkit.model.graph import Graph, Kind
 from quantkit.model.trimming import Trimming
 
 
 def trimmed_for(graph: Graph, request: StatsRequest, stats: Stats, trimming: Trimming) -> Stats:
     """The figures of all pixels stand for those of the ones that remain."""
     units = {unit.name: unit for unit in trimming.whole.units}
-    layers = [unit for unit in graph.units if unit.weights and unit.inputs and not unit.lstm]
+    layers = [unit for unit in graph.units if unit.kind in (Kind.CONV, Kind.DEPTHWISE, Kind.MATMUL)]
     former = {Patching.of(unit): Patching.of(units[unit.name]) for unit in layers}
     of_whole = replace(
         request,

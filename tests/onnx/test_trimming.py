@@ -148,6 +148,11 @@ def test_an_output_keeps_its_channels():
     assert trimmed(model) is None
 
 
+def test_a_model_with_trained_quantizers_stays_whole():
+    rounded = "c = Conv(b, w2)  q = QuantizeLinear(c, scale)  y = DequantizeLinear(q, scale)"
+    assert trimmed(two_layers(reader=rounded, scale=0.05)) is None
+
+
 def test_squeeze_and_excite_concatenation_and_dense_layers():
     model = spell(
         """(float[N, 4, 7, 6] x) => (float[N, 5] y) {
@@ -303,6 +308,7 @@ def test_the_result_stays_integer_and_the_report_tells(both):
     outcome = quantized(*both, placement="table", rules=[rule("stem", ranges="minmax")])
     assert outcome.float_products == 0 and outcome.kernels["NhwcMaxPool"] == outcome.kernels["QLinearAdd"] == 1
     assert outcome.units["wide"].weights == 16 * 16 * 9
+    assert (outcome.model.graph.input, outcome.model.graph.output) == (both[0].graph.input, both[0].graph.output)
     assert all(unit.sqnr_db > 25 for unit in outcome.report.units)
     notes = " ".join(outcome.report.notes)
     assert "'wide' lost the most, 16 of 32" in notes and "in 2 of the layers before them" in notes

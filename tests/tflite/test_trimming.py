@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import quantkit
+from quantkit.backends.tflite.program import Program
 from tests.tflite.nets import (
     RELU,
     VALID,
@@ -14,6 +15,7 @@ from tests.tflite.nets import (
     quantize,
     run,
     run_in_micro,
+    to_bytes,
     worst_error,
 )
 
@@ -54,6 +56,17 @@ def test_dead_channels_go_from_every_kind_of_layer():
     assert [node.operands[1].dims for node in nodes_of(prepared, "CONV_2D")] == [(8, 3, 3, 3), (8, 1, 1, 8)]
     assert [node.operands[1].dims for node in nodes_of(prepared, "FULLY_CONNECTED")] == [(8, 8), (8, 8), (5, 64)]
     assert backend.rewrites.trimming.channels["conv_2d0"].tolist() == np.flatnonzero(LIVE).tolist()
+
+
+def test_signatures_that_share_a_layer_lose_the_same_channels():
+    nets = [Net(), Net()]
+    for net, unread in zip(nets, (np.arange(16) >= 4, np.arange(16) < 12), strict=True):
+        x = net.dense(net.input((1, 6), name=f"x{unread[0]}"), 16, activation=RELU)
+        net.returning(net.dense(x, weights=net.normal(3, 16) * ~unread))
+    entries = [net.entry(f"signature{index}", index) for index, net in enumerate(nets)]
+    backend = backend_of(to_bytes(Program(bodies=[net.body for net in nets], entries=entries)))
+    assert [unit.output_channels for unit in backend.graph.units] == [8, 3, 8, 3]
+    assert [each.tolist() for each in backend.rewrites.trimming.channels.values()] == [[0, 1, 2, 3, 12, 13, 14, 15]] * 2
 
 
 @pytest.mark.parametrize("depthwise", [False, True])

@@ -79,4 +79,5 @@ def prepare(
     restore_ports(prepared, model)
     if STAYS_WHOLE not in prepared.graph.meta:
         trim(OnnxWriter(editor), rewrites)
+        restore_ports(prepared, model)  # trimming infers shapes anew
     return prepared
