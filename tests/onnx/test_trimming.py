@@ -148,6 +148,12 @@ def test_an_output_keeps_its_channels():
     assert trimmed(model) is None
 
 
+def test_the_ports_stay_as_they_were_declared():
+    source = two_layers().graph
+    result = quantized(two_layers(), preset="weight_only").model.graph
+    assert (result.input, result.output) == (source.input, source.output)
+
+
 def test_a_model_with_trained_quantizers_stays_whole():
     rounded = "c = Conv(b, w2)  q = QuantizeLinear(c, scale)  y = DequantizeLinear(q, scale)"
     assert trimmed(two_layers(reader=rounded, scale=0.05)) is None
@@ -308,7 +314,6 @@ def test_the_result_stays_integer_and_the_report_tells(both):
     outcome = quantized(*both, placement="table", rules=[rule("stem", ranges="minmax")])
     assert outcome.float_products == 0 and outcome.kernels["NhwcMaxPool"] == outcome.kernels["QLinearAdd"] == 1
     assert outcome.units["wide"].weights == 16 * 16 * 9
-    assert (outcome.model.graph.input, outcome.model.graph.output) == (both[0].graph.input, both[0].graph.output)
     assert all(unit.sqnr_db > 25 for unit in outcome.report.units)
     notes = " ".join(outcome.report.notes)
     assert "'wide' lost the most, 16 of 32" in notes and "in 2 of the layers before them" in notes
