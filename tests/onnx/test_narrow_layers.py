@@ -75,3 +75,12 @@ def test_only_thin_first_layers_compute_in_float(channels, is_thin):
     outcome = quantized(model, data, close=None)
     assert ("thin" in outcome.units["first"].reason) == is_thin
     assert outcome.report.sqnr_db > 28 or not is_thin
+
+
+def test_the_layers_before_whole_numbers_stay_float():
+    text = """(float[1,8,64] x) => (float[1,32,64] y) { [lengths] a = Conv(x, V) n = Ceil(a) m = Mul(n, turn)
+        s = Sin(m) [voice] y = Conv(s, W) }"""
+    model = spell(text, V=30 * weight(8, 8, 1), turn=2.0, W=weight(32, 8, 1))
+    outcome = quantized(model, samples(x=(1, 8, 64)), close=None)
+    assert "whole numbers" in outcome.units["lengths"].reason and outcome.modes["voice"] == "static"
+    assert len(outcome.report.trials) <= 3 and outcome.report.sqnr_db > 30

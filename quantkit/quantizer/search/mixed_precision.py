@@ -1,13 +1,11 @@
 """Mixed precision: spends time and bytes where they buy the most fidelity, until the plan is good enough."""
 
-import math
-
 from quantkit.model.graph import Mode
 from quantkit.quantizer.job import Choices
 from quantkit.quantizer.placement.payoff import unpaid_choices
 from quantkit.quantizer.search.constants import held_in_float, store_constants
 from quantkit.quantizer.search.fallback import Fallback, Part
-from quantkit.quantizer.search.front import with_float_filter_bank, with_float_thin_layers
+from quantkit.quantizer.search.front import with_float_front, with_float_thin_layers
 from quantkit.quantizer.search.passes import pass_choices
 from quantkit.quantizer.search.plainer import without_harmful_methods
 from quantkit.quantizer.search.trials import Attempt, Search
@@ -17,7 +15,7 @@ def best_plan(search: Search, decided: Choices) -> Attempt:
     """The first plan that suffices, going from the fastest to the most faithful; or else the nearest."""
     tuning, held = search.job.tuning, held_in_float(search, decided)
     first = without_harmful_methods(search, _first_attempt(search, {**decided, **held}))
-    best = front = with_float_thin_layers(search, with_float_filter_bank(search, first))
+    best = front = with_float_thin_layers(search, with_float_front(search, first))
     if not search.suffices(best):
         best = _over_the_floor(search, best)
     elif not search.suffices(best, tuning.enough_db):
@@ -57,14 +55,9 @@ def _over_the_floor(search: Search, start: Attempt) -> Attempt:
     if by_gates and search.spares_fewest:
         return by_gates
     by_layers = _spare(search, gates.bargain())
-    best = max(filter(None, (by_gates, by_layers)), key=lambda each: (search.suffices(each), _worth(search, each)))
+    best = max(filter(None, (by_gates, by_layers)), key=lambda each: (search.suffices(each), search.worth(each)))
     # One fault can hide another, so the ranges are weighed again without the noisiest units.
     return best if best is start or search.budget else _with_wider_ranges(search, best)
-
-
-def _worth(search: Search, attempt: Attempt) -> float:
-    tuning, time = search.job.tuning, search.costs.time(search.choices(attempt.decided))
-    return min(attempt.db, tuning.enough_db) - tuning.db_per_doubled_time * math.log2(time)
 
 
 def _with_wider_ranges(search: Search, start: Attempt) -> Attempt:
