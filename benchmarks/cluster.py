@@ -1,12 +1,15 @@
 """Times calibration without a cluster, with one Dask worker and with two. Each stands for a machine of one core."""
 
 import argparse
+import math
+import operator
 import os
 import tempfile
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from distributed import Client, LocalCluster
 
@@ -14,11 +17,13 @@ import quantkit
 from benchmarks.graphs import conv_chain, noise
 from benchmarks.markdown import print_machine, print_table
 from benchmarks.workspace import folder, save_samples
+from quantkit.data.shards import shard_length
 
 MAP = (1, 128, 28, 28)
 LAYERS = 16  # 1.8 billion multiplications a sample, and 85 MB of covariances
 COUNTS = (16, 128, 512)
-HEADER = ("Samples", "No cluster", "One worker", "Two workers", "Two against one", "Two against no cluster")
+TIMES = ("Samples", "No cluster, s", "One worker, s", "Two workers, s", "Two against one", "Two against no cluster")
+CPU = ("Samples", "Shards", "No cluster, CPU s", "Both workers, CPU s", "Client and scheduler, CPU s")
 
 
 def pin(cores: Collection[int]) -> None:
@@ -47,25 +52,44 @@ def workers_on(cores: Sequence[int]) -> Iterator[Client]:
         yield client
 
 
-def seconds(model: Path, data: Path, counts: Sequence[int], client: Client | None) -> list[float]:
-    def timed(count: int) -> float:
-        start = time.perf_counter()
+class Spent(NamedTuple):
+    seconds: float
+    cpu_here: float  # with the scheduler, which runs in this process
+    cpu_of_workers: float
+
+
+def spent(model: Path, data: Path, counts: Sequence[int], client: Client | None) -> list[Spent]:
+    def clocks() -> tuple[float, float, float]:
+        return time.perf_counter(), time.process_time(), sum(client.run(time.process_time).values()) if client else 0
+
+    def timed(count: int) -> Spent:
+        before = clocks()
         quantkit.calibrate(model, data, count=count, cluster=client, progress=False)
-        return time.perf_counter() - start
+        return Spent(*map(operator.sub, clocks(), before))
 
     timed(min(32, max(counts)))  # two shards, so that each process has imported what it needs
     return [timed(count) for count in counts]
 
 
-def rows(model: Path, data: Path, counts: Sequence[int]) -> Iterator[Sequence[object]]:
+def measure(model: Path, data: Path, counts: Sequence[int]) -> list[list[Spent]]:
+    """For no cluster, one worker and two."""
     cores = sorted(os.sched_getaffinity(0))[:2]
     with pinned(cores[0]):
-        columns = [seconds(model, data, counts, None)]
+        columns = [spent(model, data, counts, None)]
     for workers in (1, 2):
         with workers_on(cores[:workers]) as client:
-            columns.append(seconds(model, data, counts, client))
-    for count, alone, one, two in zip(counts, *columns, strict=True):
-        yield count, *(f"{each:.1f} s" for each in (alone, one, two)), f"{one / two:.2f}x", f"{alone / two:.2f}x"
+            columns.append(spent(model, data, counts, client))
+    return columns
+
+
+def _times(count: int, alone: Spent, one: Spent, two: Spent) -> Sequence[object]:
+    gains = (f"{each.seconds / two.seconds:.2f}x" for each in (one, alone))
+    return count, *(f"{each.seconds:.1f}" for each in (alone, one, two)), *gains
+
+
+def _cpu(count: int, alone: Spent, _: Spent, two: Spent) -> Sequence[object]:
+    shards = math.ceil(count / shard_length(count))
+    return count, shards, *(f"{each:.1f}" for each in (alone.cpu_here, two.cpu_of_workers, two.cpu_here))
 
 
 def main() -> None:
@@ -82,7 +106,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=folder()) as home:
         model = options.model or conv_chain(Path(home, "float.onnx"), LAYERS, MAP)
         data = options.data or save_samples(noise(MAP, max(options.counts)), Path(home, "samples"))
-        print_table(HEADER, rows(model, data, options.counts))
+        columns = measure(model, data, options.counts)
+    print_table(TIMES, map(_times, options.counts, *columns))
+    print_table(CPU, map(_cpu, options.counts, *columns))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Borrows settings that belong to the whole process, so that calls in several threads give them back as they were."""
 
+import ctypes
 import gc
 import importlib
+import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,8 +14,15 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from quantkit.memory import trim_heap
 from quantkit.scratch import cleaning_up, needing_room
 from quantkit.sources import recording
+
+# glibc's thresholds, in bytes: for the free memory that it keeps, and for a block that gets a mapping of its own.
+_TRIM, _MAP = -1, -3
+_THRESHOLDS = {_TRIM: "MALLOC_TRIM_THRESHOLD_", _MAP: "MALLOC_MMAP_THRESHOLD_"}
+_DEFAULT_THRESHOLD = 1 << 17
+_MOST_THRESHOLDS = {_TRIM: 1 << 26, _MAP: 1 << 25}  # what they grow to by themselves, where nobody sets one
 
 
 def shared(change: Callable[[], AbstractContextManager[object]]) -> Callable[[], AbstractContextManager[None]]:
@@ -66,6 +76,26 @@ def _with_rare_collections() -> Iterator[None]:
 
 
 rare_collections = shared(_with_rare_collections)
+
+
+@shared
+@contextmanager
+def reusing_freed_memory() -> Iterator[None]:
+    """Dask tells a worker's glibc to hand back each freed array at once. Fetching it again takes a third of a task."""
+    stated = {option: os.environ.get(name, str(_DEFAULT_THRESHOLD)) for option, name in _THRESHOLDS.items()}
+    is_told = sys.platform == "linux" and _THRESHOLDS[_TRIM] in os.environ and all(map(str.isdecimal, stated.values()))
+    set_option = getattr(ctypes.CDLL(None), "mallopt", None) if is_told else None
+    if set_option is None:
+        yield
+        return
+    for option, most in _MOST_THRESHOLDS.items():
+        set_option(option, most)
+    try:
+        yield
+    finally:
+        for option, value in stated.items():
+            set_option(option, int(value))
+        trim_heap()
 
 
 @contextmanager

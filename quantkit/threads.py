@@ -108,6 +108,7 @@ def in_background(lanes: int) -> Iterator[Callable[[Callable[[], object]], None]
         yield start if lanes > 1 else _at_once
         if under_way:
             _first_result(under_way)
+            trim_heap()
 
 
 def _at_once(work: Callable[[], object]) -> None:

@@ -29,7 +29,7 @@ from quantkit.errors import DataError, QuantkitError
 from quantkit.model.backend import Backend, Sizing
 from quantkit.model.graph import Shape
 from quantkit.model.signature import Encoding, Sample, Signature
-from quantkit.process import as_a_run
+from quantkit.process import as_a_run, reusing_freed_memory
 from quantkit.sources import note_read
 
 SHARD_BYTES = 2**28  # of samples that travel
@@ -160,7 +160,13 @@ def _cut_files(
     return shards, notes
 
 
-@as_a_run()
+@contextmanager
+def _as_a_task() -> Iterator[None]:
+    with reusing_freed_memory(), as_a_run():
+        yield
+
+
+@_as_a_task()
 def _gather_files(
     open_model: Callable[[], Backend],
     signature: Signature,
@@ -178,7 +184,7 @@ def _gather_files(
         return Gathered(gather(backend, fit, request, False), notes, samples.records)
 
 
-@as_a_run()
+@_as_a_task()
 def _gather_samples(open_model: Callable[[], Backend], shard: Sequence[Sample], request: StatsRequest) -> Gathered:
     return Gathered(gather(open_model(), shard, request, False), Notes())
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -78,6 +79,23 @@ def test_the_number_of_cores_changes_no_byte(model, monkeypatch, recipe):
     assert "quantkit" not in started
     assert made_on(3) == alone
     assert "quantkit" in started
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_a_task_reuses_freed_memory_and_then_restores_the_workers_setting(tmp_path):
+    script = """
+import resource
+from quantkit.process import reusing_freed_memory
+def fetches_pages_again():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(100):
+        b"x" * 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before > 1000
+with reusing_freed_memory():
+    print(fetches_pages_again())
+print(fetches_pages_again())
+"""
+    assert python(script, tmp_path, MALLOC_TRIM_THRESHOLD_="65536").stdout.split() == ["False", "True"]
 
 
 def test_the_reports_warnings_are_warnings_of_the_callers_line(model, tmp_path):
