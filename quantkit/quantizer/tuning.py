@@ -104,6 +104,10 @@ class Tuning:
     damping_per_shortfall: float = 0.03  # as a share of the mean diagonal
     own_damping_per_shortfall: float = 0.3  # and as a share of each column's own entry
     lookup_damping: float = 0.25  # of the median diagonal, for a tied table: its lookups feel every error alike
+    # A row is rounded under this many columns' worth of scales: a short one under many, and a long one under one.
+    scale_search_width: int = 2048
+    most_scale_tries: int = 64
+    longest_searched_row: int = 256  # a longer one gains a tenth of a dB
     int4_block: int = 32
     refined_int4_block: int = 64  # of a decoder: it reads a tenth faster and is 4% smaller, for a quarter more KL
     int8_block: int = 64  # quicker and smaller than 32; behind the rotation it adds only a fifth to the noise

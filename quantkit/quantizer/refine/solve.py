@@ -20,11 +20,10 @@ def refitted_weights(job: Job, uses: Sequence[Use], found: Regression) -> Quanti
     typical = np.where(typical > 1e-30, typical, 1)
     hessian /= typical
     damp(hessian, found.count, tuning)
-    ridge = 0.0
+    ridge = tuning.move_damping_per_shortfall * hessian.shape[-1] / found.count
     if job.generates:
         diagonal = np.einsum("gii->gi", hessian)
         diagonal += tuning.text_damping * (1 + diagonal)
-        ridge = tuning.move_damping_per_shortfall * hessian.shape[-1] / found.count
     moved = found.weights + tuning.refine_move * _solved(hessian, found.cross / typical, ridge)
     return rounded(job, uses, moved, np.einsum("gii->gi", hessian), [hessian])
 

@@ -23,6 +23,7 @@ from quantkit.quantizer.weights.block_gptq import round_blocks, takes_block_gptq
 from quantkit.quantizer.weights.gptq import round_gptq
 from quantkit.quantizer.weights.hessian import Source, hessian_diagonal, hessians, rotated_hessians
 from quantkit.quantizer.weights.qparams import WeightQParams, in_half_precision, round_nearest, weight_qparams
+from quantkit.quantizer.weights.scale_search import LEEWAY, round_under_best_scales, tries_for
 from quantkit.quantizer.weights.trained import trained_qparams
 from quantkit.threads import for_each, lanes_for
 
@@ -77,7 +78,7 @@ class _CachedFit:
         """Whether fitting anew would give the very same. An input's scale counts only where a bias raises a scale."""
         if inputs != self.inputs:
             return False
-        scale = self.fit.weights.scale
+        scale = LEEWAY * self.fit.weights.scale
         none_raised = (self.least_scale < scale).all() and (least_scale <= scale).all()
         return bool(none_raised) or np.array_equal(least_scale, self.least_scale)
 
@@ -170,7 +171,7 @@ def rounded(
     if not np.isfinite(qparams.scale).all():
         raise ModelError(f"The weights or the bias of {unit.name!r} hold NaN or infinity. Check the float model.")
     if damped is not None and job.settings[unit.name].rounding == "compensated":
-        codes, qparams = _compensated(job, unit, weights, qparams, iter(damped))
+        codes, qparams = _compensated(job, uses, weights, qparams, iter(damped))
     else:
         codes = round_nearest(weights, qparams)
     return QuantizedWeights(
@@ -185,12 +186,15 @@ def rounded(
 
 
 def _compensated(
-    job: Job, unit: Unit, weights: Array, qparams: WeightQParams, damped: Iterator[Array]
+    job: Job, uses: Sequence[Use], weights: Array, qparams: WeightQParams, damped: Iterator[Array]
 ) -> tuple[Array, WeightQParams]:
-    first = next(damped)
-    is_whole = first.shape[-1] == weights.shape[-1] and job.tuning.block_gptq
-    if is_whole and takes_block_gptq(qparams, symmetric=job.settings[unit.name].symmetric_weights):
+    first, k, is_symmetric = next(damped), weights.shape[-1], job.settings[uses[0].unit.name].symmetric_weights
+    is_whole, tries = first.shape[-1] == k, tries_for(k, job.tuning)
+    if is_whole and job.tuning.block_gptq and takes_block_gptq(qparams, symmetric=is_symmetric):
         return round_blocks(weights, qparams, first[0], job.tuning)
+    has_row_scales = _is_per_channel(job, uses) and not qparams.block_size and not qparams.zero_point.any()
+    if is_whole and has_row_scales and tries > 1:
+        return round_under_best_scales(weights, qparams, first, tries)
     return round_gptq(weights, qparams, chain([first], damped)), qparams
 
 
