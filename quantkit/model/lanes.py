@@ -28,9 +28,12 @@ def lanes_for_calls(backend: Backend, samples: Sequence[Sample]) -> int:
     """By the bytes of a call's tensors. A large model needs all the room for itself."""
     if len(samples) < 2 or backend.original.size > LARGE_MODEL:
         return 1
-    largest = max(spread(samples, _LOOKED_AT), key=_fed_values)
-    values = sum(tensor_sizes(backend.graph, largest).values())
-    return lanes_for(_FLOAT_BYTES * max(values, _LEAST_GROWTH * _fed_values(largest)))
+    looked_at = spread(samples, _LOOKED_AT)
+    largest = max(looked_at, key=_fed_values)
+    in_a_call = max(sum(tensor_sizes(backend.graph, largest).values()), _LEAST_GROWTH * _fed_values(largest))
+    # A stream is in memory as a whole, with the answers of two models.
+    in_a_stream = 3 * max(len(sample.later) * _fed_values(sample) for sample in looked_at)
+    return min(lanes_for(_FLOAT_BYTES * values) for values in (in_a_call, in_a_call + in_a_stream))
 
 
 def _fed_values(sample: Sample) -> int:
