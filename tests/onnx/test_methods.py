@@ -4,7 +4,14 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from quantkit.model.arithmetic import IntType
+from quantkit.model.pairs import Pairing
+from quantkit.quantizer.weights.gptq import round_gptq
+from quantkit.quantizer.weights.qparams import weight_qparams
+from quantkit.quantizer.weights.scale_search import LEEWAY, round_under_best_scales
 from tests.onnx.outcome import decibels, quantized, samples, uniform, weight
 from tests.onnx.spelled import normal, spell
 
@@ -96,3 +103,22 @@ def test_pixels_between_minus_one_and_one_do_not_all_round_by_half_a_step(tune):
     with_margin = fidelity(model, data, smooth=False)
     tune(symmetric_input_margin=1)
     assert with_margin > fidelity(model, data, smooth=False) + 2
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(st.integers(0, 2**16), st.sampled_from([3, 9, 27]), st.sampled_from(list(Pairing)))
+def test_the_best_of_many_scales_is_never_worse_than_the_first(seed, k, pairing):
+    weights, patches = normal(16, 2, k, seed=seed), normal(16, 200, k, seed=seed) + normal(16, 200, 1, seed=seed)
+    weights[0, 0] = 0
+    hessian = patches.swapaxes(1, 2) @ patches / 200
+    first = weight_qparams(weights, IntType.I8_NARROW, pairing=pairing)
+    codes, best = round_under_best_scales(weights, first, hessian, 64)
+
+    def left(codes, qparams):
+        errors = (weights - codes * qparams.scale).astype(float)
+        return np.sum(errors @ hessian * errors, -1)
+
+    before, after = left(round_gptq(weights, first, [hessian]), first), left(codes, best)
+    assert (after <= before * 1.001).all() and after.sum() < (0.6 if k <= 9 else 0.9) * before.sum()
+    assert not pairing.can_saturate(codes) and not codes[0, 0].any()
+    assert (LEEWAY * best.scale < first.scale).all() and (best.scale > 0.98 * first.scale).all()

@@ -95,7 +95,8 @@ def test_a_request_that_would_change_an_answer_is_told_and_not_met():
 
 
 def test_a_target_that_compiles_for_shapes_keeps_them():
-    assert "NonZero" not in quantized(encoder(), None, "weight_only", target="onnx", close=None).operators
+    outcome = quantized(encoder(), None, "weight_only", target="onnx", close=None)
+    assert "NonZero" not in outcome.operators and "Padded tokens are computed" in " ".join(outcome.report.notes)
 
 
 def test_rows_with_scales_of_their_own_are_packed_too(monkeypatch):

@@ -18,6 +18,7 @@ import quantkit
 from quantkit.backends.onnx.runtimes import web, web_process
 from quantkit.backends.onnx.runtimes.artifact import OnnxArtifact
 from quantkit.errors import ModelError, QuantkitError, RuntimeRefusal
+from tests.onnx import encoders
 from tests.onnx.decoders import call, decoder
 from tests.onnx.outcome import decibels, recipe, samples, session, weight
 from tests.onnx.spelled import normal, sample, spell
@@ -188,6 +189,12 @@ def test_a_decoder_takes_a_padded_batch_in_that_version(monkeypatch):
     monkeypatch.chdir(OLDEST)
     report = for_the_web(decoder(), [call(2, 3, 2, pads=(3, 0), seed=seed) for seed in range(4)], "dynamic").report
     assert report.runtime.startswith("onnxruntime-web 1.24.3") and report.sqnr_db > 25
+
+
+def test_an_encoder_skips_its_padding_in_that_version(monkeypatch):
+    monkeypatch.chdir(OLDEST)
+    report = for_the_web(encoders.encoder("masked mean"), encoders.sentences(2), "dynamic").report
+    assert "real tokens alone" in " ".join(report.notes) and report.sqnr_db > 25
 
 
 def test_a_refusal_names_its_cause_and_spares_the_session():

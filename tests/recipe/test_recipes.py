@@ -32,7 +32,7 @@ def test_presets():
 
 def test_a_recipe_of_version_2_keeps_its_meaning():
     assert resolve_recipe(ROOT / "tests/formats/recipe-v2.toml") == Recipe(
-        min_agreement=0.98, min_sqnr=20, max_size="4 GB"
+        min_agreement=0.98, min_sqnr=20, max_size="4 GB", skip_padding=True
     )
 
 

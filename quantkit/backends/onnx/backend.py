@@ -55,8 +55,20 @@ from quantkit.model.target import Target
 from quantkit.model.versions import Requirement
 
 # The cached properties that prepare fills.
-_PREPARED = "_prepared", "_runnable", "_portable", "_attention", "graph", "_notes_on_the_float_model"
+_PREPARED = (
+    "_prepared",
+    "_runnable",
+    "_without_padding",
+    "_portable",
+    "_attention",
+    "graph",
+    "_notes_on_the_float_model",
+)
 _SKIPS_PADDING = "The layers run on the real tokens alone, so the tokens under a mask of 0 take next to no time."
+_COMPUTES_PADDING = (
+    "Padded tokens are computed, though no answer depends on them. Only dynamic and weight-only products skip them,"
+    " in ONNX Runtime, and where the graph shows the batch and the length as their first two axes."
+)
 
 
 def open_model(source: ModelSource, target: Target) -> Backend:
@@ -139,10 +151,7 @@ class OnnxBackend:
 
     @property
     def prepared(self) -> OnnxArtifact:
-        model = self._runnable
-        if self._skips_padding:
-            model = with_defaults(self._packed(self._prepared[0].clone())[0])
-        return OnnxArtifact(model, custom_ops=self._loaded.custom_ops, in_float=True)
+        return OnnxArtifact(self._without_padding or self._runnable, custom_ops=self._loaded.custom_ops, in_float=True)
 
     def skipping(self, padding: IdlePadding) -> Self:
         other = unprepared(self, self.rewrites.allowed, *_PREPARED)
@@ -183,12 +192,14 @@ class OnnxBackend:
             notes.append("ONNX Runtime's CPU runs units with 16-bit activations in float.")
         notes += self._notes_on_the_float_model
         portable, origin = self._portable
-        if self._skips_padding and not in_a_body:
+        skips = False
+        if self._without_padding:
             # Packing goes by the standard Attention, so that is lowered last.
             model, skips = self._packed(self._written(self._prepared[0], self.graph, replace(plan, idle_padding=None)))
-            notes += [_SKIPS_PADDING] if skips else []
         else:
             model = self._written(portable, self.graph, plan, in_a_body=in_a_body)
+        if self._padding:
+            notes.append(_SKIPS_PADDING if skips else _COMPUTES_PADDING)
         relies_on = [self._standard_attention] if self._attention is Form.STANDARD else []
         return Draft(model=model, origin=origin, notes=notes, relies_on=relies_on)
 
@@ -235,10 +246,13 @@ class OnnxBackend:
         wider.graph = lift(wider._prepared[0], integer_only=self._integer_only)
         return wider
 
-    @property
-    def _skips_padding(self) -> bool:
-        """Other targets compile a graph for its shapes, and the number of real tokens changes with each call."""
-        return bool(self._padding and self._for_onnxruntime) and self.rewrites.allows(skip_padding)
+    @cached_property
+    def _without_padding(self) -> ir.Model | None:
+        """The prepared model, if any layer can skip it. Other targets compile a graph for its shapes."""
+        if not (self._padding and self._for_onnxruntime and self.rewrites.allows(skip_padding)):
+            return None
+        model, skips = self._packed(self._prepared[0].clone())
+        return with_defaults(model) if skips else None
 
     def _packed(self, model: ir.Model) -> tuple[ir.Model, bool]:
         """`model` is changed. The flag tells whether any layer skips the padding."""
