@@ -123,7 +123,12 @@ class _Task(threading.Thread, Generic[_Item, _Result]):
 
     def __init__(self, function: Callable[[_Item], _Result], item: _Item) -> None:
         super().__init__(target=copy_context().run, args=(self._work, function, item), name="quantkit")
+        self._ended = threading.Event()
         self.start()
+
+    def wait(self) -> None:
+        self._ended.wait()  # an interrupt inside `join` would mark the thread as ended while it runs
+        self.join()
 
     def _work(self, function: Callable[[_Item], _Result], item: _Item) -> None:
         try:
@@ -131,20 +136,22 @@ class _Task(threading.Thread, Generic[_Item, _Result]):
                 self.result = function(item)
         except BaseException as error:
             self.error = error
+        finally:
+            self._ended.set()
 
 
 @contextmanager
-def _joined(tasks: Iterable[threading.Thread]) -> Iterator[None]:
+def _joined(tasks: Iterable[_Task[_Item, _Result]]) -> Iterator[None]:
     """No thread outlives what it works on, such as a session."""
     try:
         yield
     finally:
         for task in tasks:
-            task.join()
+            task.wait()
 
 
 def _first_result(under_way: deque[_Task[_Item, _Result]]) -> _Result:
-    under_way[0].join()  # it stays listed until then, so that an interrupt waits for it too
+    under_way[0].wait()  # it stays listed until then, so that an interrupt waits for it too
     task = under_way.popleft()
     if task.error:
         raise task.error

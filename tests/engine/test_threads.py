@@ -1,5 +1,7 @@
 import os
+import signal
 import threading
+import time
 from functools import partial
 
 import numpy as np
@@ -44,6 +46,24 @@ def test_a_failure_reaches_the_caller_after_the_results_before_it(lanes):
         next(results)
     with pytest.raises(IndexError):
         for_each([0, 1].__getitem__, range(9), lanes)
+
+
+def test_an_interrupt_waits_for_the_work_that_is_under_way():
+    ended = []
+
+    def work(item):
+        time.sleep(0.05)  # so that the caller is waiting by now
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        ended.append(item)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(in_order(work, [0], 2))
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert ended == [0]
 
 
 @pytest.mark.parametrize("count", [0, 1, 50])
