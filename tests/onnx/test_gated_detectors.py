@@ -53,3 +53,11 @@ def test_a_detector_clips_in_its_early_layers_only():
     outcome = quantized(model, data, task="detection", placement="table", close=None)
     early, late = (float(outcome.dequantized(name, 0)[1]) for name in ("c1", "c4"))
     assert early < 0.9 * late
+
+
+def test_a_hard_sigmoid_reads_only_the_values_that_it_tells_apart():
+    text = "(float[1,8,4,4] x) => (float[1,8,4,4] y) { c = Conv(x, V) g = HardSigmoid(c) y = Conv(g, W) }"
+    outcome = quantized(
+        spell(text, V=40 * weight(8, 8, 1, 1), W=weight(8, 8, 1, 1)), samples(x=(1, 8, 4, 4)), close=None
+    )
+    assert outcome.scales().max() < 0.3 and outcome.report.sqnr_db > 34

@@ -10,9 +10,10 @@ from quantkit.quantizer.search.trials import Attempt, Search
 
 _FILTER_BANK = "it is part of a filter bank before a logarithm, which magnifies any error in the quiet bands"
 _DECISION = "any error this early can change all that follows, since the model rounds to whole numbers behind it"
-_THIN_START = "the first layers are thin, so integer kernels would save no time there, and add noise"
+_THIN_START = "the first layers are thin, so integer kernels would save little or no time there, and add noise"
 _MOST_THIN_LAYERS = 12
 _SAME_TIME = 1.01  # the table cannot tell two plans apart that are this near
+_NEAR_TIME = 1.07  # for a poor result, more first layers are tried, since they are the noisiest for their time
 
 
 def with_float_front(search: Search, start: Attempt) -> Attempt:
@@ -69,11 +70,16 @@ def with_float_thin_layers(search: Search, start: Attempt) -> Attempt:
     layers = [index for index, unit in enumerate(static) if unit.weights]
     plans = [start.decided]
     for end in layers[1 : 1 + min(_MOST_THIN_LAYERS, len(layers) // 2)]:
-        if all(unit.kind is not Kind.MATMUL and is_ours_to_choose(job, unit) for unit in static[:end]):
-            plans.append({**start.decided, **search.in_float(static[:end], _THIN_START)})
+        if any(unit.kind is Kind.MATMUL or not is_ours_to_choose(job, unit) for unit in static[:end]):
+            break
+        plans.append({**start.decided, **search.in_float(static[:end], _THIN_START)})
     times = [search.costs.time(search.choices(decided)) for decided in plans] if len(plans) > 1 else [0]
-    longest = max(index for index, time in enumerate(times) if time <= _SAME_TIME * min(times))
-    if not longest:
-        return start
-    tried = search.attempt("activations in float in the thin first layers", plans[longest])
-    return max(start, tried, key=lambda each: (search.suffices(each), search.worth(each)))
+    best, tried = start, 0
+    for most_time in (_SAME_TIME, _NEAR_TIME):
+        count = max(index for index, time in enumerate(times) if time <= most_time * min(times))
+        if count > tried:
+            longer = search.attempt(f"activations in float in the first {count} of {len(layers)} layers", plans[count])
+            best, tried = max(best, longer, key=lambda each: (search.suffices(each), search.worth(each))), count
+        if search.suffices(best, job.tuning.modest_db):
+            break
+    return best

@@ -151,6 +151,13 @@ def _hard_gate(node: ir.Node) -> tuple[float, float] | None:
     return None
 
 
+def _flat_outside(node: ir.Node) -> tuple[float, float]:
+    slope, shift = _hard_gate(node) or (0, 0)
+    if node.op_type == "HardSigmoid" and slope > 0:
+        return -shift / slope, (1 - shift) / slope
+    return op_of(node).flat_outside
+
+
 def _is_silu_gate(node: ir.Node) -> bool:
     product = _sole_reader(node) if op_of(node).kind is Kind.SIGMOID else None
     return product is not None and product.op_type == "Mul" and node.inputs[0] in product.inputs
@@ -186,7 +193,7 @@ def _unit(
         outputs=tuple(map(_name, outputs)),
         channel_axis=1 if op.channels_first else -1,
         clamp=_clamp(members[-1]),
-        flat_outside=op.flat_outside,
+        flat_outside=_flat_outside(node),
         hard_gate=_hard_gate(node),
         sized_by=None if sizing is None else tuple(map(_name, sizing)),
         is_scaler=is_scaler(node),
