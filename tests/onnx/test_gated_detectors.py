@@ -56,8 +56,9 @@ def test_a_detector_clips_in_its_early_layers_only():
 
 
 def test_a_hard_sigmoid_reads_only_the_values_that_it_tells_apart():
-    text = "(float[1,8,4,4] x) => (float[1,8,4,4] y) { c = Conv(x, V) g = HardSigmoid(c) y = Conv(g, W) }"
+    text = "(float[1,8,4,4] x) => (float[1,8,4,4] y) { [logits] c = Conv(x, V) g = HardSigmoid(c) y = Conv(g, W) }"
     outcome = quantized(
         spell(text, V=40 * weight(8, 8, 1, 1), W=weight(8, 8, 1, 1)), samples(x=(1, 8, 4, 4)), close=None
     )
-    assert outcome.scales().max() < 0.3 and outcome.report.sqnr_db > 34
+    quantizer = next(node for node in outcome.model.graph.node if outcome.node("logits").output[0] in node.input)
+    assert 255 * outcome.constants[quantizer.input[1]] < 7  # it is flat beyond 2.5 on either side

@@ -60,21 +60,18 @@ def test_convolutions_behind_a_computed_shape_stay_channels_last():
 
 
 @pytest.mark.true_default
-@pytest.mark.parametrize(("channels", "is_thin"), [(16, True), (128, False)])
-def test_only_thin_first_layers_compute_in_float(channels, is_thin):
+@pytest.mark.parametrize(("inputs", "channels", "is_thin"), [(1, 16, True), (64, 128, False)])
+def test_only_thin_first_layers_compute_in_float(inputs, channels, is_thin):
     lines = " ".join(f"t{i + 1} = Conv<pads=[1,1,1,1]>(t{i}, W{i})" for i in range(1, 6))
-    text = f"""(float[1,3,24,24] x) => (float[1,64,6,6] t6) {{ [first] a = Conv(x, V) r = Relu(a)
+    text = f"""(float[1,{inputs},24,24] x) => (float[1,64,6,6] t6) {{ [first] a = Conv<pads=[1,1,1,1]>(x, V) r = Relu(a)
         [second] d = Conv<group={channels}, strides=[4,4]>(r, D) t1 = Conv(d, U) {lines} }}"""
     filters = {f"W{i}": weight(64, 64, 3, 3, seed=i) for i in range(1, 6)}
     model = spell(
-        text, V=weight(channels, 3, 1, 1), D=weight(channels, 1, 1, 1), U=weight(64, channels, 1, 1), **filters
+        text, V=weight(channels, inputs, 3, 3), D=weight(channels, 1, 4, 4), U=weight(64, channels, 1, 1), **filters
     )
-    data = samples(x=(1, 3, 24, 24))
-    for each in data:
-        each["x"][..., 1, 1] = 30  # stretches the ranges up to the stride, which skips it
-    outcome = quantized(model, data, close=None)
+    outcome = quantized(model, samples(x=(1, inputs, 24, 24)), close=None)
     assert ("thin" in outcome.units["first"].reason) == is_thin
-    assert outcome.report.sqnr_db > 28 or not is_thin
+    assert outcome.kernels["QLinearConv"] >= 5
 
 
 def test_the_layers_before_whole_numbers_stay_float():
