@@ -19,6 +19,8 @@ from tests.onnx.older_models import convolution, grouped_cache, lookup, vision_t
 from tests.onnx.outcome import decibels, recipe, rule, session
 from tests.onnx.test_blocks import IDS, IN_BLOCKS, gated
 from tests.onnx.test_convolutions import BETWEEN, around
+from tests.onnx.test_gated_detectors import binned_head, split_block
+from tests.onnx.test_narrow_layers import LAYERS, narrow_layer
 from tests.onnx.test_prepare_attention import BATCHES, FORMS, layer
 from tests.onnx.test_products import after_float_work, encoder, feed_forward, recurrent, samples, sentences
 
@@ -60,6 +62,9 @@ CASES = {
     "cubic": (convolution(_CUBIC, twice=[1.0, 1, 2, 2]), recipe(), None, "1.17"),
     "antialias": (convolution(_SMOOTHED, 18, 8, half=[1, 1, 0.5, 0.5]), recipe(), None, "1.17"),
     "pixel shuffle": (convolution(_SHUFFLED), recipe(), None, "1.17"),
+    **{name: (narrow_layer(name), recipe(), None, "1.17") for name in LAYERS},
+    "rescaled SiLU": (split_block(), recipe(), None, "1.17"),
+    "mean over bins": (binned_head(), recipe(), None, "1.17"),
     "integer only": (convolution(), recipe("integer_only", io="float"), None, "1.17"),
     "new source": (convolution("m = Swish(c)", 24, 12), recipe(), None, "1.17"),
     "held weights": (_TEXT, recipe("weight_only"), "1.17", "1.17"),

@@ -24,13 +24,17 @@ def test_channel_scales_pass_a_silu_and_a_split():
     assert scaled.kernels["DequantizeLinear"] == 1 and scaled.report.sqnr_db > plain.report.sqnr_db + 10
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "onnx"])
-def test_the_mean_of_a_softmax_over_bins_is_not_rounded(target):
+def binned_head():
     text = """(float[N,8,5,5] x) => (float[N,1,4,25] y) { [head] c = Conv(x, W) r = Reshape(c, shape)
         t = Transpose<perm=[0,2,1,3]>(r) [bins] p = Softmax<axis=1>(t) [mean] y = Conv(p, places) }"""
     places = np.arange(8, dtype=np.float32).reshape(1, 8, 1, 1)
     model = spell(text, W=3 * weight(32, 8, 1, 1), shape=[0, 4, 8, 25], places=places)
-    outcome = quantized(model, samples(x=(2, 8, 5, 5)), target=target, close=0.02)
+    return model, samples(x=(2, 8, 5, 5))
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "onnx"])
+def test_the_mean_of_a_softmax_over_bins_is_not_rounded(target):
+    outcome = quantized(*binned_head(), target=target, close=0.02)
     assert [outcome.modes[name] for name in ("head", "bins", "mean")] == ["static", "float", "float"]
     assert "Softmax" not in outcome.operators and outcome.operators["Transpose"] == 1
 

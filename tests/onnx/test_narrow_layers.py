@@ -20,14 +20,19 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
-def test_several_cells_at_once_change_no_output(name, monkeypatch, tune):
-    tune(most_layout_growth=np.inf)
+def narrow_layer(name):
     declared, call, shape, sizes = LAYERS[name]
     outputs, inputs = shape[1::-1] if name == "transposed" else shape[:2]
     text = f"""(float[{declared.replace("C", str(inputs))}] x) => (float[{",".join("?" * len(shape))}] y) {{
         [layer] c = {call}(x, W, B) y = Relu(c) }}"""
-    model, data = spell(text, W=weight(*shape), B=0.3 + normal(outputs) / 4), samples(x=(1, inputs, *sizes[0]))
+    return spell(text, W=weight(*shape), B=0.3 + normal(outputs) / 4), samples(x=(1, inputs, *sizes[0]))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_several_cells_at_once_change_no_output(name, monkeypatch, tune):
+    tune(most_layout_growth=np.inf)
+    model, data = narrow_layer(name)
+    inputs, sizes = data[0]["x"].shape[1], LAYERS[name][-1]
     rewritten = quantized(model, data)
     monkeypatch.setattr(planner, "for_fast_kernels", lambda job, plan: plan)
     plain = quantized(model, data)
