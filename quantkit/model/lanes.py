@@ -30,10 +30,12 @@ def lanes_for_calls(backend: Backend, samples: Sequence[Sample]) -> int:
         return 1
     looked_at = spread(samples, _LOOKED_AT)
     largest = max(looked_at, key=_fed_values)
-    in_a_call = max(sum(tensor_sizes(backend.graph, largest).values()), _LEAST_GROWTH * _fed_values(largest))
+    guessed = sum(tensor_sizes(backend.graph, largest).values())
     # A stream is in memory as a whole, with the answers of two models.
     in_a_stream = 3 * max(len(sample.later) * _fed_values(sample) for sample in looked_at)
-    return min(lanes_for(_FLOAT_BYTES * values) for values in (in_a_call, in_a_call + in_a_stream))
+    at_most = max(guessed, _LEAST_GROWTH * _fed_values(largest)) + in_a_stream
+    # The first tells whether threads pay, and the second how many have room.
+    return min(lanes_for(_FLOAT_BYTES * guessed), lanes_for(_FLOAT_BYTES * at_most))
 
 
 def _fed_values(sample: Sample) -> int:
