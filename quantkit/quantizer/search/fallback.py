@@ -15,6 +15,7 @@ from quantkit.quantizer.search.sensitivity import NoiseOf, Stretch, measure
 from quantkit.quantizer.search.trials import Attempt, Search
 
 _FREE = 0.002  # of the whole: the table cannot tell a smaller cost from none
+_HYBRID_MARGIN_DB = 1.5  # the price of 8% of the time, by which the table flatters hybrid plans of real models
 _MOSTLY_FLOAT = 2.5  # times the size in integers, with half of the weights in float
 
 
@@ -58,10 +59,10 @@ class Fallback:
         search, in_float = self._search, outcome(self)
         if not (self._hybrid and search.suffices(self.limit) and search.suffices(self._hybrid.limit)):
             return in_float
-        both = in_float, outcome(self._hybrid)
+        hybrid = outcome(self._hybrid)
         if search.spares_fewest:
-            return min(both, key=lambda each: search.costs.time(search.choices(each.decided)))
-        return max(both, key=search.worth)
+            return min(in_float, hybrid, key=lambda each: search.costs.time(search.choices(each.decided)))
+        return hybrid if search.worth(hybrid) > search.worth(in_float) + _HYBRID_MARGIN_DB else in_float
 
     @cached_property
     def _hybrid(self) -> "Fallback | None":
@@ -197,12 +198,16 @@ class Fallback:
         price = tuning.db_per_doubled_size if self._part is Part.WEIGHTS else tuning.db_per_doubled_time
         most = (most_cost or tuning.most_cost_for_bargains) * self._cost(stretches[:least])
 
+        def db(count: int) -> float:
+            return -10 * math.log10(noise_power(self.limit.db) + sum(stretch.noise for stretch in stretches[count:]))
+
         def worth(count: int) -> float:
             cost = self._cost(stretches[:count])
-            if cost > most:
+            # One large layer must not hold a model at a poor figure, where its bytes are well spent.
+            is_needed = self._part is Part.WEIGHTS and db(count - 1) < tuning.modest_db
+            if cost > most and not (is_needed and cost <= _MOSTLY_FLOAT * self._cost(())):
                 return -math.inf
-            noise = noise_power(self.limit.db) + sum(stretch.noise for stretch in stretches[count:])
-            return min(-10 * math.log10(noise), tuning.enough_db) - price * math.log2(cost)
+            return min(db(count), tuning.enough_db) - price * math.log2(cost)
 
         return max(range(least, len(stretches) + 1), key=worth)
 

@@ -90,6 +90,6 @@ def _spare(search: Search, start: Attempt) -> Attempt:
         return mended
     spared = {name: choice for name, choice in mended.decided.items() if choice != activations.limit.decided.get(name)}
     best = search.attempt("those weights in float, and integer kernels elsewhere", {**start.decided, **spared})
-    if not search.suffices(best):
+    if not search.suffices(best, max(search.job.tuning.floor_db, search.job.tuning.modest_db)):
         best = Fallback(search, Part.ACTIVATIONS, best).to_the_floor()
     return best if search.suffices(best) else mended
