@@ -186,6 +186,7 @@ class Unit:
     hard_gate: tuple[float, float] | None = None
     arrangement: Arrangement | None = None  # of a concatenation, a transposition or a reshape that does nothing else
     added_channels: tuple[int, int] | None = None  # of zeros, before and after, by a pad
+    spreads_channels: bool = False  # each run of its input's channels becomes one cell of its output
     lstm: Lstm | None = None  # of a recurrent unit that has a static kernel
     most_cells: int | None = None  # of a convolution that is also run at other widths: how many may be folded into one
     sixteen_bit: bool = True  # False where this very operator lacks the 16-bit kernel that its kind has

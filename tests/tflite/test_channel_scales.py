@@ -1,4 +1,4 @@
-"""Equalization passes a PReLU and a pad of the channels, as in MediaPipe's networks."""
+"""Equalization passes a PReLU, a pad of the channels and a DEPTH_TO_SPACE, as in MediaPipe's networks."""
 
 import numpy as np
 import pytest
@@ -34,6 +34,17 @@ def test_scales_pass_a_pad_of_the_channels(before):
     total = net.binary("ADD", skip, uneven_conv(net, x, wider))
     model, samples = net.build(evening_conv(net, total, wider)), net.samples()
     assert_close(model, quantize(model, samples).model, samples)
+
+
+def test_scales_pass_the_upsampling_of_a_transposed_convolution_which_keeps_its_name():
+    net = Net()
+    weights = net.normal(8, 2, 2, 8, fan_in=8) * SIZES[:, None, None, None]
+    options = {"table": "TransposeConv", "strideH": 2, "strideW": 2, "name": "grown"}
+    grown = net.op("TRANSPOSE_CONV", [1, 8, 8, 8], weights, net.input((1, 4, 4, 8)), **options)
+    model, samples = net.build(evening_conv(net, grown, SIZES)), net.samples()
+    result = quantize(model, samples)
+    assert (result.report.units[0].name, result.report.units[0].kernel) == ("grown", "CONV_2D (XNNPACK)")
+    assert_close(model, result.model, samples)
 
 
 def test_pixels_that_are_rearranged_first_do_not_round_at_ties():

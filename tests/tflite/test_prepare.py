@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from quantkit.backends.tflite.prepare.passes import prepare
-from quantkit.backends.tflite.program import Scales, Value
+from quantkit.backends.tflite.program import Scales, Value, options
+from quantkit.backends.tflite.schema import schema
 from quantkit.model.arithmetic import IntType, QParams
 from quantkit.model.rewrites import Rewrites
 from quantkit.model.signature import Sample
@@ -33,6 +34,24 @@ def padded(net, x, before, after):
 
 def normed(net, x):
     return net.binary("ADD", net.binary("MUL", x, CHANNELS), CHANNELS[::-1] + 1)
+
+
+def upsampled(net, x):
+    batch = net.op("SLICE", net.op("SHAPE", x, table="Shape", outType=2, types=["INT32"]), [0], [1], types=["INT32"])
+    shape = net.concat(batch, constant([18, 18, 2]), types=["INT32"])
+    result = Value(name="grown", type="FLOAT32", dims=(1, 18, 18, 2), shape=(None, 18, 18, 2))
+    table = options("TransposeConv", strideH=3, strideW=3, fusedActivationFunction=RELU)
+    net.add("TRANSPOSE_CONV", [shape, net.normal(2, 3, 3, 8), x, net.normal(2)], [result], table, version=4)
+    return result
+
+
+def upsampled_by_mediapipe(net, x):
+    result = Value(name="grown", type="FLOAT32", dims=(1, 12, 12, 3), shape=(None, 12, 12, 3))
+    native = schema.OperatorT()
+    native.customOptions = np.array([1, 2, 2], np.int32).view(np.uint8)
+    operands = [x, net.normal(3, 2, 2, 8), net.normal(3)]
+    net.add("CUSTOM", operands, [result], custom="Convolution2DTransposeBias", native=native)
+    return result
 
 
 def read_twice(net, x):
@@ -71,6 +90,8 @@ REWRITES = {
         lambda n, x: n.op("RELU", n.binary("ADD", n.deconv(x, 8), CHANNELS)),
         ["TRANSPOSE_CONV"],
     ),
+    "transposed convolution without overlap": (upsampled, [CONV, "DEPTH_TO_SPACE"]),
+    "MediaPipe's own": (upsampled_by_mediapipe, [CONV, "DEPTH_TO_SPACE"]),
     "division": (lambda n, x: n.binary("DIV", n.conv(x), [4.0]), [CONV]),
     "factor after an activation": (
         lambda n, x: n.binary("MUL", n.conv(x, activation=RELU), CHANNELS),

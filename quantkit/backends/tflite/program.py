@@ -114,6 +114,7 @@ class Node:
     options: Any = None  # shared between copies: change it with `set_options`
     version: int = 1
     custom: str = ""
+    name: str = ""  # for its unit, where it does the work of an operator whose result another node now writes
     intermediates: Sequence[Value] = ()
     pads: Pads | None = None  # of a convolution whose SAME stands for these amounts, at any size of the image
     native: Any = None

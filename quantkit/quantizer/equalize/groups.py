@@ -119,7 +119,7 @@ def _carried(job: Job, choices: Choices, stats: Stats, unit: Unit) -> list[str]:
         return [unit.mixes_rows_of]
     if unit.keeps_channels or unit.gates_itself:  # a constant summand would have to be divided too; a slope need not
         return inputs if unit.kind in _SLOPED or len(inputs) == len(unit.inputs) else []
-    if unit.added_channels:
+    if unit.added_channels or unit.spreads_channels:
         return inputs
     if len({job.graph.tensors[name].channel_axis for name in (*inputs, *unit.outputs)}) > 1:
         return []
@@ -151,7 +151,7 @@ def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit
     """Gives one index to all channels that must share a scale. Empty if the channels do not line up."""
     joins = [unit for unit in carried if unit.kind is Kind.CONCAT and not unit.keeps_channels]
     joins += [unit for unit in carried if unit.kind is Kind.MOVE and len(unit.outputs) > 1]
-    joins += [unit for unit in carried if unit.added_channels]
+    joins += [unit for unit in carried if unit.added_channels or unit.spreads_channels]
     links = [(*inputs, *unit.outputs) for unit, inputs in carried.items() if unit not in joins]
     indices: dict[str, Array] = {}
     total = 0
@@ -167,12 +167,18 @@ def _number_channels(stats: Stats, tensors: Sequence[str], carried: Mapping[Unit
     while changed:
         changed = False
         for unit in joins:
-            several, one = (unit.outputs, unit.inputs) if unit.kind is Kind.MOVE else (unit.inputs, unit.outputs)
-            parts = np.concatenate([indices[name] for name in several])
-            before, _ = unit.added_channels or (0, 0)
-            whole = indices[one[0]][before : before + len(parts)]
+            parts, whole = _same_channels(unit, indices)
             changed |= bool((labels[parts] != labels[whole]).any())
             np.minimum.at(labels, parts, labels[whole])
-            labels[whole] = labels[parts]
+            np.minimum.at(labels, whole, labels[parts])
     labels = np.unique(labels, return_inverse=True)[1]
     return {name: labels[indices[name]] for name in tensors}
+
+
+def _same_channels(unit: Unit, indices: Mapping[str, Array]) -> tuple[Array, Array]:
+    """The indices on the two sides of a join, pair by pair."""
+    read, written = (np.concatenate([indices[name] for name in side]) for side in (unit.inputs, unit.outputs))
+    if unit.spreads_channels:
+        return read, np.resize(written, len(read))
+    before, _ = unit.added_channels or (0, 0)
+    return read, written[before : before + len(read)]

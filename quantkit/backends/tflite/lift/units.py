@@ -163,7 +163,7 @@ def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
     if row is TABLE_ROW and not for_micro and is_narrow_table(node.operands[0].dims):
         row = ROWS[node.op]
     unit = Unit(
-        name=unique(node.outputs[0].name if node.outputs else op),
+        name=unique(node.name or (node.outputs[0].name if node.outputs else op)),
         kind=Kind.OTHER,
         op=op,
         inputs=_floats([value for value in node.operands if not value.is_variable and not value.is_sparse]),
@@ -184,6 +184,7 @@ def _unit(node: Node, unique: Namer, for_micro: bool) -> Unit:
         keeps_channels=_has_one_channel_count(node) and row.keeps_channels(node),
         arrangement=_arrangement(node),
         added_channels=_added_channels(node),
+        spreads_channels=node.op == "DEPTH_TO_SPACE",
         flat_outside=row.flat_outside,
         sixteen_bit=bool(row.int16) and (16 in row.micro or not for_micro),
         refusals=dict(_refusals(node, row, for_micro)),

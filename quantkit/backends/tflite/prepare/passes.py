@@ -12,6 +12,7 @@ from quantkit.backends.tflite.prepare import (
     prelu,
     qat,
     spelling,
+    upsampling,
     xnnpack,
 )
 from quantkit.backends.tflite.prepare.duplicate_signatures import merge_duplicate_signatures
@@ -57,6 +58,8 @@ def prepare(program: Program, *, for_micro: bool, rewrites: Rewrites, integer_on
         apply(batch_norms.INTO_LAYERS, body)
         if not for_micro:
             apply(xnnpack.RULES, body)
+            if not integer_only:  # an NPU may lack DEPTH_TO_SPACE, and it has no 16-bit kernel
+                apply(upsampling.RULES, body)
         elif _has_fixed_inputs(program):
             apply(micro_spelling.RULES, body)
         drop_dead_nodes(body)
