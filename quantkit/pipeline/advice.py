@@ -15,7 +15,7 @@ from quantkit.pipeline.evaluator import RuntimeEvaluator
 from quantkit.pipeline.evidence import Evidence
 from quantkit.pipeline.top_up import lacking, topped_up
 from quantkit.quantizer.job import Job
-from quantkit.quantizer.refine.order import is_asked_to_refine
+from quantkit.quantizer.refine.order import is_asked_to_refine, work_of_refining
 from quantkit.recipe.load import resolve_recipe
 from quantkit.recipe.rules import settings_by_unit
 from quantkit.recipe.settings import Rule
@@ -27,8 +27,6 @@ from quantkit.report.report import Report
 
 # Work is counted in float multiplications, of which a core does about 5e10 in a second.
 _WORK_OF_PLAN, _WORK_OF_UNIT, _WORK_OF_WEIGHT = 2e9, 5e7, 5e3  # to plan, emit and open a model
-_RUNS_TO_REFINE = 4  # of each sample: two networks, and the sums over their patches
-_WORK_OF_REFINING = 5e4  # more for each weight
 _HUGE_PLAN = 5e12  # each trial would make the user wait for minutes, or for an hour
 _SMALL_PLAN = 25e9  # a model is small if one plan takes no more, its runs included
 _CLEAR_GAIN_DB = 1.0  # of all lines together; each finding's must gain more than chance
@@ -69,8 +67,7 @@ class Run:
     def work_of_plan(self, most_samples: int) -> float:
         making = _WORK_OF_PLAN + _WORK_OF_UNIT * len(self.job.graph.units) + _WORK_OF_WEIGHT * self.job.stored_values
         if is_asked_to_refine(self.job):
-            making += _WORK_OF_PLAN * len(self.job.sharers) + _RUNS_TO_REFINE * self.work * len(self.evidence.fit)
-            making += _WORK_OF_REFINING * self.job.stored_values
+            making += work_of_refining(self.job, len(self.job.sharers), self.work * len(self.evidence.fit))
         return making + self.work * min(len(self.evidence.judged), most_samples)
 
 

@@ -132,7 +132,8 @@ class Tuning:
     # Of the way to the least-squares fit. The rest of it mostly fits the samples' own noise.
     refine_move: float = 0.7
     massive_power: float = 4.0  # times the median token's. A few tokens have thousands, and would own the Hessian.
-    refine_patches: int = 16_384  # of a convolution's input, over all calls; a matrix product gets four times as many
+    refine_patches: int = 6144  # of a convolution's input, over all calls; three times as many gain nothing
+    refine_tokens: int = 65_536  # the same for a matrix product
     # A layer is refined if its whole Hessian has no more columns than this, or holds this share of the model's values.
     widest_refined: int = 4608
     most_hessian_share: float = 1 / 8
@@ -146,6 +147,7 @@ class Tuning:
     # Unasked, stages that each run the whole model may take about a minute. Opening one counts as so many multiplies.
     most_uncut_work: float = 2e12
     least_stage_work: float = 2e10
+    most_unasked_work: float = 1.2e12  # of refining a convolutional network, which gains about half a dB: 20 seconds
 
     # Large constants that are no layer's weights
 

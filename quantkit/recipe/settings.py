@@ -56,7 +56,7 @@ class Recipe(UnitSettings):
     output_type: PortType = "auto"
     integer_only: bool = False
     placement: Literal["table", "effect", "measured"] = "effect"  # by the target's table, effect on outputs, or time
-    refine: bool | Literal["auto"] = "auto"  # auto: with 4-bit weights, and for a decoder
+    refine: bool | Literal["auto"] = "auto"  # auto: with 4-bit weights, for a decoder, and for small convolutions
     skip_padding: bool | Literal["auto"] = "auto"  # auto: where no output can tell. True: its padded rows are not read.
     min_sqnr: float | None = None
     min_agreement: float | None = None  # up to 1

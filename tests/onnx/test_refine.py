@@ -18,6 +18,8 @@ from quantkit.backends.onnx.runtimes import session
 from quantkit.calibration import runner, side_by_side
 from quantkit.calibration.stages import Walk
 from quantkit.pipeline import evidence, planning
+from quantkit.quantizer.refine.layers import Regression
+from quantkit.quantizer.refine.solve import beyond_chance
 from quantkit.quantizer.refine.sums import ErrorSums, InputSums
 from quantkit.report.measure import comparison
 from quantkit.targets.catalog import TARGETS
@@ -91,7 +93,26 @@ def test_a_product_makes_up_for_a_coarse_one_before_it(mode):
 
 
 def test_static_convolutions_gain_and_keep_their_layout():
-    assert gain(convolutions(), samples(40, x=(1, 3, 16, 16)), mode="static") > 0.15
+    coarse = [rule(kind="conv", per_channel=False)]  # or the weights' errors are too small to show
+    assert gain(convolutions(), samples(40, x=(1, 3, 16, 16)), mode="static", rules=coarse) > 0.15
+
+
+def test_a_move_that_only_fits_noise_is_not_made():
+    """Exact weights on rounded activations: with four patches a column, least squares would add a quarter."""
+    rng = np.random.default_rng(0)
+    patches, noise, signs = rng.normal(size=(1, 256, 64)), rng.normal(size=(1, 256, 32)), rng.choice([-1, 1], (256, 1))
+    wanted = rng.normal(size=(1, 32, 64))
+
+    def move(errors):
+        cross, chance = ((errors * each).swapaxes(1, 2) @ patches for each in (1, signs))
+        hessian = (patches.swapaxes(1, 2) @ patches).astype(np.float32)
+        found = Regression(
+            weights=None, count=256, mean=None, mean_error=None, hessian=hessian, cross=cross, chance=chance
+        )
+        return beyond_chance(hessian, found, np.ones(1))
+
+    assert np.abs(move(noise)).mean() < 0.01
+    assert decibels(wanted, move(noise + patches @ wanted.swapaxes(1, 2))) > 10
 
 
 def test_a_layer_makes_up_for_the_drift_of_the_stream_that_it_adds_to():
@@ -120,6 +141,17 @@ def test_it_is_off_for_other_models_and_skipped_without_samples():
         report = quantized(model, None, "int4", close=None, stats=stats, eval_data=evaluation).report
         assert not is_refined(report)
         assert any("Refining was skipped" in note for note in report.notes)
+
+
+def test_small_convolutions_are_refined_unasked_where_samples_were_kept_out(tune):
+    def was_tried(count, **settings):
+        report = quantized(convolutions(), samples(count, x=(1, 3, 16, 16)), mode="static", **settings).report
+        return any(trial.label == REFINED for trial in report.trials)
+
+    tune(enough_db=60)
+    assert was_tried(32) and not was_tried(8) and not was_tried(32, refine=False)
+    tune(enough_db=60, most_unasked_work=1e6)
+    assert not was_tried(32)
 
 
 def test_a_worse_plan_is_dropped(tune):

@@ -18,6 +18,7 @@ from quantkit.quantizer.weights.fitting import per_column_of
 
 _ROWS_AT_ONCE = 512
 _LARGEST_SQUARABLE = 1e15
+_CHANCE_OUTPUTS = 32
 _Drawn = tuple[Array, Array, dict[str, Array]]  # of one call: the patches in each network, and the streams' drifts
 
 
@@ -31,6 +32,7 @@ class Regression:
     mean_error: Array  # [groups, out]
     hessian: Array  # [groups, k, k]
     cross: Array  # [groups, out, k]: the sum of each error times its patch
+    chance: Array  # the same for the first few outputs, with every other call's sign turned, so only chance is left
 
 
 class Siblings:
@@ -56,7 +58,10 @@ class Siblings:
         self._weights = {unit.name: self._read(unit) for unit in narrow}
         self._errors = {name: ErrorSums(*weights.shape) for name, weights in self._weights.items()}
         self._input_errors = ErrorSums(groups, k, k) if len(narrow) < len(units) else None
+        self._few_weights = {unit.name: self._read(unit, _CHANCE_OUTPUTS) for unit in units}
+        self._chance = {name: ErrorSums(*weights.shape) for name, weights in self._few_weights.items()}
         self._pending: list[_Drawn] = []
+        self._calls = 0  # in the sums
 
     @property
     def bytes(self) -> int:
@@ -97,11 +102,12 @@ class Siblings:
             mean_error=mean_error,
             hessian=inputs.hessian(centred=centred),
             cross=cross,
+            chance=inputs.cross(self._chance[unit.name], centred=centred),
         )
 
-    def _read(self, unit: Unit) -> Array:
+    def _read(self, unit: Unit, outputs: int | None = None) -> Array:
         assert unit.weights
-        return np.asarray(unit.weights.read() * self._scales)
+        return np.asarray(unit.weights.read()[:, :outputs] * self._scales)
 
     def _both(self, seen: Seen, tensor: str) -> tuple[Array, Array] | None:
         """The tensor in each network, in the float model's units."""
@@ -141,11 +147,19 @@ class Siblings:
         added = self._inputs.add(patches)
         if self._input_errors:
             self._input_errors.add(lacking, *added)
-        for name, sums in self._errors.items():
-            errors = lacking @ self._weights[name].swapaxes(1, 2)
+
+        def errors(name: str, weights: Array) -> Array:
+            own = lacking @ weights.swapaxes(1, 2)
             if name in self._streams:
-                errors += np.concatenate([each[name] for each in drifts], 1)
-            sums.add(errors, *added)
+                own += np.concatenate([each[name][..., : weights.shape[1]] for each in drifts], 1)
+            return np.asarray(own)
+
+        for name, sums in self._errors.items():
+            sums.add(errors(name, self._weights[name]), *added)
+        signs = np.repeat(1 - 2 * ((self._calls + np.arange(len(drawn))) % 2), [each.shape[1] for each in actual])
+        self._calls += len(drawn)
+        for name, sums in self._chance.items():
+            sums.add(errors(name, self._few_weights[name]) * signs.astype(np.float32)[:, None], *added)
 
     def _as_the_kernel_reads(self, patches: Array) -> Array:
         centre = self._rescaling.centres.get(self.units[0].name)

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from quantkit.model.graph import UNCLAMPED, Kind, Unit
 from quantkit.quantizer.job import Job
 
+_RUNS = 4  # of each sample: two networks, and the sums over their patches
+_WORK_OF_WEIGHT = 5e4
+_QUICKER_IF_CUT = 3  # a stage of a few layers opens sooner than the whole model
+
 
 @dataclass(frozen=True, eq=False)
 class Group:
@@ -20,11 +24,19 @@ class Group:
 
 
 def is_asked_to_refine(job: Job) -> bool:
-    """Unasked, it is worth its time where rounding loses most: with 4 bits, and in a model that writes text."""
+    """Whatever it takes. Unasked, that is where rounding loses most: with 4 bits, and in a model that writes text."""
     if job.recipe.refine != "auto":
         return job.recipe.refine
     has_4_bits = any(settings.weights == "int4" for settings in (job.recipe, *job.settings.values()))
     return job.recipe.rounding == "compensated" and (has_4_bits or job.generates)
+
+
+def work_of_refining(job: Job, stages: int, runs: float) -> float:
+    """Counted in multiplications, as `runs` is: one float run over all the samples."""
+    opening, fitting = job.tuning.least_stage_work, _WORK_OF_WEIGHT * job.stored_values
+    if job.can_refine:
+        return fitting + _RUNS * runs + stages * opening / _QUICKER_IF_CUT
+    return fitting + stages * max(runs, opening)
 
 
 def can_be_refined(job: Job, unit: Unit) -> bool:

@@ -52,7 +52,7 @@ def _siblings(planner: Planner, group: Group, plan: Plan, rescaling: Rescaling, 
         alike[Patching.of(unit), plan.units[unit.name].inputs[:1], *forms].append(unit)
     for units in alike.values():
         rounding = next(iter(plan.units[units[0].name].inputs), None)
-        patches = -(-tuning.refine_patches * (1 if units[0].window else 4) // calls)
+        patches = -(-(tuning.refine_patches if units[0].window else tuning.refine_tokens) // calls)
         yield Siblings(units, group.streams, rescaling, rounding, patches, tuning)
 
 

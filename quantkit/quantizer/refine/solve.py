@@ -20,11 +20,15 @@ def refitted_weights(job: Job, uses: Sequence[Use], found: Regression) -> Quanti
     typical = np.where(typical > 1e-30, typical, 1)
     hessian /= typical
     damp(hessian, found.count, tuning)
-    ridge = tuning.move_damping_per_shortfall * hessian.shape[-1] / found.count
     if job.generates:
         diagonal = np.einsum("gii->gi", hessian)
         diagonal += tuning.text_damping * (1 + diagonal)
-    moved = found.weights + tuning.refine_move * _solved(hessian, found.cross / typical, ridge)
+        move = _solved(
+            hessian, found.cross / typical, tuning.move_damping_per_shortfall * hessian.shape[-1] / found.count
+        )
+    else:
+        move = beyond_chance(hessian, found, typical)
+    moved = found.weights + tuning.refine_move * move
     return rounded(job, uses, moved, np.einsum("gii->gi", hessian), [hessian])
 
 
@@ -34,6 +38,19 @@ def refitted_bias(use: Use, found: Regression, weights: QuantizedWeights, column
     bias = corrected_bias(use.unit.bias, found.weights, weights, column_scales, use.centre, mean)
     assert bias is not None
     return np.asarray(bias + found.mean_error.ravel(), np.float32)
+
+
+def beyond_chance(hessian: Array, found: Regression, typical: Array) -> Array:
+    """The least-squares move, less the share that it would have by chance.
+
+    Rounded activations leave an error that is mostly noise. Each layer that fitted it would add error on fresh samples.
+    """
+    few = found.chance.shape[1]
+    solved = _solved(hessian, np.concatenate([found.cross, found.chance], 1) / typical, 0)
+    move, by_chance = solved[:, :-few], solved[:, -few:]
+    explained = float(np.sum(move[:, :few] * found.cross[:, :few], dtype=np.float64))
+    unearned = float(np.sum(by_chance * found.chance, dtype=np.float64))
+    return move * (1 - unearned / explained if 0 <= unearned < explained else 0)
 
 
 def _solved(hessian: Array, cross: Array, ridge: float) -> Array:

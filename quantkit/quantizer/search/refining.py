@@ -4,7 +4,7 @@ from contextlib import closing
 
 from quantkit.errors import RuntimeRefusal
 from quantkit.model.graph import Mode
-from quantkit.quantizer.refine.order import can_be_refined, gets_new_codes, groups_of
+from quantkit.quantizer.refine.order import Group, can_be_refined, gets_new_codes, groups_of, work_of_refining
 from quantkit.quantizer.refine.sequence import refined
 from quantkit.quantizer.search.trials import Attempt, Search
 
@@ -16,17 +16,23 @@ _TOO_SLOW = (
 _WORSE = "The refined weights were dropped: on the samples that the search judges, they were no nearer to float."
 
 
+def may_gain_by_refining(search: Search, start: Attempt) -> bool:
+    """Unasked, it gains up to 1 dB on static convolutions and loses on others. So it is tried where it is quick, and
+    where samples were kept out that can tell."""
+    job, tuning, samples = search.job, search.job.tuning, start.planner.stats.samples
+    if job.recipe.refine != "auto" or job.recipe.rounding != "compensated" or samples < tuning.fewest_checked_samples:
+        return False
+    choices = search.choices(start.decided)
+    static = (unit for unit in job.graph.units if unit.window and choices[unit.name].mode is Mode.STATIC)
+    if search.suffices(start, tuning.enough_db) or not any(static):
+        return False
+    work = work_of_refining(job, len(_groups(search, start)), samples * search.costs.in_float())
+    return work <= tuning.most_unasked_work
+
+
 def with_refining(search: Search, start: Attempt) -> tuple[Attempt, list[str]]:
     """The attempt to keep, and notes for the report."""
-    job, choices, plan = search.job, search.choices(start.decided), search.plan(start.decided)
-    layers = {
-        unit.name
-        for unit in job.graph.units
-        if choices[unit.name].mode is not Mode.FLOAT
-        and can_be_refined(job, unit)
-        and (gets_new_codes(job, unit) or plan.units[unit.name].bias is not None)
-    }
-    groups = groups_of(job, layers)
+    job, choices, groups = search.job, search.choices(start.decided), _groups(search, start)
     if not groups:
         return start, []
     networks = search.evaluator.side_by_side([group.tensors for group in groups])
@@ -46,6 +52,18 @@ def with_refining(search: Search, start: Attempt) -> tuple[Attempt, list[str]]:
         return tried, []
     search.planner = start.planner
     return start, [_WORSE]
+
+
+def _groups(search: Search, start: Attempt) -> list[Group]:
+    job, choices, plan = search.job, search.choices(start.decided), search.plan(start.decided)
+    layers = {
+        unit.name
+        for unit in job.graph.units
+        if choices[unit.name].mode is not Mode.FLOAT
+        and can_be_refined(job, unit)
+        and (gets_new_codes(job, unit) or plan.units[unit.name].bias is not None)
+    }
+    return groups_of(job, layers)
 
 
 def _counts_on_it(attempt: Attempt) -> bool:
