@@ -1,11 +1,15 @@
-"""A backend that cuts no stages is refined through taps on the whole model."""
+"""A program is refined in stages, or through taps where it cannot be cut."""
 
 import numpy as np
+import pytest
 
 from tests.tflite.nets import Net, quantize, run
 
 
-def test_static_convolutions_gain():
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_static_convolutions_gain(is_cut, monkeypatch):
+    if not is_cut:
+        monkeypatch.setattr("quantkit.backends.tflite.stages.has_state", lambda program: True)
     net = Net()
     coarse = net.normal(16, 1, 1, 4)
     coarse[..., 0] = 50  # on an input that is zero

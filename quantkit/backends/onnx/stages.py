@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.cuts import Cut, cuts_of
 from quantkit.backends.onnx.prepare.inference import bodies
 from quantkit.backends.onnx.runtimes.seeding import draws_numbers
 from quantkit.model.backend import Artifact, Stage, StageRun
@@ -23,21 +24,19 @@ class _Stage:
     model: ir.Model
     graph: Graph
     write: Write
-    fed: list[ir.Value] = field(default_factory=list)  # the model's inputs
-    earlier: list[ir.Value] = field(default_factory=list)  # what earlier stages computed
-    gives: dict[ir.Value, None] = field(default_factory=dict)
+    cut: Cut[ir.Value]
 
     @property
     def reads(self) -> frozenset[str]:
-        return frozenset(value.name or "" for value in self.earlier)
+        return frozenset(value.name or "" for value in self.cut.earlier)
 
     @contextmanager
     def open(self, plan: Plan | None) -> Iterator[StageRun]:
         def at_hand(call: Sample, held: Outputs) -> Outputs:
-            fed = (value for value in self.fed if value.name in call.feeds and value.name in self.graph.tensors)
+            fed = (value for value in self.cut.fed if value.name in call.feeds and value.name in self.graph.tensors)
             return {**{value.name or "": np.asarray(call.feeds[value.name or ""], np.float32) for value in fed}, **held}
 
-        if not self.gives:
+        if not self.cut.gives:
             yield at_hand
             return
         piece = self._piece()
@@ -46,48 +45,22 @@ class _Stage:
             yield lambda call, held: {**at_hand(call, held), **runner.run(replace(call, feeds={**call.feeds, **held}))}
 
     def _piece(self) -> ir.Model:
-        graph = ir.convenience.extract(self.model.graph, [*self.fed, *self.earlier], list(self.gives))
+        graph = ir.convenience.extract(self.model.graph, [*self.cut.fed, *self.cut.earlier], list(self.cut.gives))
         functions = [function.clone() for function in self.model.functions.values()]
         return ir.Model(graph, ir_version=self.model.ir_version, functions=functions)
 
 
 def cut(model: ir.Model, graph: Graph, wanted: Sequence[Collection[str]], write: Write) -> Sequence[Stage] | None:
-    """Each stage computes what its tensors need and no earlier one has. What follows from constants is computed anew.
-
-    None if the model draws random numbers, or if a cut would cross a value that is no tensor of a known type.
-    """
+    """None if the model draws random numbers, or if a cut would cross a value that is no tensor of a known type."""
     main = model.graph
     values = {value.name: value for value in (*main.inputs, *(output for node in main for output in node.outputs))}
     if draws_numbers(model) or not all(name in values for names in wanted for name in names):
         return None
-    varying = set(main.inputs)
-    for node in main:
-        if not varying.isdisjoint(_operands(node)):
-            varying.update(node.outputs)
-    stages: list[_Stage] = []
-    computed_in: dict[ir.Node, _Stage] = {}
-    for names in wanted:
-        stage = _Stage(model=model, graph=graph, write=write)
-        stages.append(stage)
-        asked = [values[name] for name in sorted(names)]
-        pending, met = list(asked), set[ir.Value]()
-        while pending:
-            value = pending.pop()
-            if value in met or value not in varying:
-                continue
-            met.add(value)
-            producer = value.producer()
-            if producer is None:
-                stage.fed.append(value)
-            elif computed_in.setdefault(producer, stage) is stage:
-                pending += _operands(producer)
-            elif _can_be_held(value):
-                stage.earlier.append(value)
-                computed_in[producer].gives[value] = None
-            else:
-                return None
-        stage.gives |= dict.fromkeys(value for value in asked if value not in (*stage.fed, *stage.earlier))
-    return stages
+    asked = [[values[name] for name in sorted(names)] for names in wanted]
+    cuts = cuts_of(
+        main, main.inputs, asked, operands=_operands, results=lambda node: node.outputs, can_be_held=_can_be_held
+    )
+    return None if cuts is None else [_Stage(model=model, graph=graph, write=write, cut=each) for each in cuts]
 
 
 def _operands(node: ir.Node) -> Iterable[ir.Value]:

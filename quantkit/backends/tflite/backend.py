@@ -24,8 +24,9 @@ from quantkit.backends.tflite.prepare.trimming import lift_trimmed
 from quantkit.backends.tflite.program import Program
 from quantkit.backends.tflite.runtimes import aggregate
 from quantkit.backends.tflite.runtimes.artifact import TfliteArtifact
+from quantkit.backends.tflite.stages import cut
 from quantkit.errors import ModelError
-from quantkit.model.backend import Artifact, Backend, ModelSource, Observer
+from quantkit.model.backend import Artifact, Backend, ModelSource, Observer, Stage
 from quantkit.model.graph import Graph
 from quantkit.model.plan import Plan
 from quantkit.model.rewrites import Rewrites, unprepared
@@ -113,6 +114,9 @@ class TfliteBackend:
         notes = [*self._file.notes, *self._notes(plan), *pixel_notes(self._lifted.program, plan)]
         program = emit(self._lifted, plan)
         return TfliteArtifact(ModelFile.of(program if self._for_micro else with_delegated_subsampling(program)), notes)
+
+    def stages(self, wanted: Sequence[Collection[str]]) -> Sequence[Stage] | None:
+        return cut(self._lifted, wanted)
 
     def _notes(self, plan: Plan) -> Iterator[str]:
         return width_notes(self._lifted, plan)

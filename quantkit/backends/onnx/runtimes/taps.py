@@ -128,15 +128,23 @@ def _dequantizer_operands(codes: ir.Value) -> tuple[list[ir.Value | None], dict[
         scale = np.array(stated.scale, np.float32)
         zero_point = np.array(stated.zero_point, codes.dtype.numpy())
         return [ir.Value(const_value=ir.tensor(number)) for number in (scale, zero_point)], {}
+    written = _written_with(codes)  # before its readers: a gate reads the codes with its slope in the scale
+    if written:
+        return written
     for reader in codes.consumers():
         if reader.op_type == "DequantizeLinear" and reader.graph is codes.graph:
             return list(reader.inputs[1:]), dict(reader.attributes)
+    return None
+
+
+def _written_with(codes: ir.Value) -> tuple[list[ir.Value | None], dict[str, ir.Attr]] | None:
     producer = codes.producer()
     while producer is not None and producer.inputs:
         if producer.op_type in _OUTPUT_SCALES:
             position = _OUTPUT_SCALES[producer.op_type]
             qparams = list(producer.inputs[position : position + 2])
-            return (qparams, {}) if qparams and qparams[0] is not None else None
+            is_scalar = bool(qparams) and scalar(qparams[0]) is not None
+            return (qparams, {}) if is_scalar else None
         if producer.op_type == "DynamicQuantizeLinear":
             return list(producer.outputs[1:]), {}
         source = producer.inputs[0] if producer.op_type in MOVERS else None
