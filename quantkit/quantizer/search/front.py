@@ -11,6 +11,7 @@ from quantkit.quantizer.search.trials import Attempt, Search
 _FILTER_BANK = "it is part of a filter bank before a logarithm, which magnifies any error in the quiet bands"
 _DECISION = "any error this early can change all that follows, since the model rounds to whole numbers behind it"
 _THIN_START = "the first layers are thin, so integer kernels would save little or no time there, and add noise"
+_DECIDING = ("ceil", "floor", "round")
 _MOST_THIN_LAYERS = 12
 _SAME_TIME = 1.01  # the table cannot tell two plans apart that are this near
 _NEAR_TIME = 1.07  # for a poor result, more first layers are tried, since they are the noisiest for their time
@@ -24,7 +25,7 @@ def with_float_front(search: Search, start: Attempt) -> Attempt:
     if not search.suffices(best, job.tuning.modest_db):
         best = _if_clearly_better(search, best, _filter_bank(job.graph), "the filter bank", _FILTER_BANK)
     if not search.suffices(best):
-        deciding = _layers_before(job.graph, ("ceil", "floor", "round"))
+        deciding = _layers_up_to_a_decision(job.graph)
         if 2 * _weights_of(deciding) <= job.stored_values:
             best = _if_clearly_better(search, best, deciding, "the layers before a decision", _DECISION)
     return best
@@ -44,6 +45,14 @@ def _filter_bank(graph: Graph) -> list[Unit]:
     layers = _layers_before(graph, ("log",))
     are_filters = all(unit.clamp == UNCLAMPED and (unit.bias is None or not unit.bias.any()) for unit in layers)
     return layers if are_filters and any(unit.window for unit in layers) else []
+
+
+def _layers_up_to_a_decision(graph: Graph) -> list[Unit]:
+    """In running order. So a voice's means count too, which it repeats for each duration, errors and all."""
+    if not _layers_before(graph, _DECIDING):
+        return []
+    last = max(index for index, unit in enumerate(graph.units) if unit.op.lower() in _DECIDING)
+    return [unit for unit in graph.units[:last] if unit.weights and unit.outputs]
 
 
 def _layers_before(graph: Graph, operators: Collection[str]) -> list[Unit]:
