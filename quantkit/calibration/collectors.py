@@ -10,7 +10,7 @@ import numpy as np
 
 from quantkit.calibration.calls import CallStats
 from quantkit.calibration.histogram import COARSE_PRECISION, FINE_PRECISION, Histogram
-from quantkit.calibration.moments import Moments
+from quantkit.calibration.moments import LARGEST_SQUARABLE, Moments
 from quantkit.calibration.patches import Patching, by_channel, draw_rows
 from quantkit.calibration.request import Detail
 from quantkit.calibration.summary import TensorStats
@@ -19,7 +19,6 @@ from quantkit.model.arithmetic import Array
 _COUNTED_PER_SAMPLE = 1 << 15  # values; over a hundred samples that shows tails of one in a million
 _COUNTED_AT_ONCE = 1 << 18
 _MOST_CHANNELS = 1 << 14  # wider tensors, such as a vocabulary's logits, get one histogram
-_LARGEST_SQUARABLE = 1e15  # beyond it a float32 covariance overflows
 
 
 class Drawn(NamedTuple):
@@ -121,8 +120,8 @@ class MomentsCollector:
     def draw(self, values: Array, seed: int) -> Array:
         narrow = self._patching.groups * self._patching.k <= 512  # more patches cost little there
         patches = self._patching.draw(values, max(256 * narrow, self._patches), np.random.default_rng(seed))
-        if not max(-patches.min(), patches.max()) < _LARGEST_SQUARABLE:
-            patches = patches[:, (np.abs(patches) < _LARGEST_SQUARABLE).all((0, 2))]
+        if not max(-patches.min(), patches.max()) < LARGEST_SQUARABLE:
+            patches = patches[:, (np.abs(patches) < LARGEST_SQUARABLE).all((0, 2))]
         return patches
 
     def add(self, patches: Array) -> bool:

@@ -10,6 +10,7 @@ from quantkit.blas import add_gram
 from quantkit.model.arithmetic import Array
 
 DIAGONAL = -1  # in place of a block's width
+LARGEST_SQUARABLE = 1e15  # beyond it a float32 covariance overflows
 _TILE = 128  # rows that stay in the cache while they are turned into columns
 
 

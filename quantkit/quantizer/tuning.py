@@ -92,7 +92,8 @@ class Tuning:
     # Pixels scaled to -1..1 all lie midway between two steps of the range that spans them, so they round at random
     # and by the most. In a slightly wider range the error is smaller, and alike for neighbouring values.
     symmetric_input_margin: float = 1.005
-    gain_for_per_token: float = 1.25  # made-up tokens miss the real step by a tenth, so a smaller gain may be none
+    gain_for_per_token: float = 1.25  # a few calls miss the usual step by a tenth, so a smaller gain may be none
+    most_noise_for_a_pass: float = 4  # times a unit's own: a few samples can miss the inputs on which it matters
     weigh_effects: bool = True  # a dynamic unit's noise counts by what it does to the judges' distortion
 
     # Weights

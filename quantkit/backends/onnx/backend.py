@@ -17,9 +17,10 @@ from quantkit.backends.onnx.lift.units import lift
 from quantkit.backends.onnx.load import digests
 from quantkit.backends.onnx.load.fixed_sizes import fixed_notes, with_fixed_sizes
 from quantkit.backends.onnx.load.source import load_model, open_file
-from quantkit.backends.onnx.lower.attention import Form, all_own_their_caches, lower_attention, reads_a_grouped_cache
+from quantkit.backends.onnx.lower.attention import Form, lower_attention
+from quantkit.backends.onnx.lower.attention_nodes import all_own_their_caches, reads_a_grouped_cache
 from quantkit.backends.onnx.lower.opset import Origin, lower_opset, node_that_needs
-from quantkit.backends.onnx.packing.packer import skip_padding
+from quantkit.backends.onnx.packing.packer import COMPUTES_PADDING, SKIPS_PADDING, skip_padding
 from quantkit.backends.onnx.prepare.attention import ONLY_STEPS
 from quantkit.backends.onnx.prepare.attention_pattern import unfused_notes
 from quantkit.backends.onnx.prepare.integers import integer_rules
@@ -63,11 +64,6 @@ _PREPARED = (
     "_attention",
     "graph",
     "_notes_on_the_float_model",
-)
-_SKIPS_PADDING = "The layers run on the real tokens alone, so the tokens under a mask of 0 take next to no time."
-_COMPUTES_PADDING = (
-    "Padded tokens are computed, though no answer depends on them. Only dynamic and weight-only products skip them,"
-    " in ONNX Runtime, and where the graph shows the batch and the length as their first two axes."
 )
 
 
@@ -199,7 +195,7 @@ class OnnxBackend:
         else:
             model = self._written(portable, self.graph, plan, in_a_body=in_a_body)
         if self._padding:
-            notes.append(_SKIPS_PADDING if skips else _COMPUTES_PADDING)
+            notes.append(SKIPS_PADDING if skips else COMPUTES_PADDING)
         relies_on = [self._standard_attention] if self._attention is Form.STANDARD else []
         return Draft(model=model, origin=origin, notes=notes, relies_on=relies_on)
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from quantkit.calibration.moments import LARGEST_SQUARABLE
 from quantkit.calibration.padding import without_padding
 from quantkit.calibration.patches import Patching, draw_rows
 from quantkit.calibration.side_by_side import Seen
@@ -17,7 +18,6 @@ from quantkit.quantizer.tuning import Tuning
 from quantkit.quantizer.weights.fitting import per_column_of
 
 _ROWS_AT_ONCE = 512
-_LARGEST_SQUARABLE = 1e15
 _CHANCE_OUTPUTS = 32
 _Drawn = tuple[Array, Array, dict[str, Array]]  # of one call: the patches in each network, and the streams' drifts
 
@@ -75,7 +75,7 @@ class Siblings:
             return
         expected, actual = (self._patching.draw(side, self._patches, np.random.default_rng(seen.seed)) for side in both)
         drifts = {name: self._drift(seen, name, len(both[0]), expected.shape[1]) for name in self._streams}
-        if all(max(-each.min(), each.max()) < _LARGEST_SQUARABLE for each in (expected, actual, *drifts.values())):
+        if all(max(-each.min(), each.max()) < LARGEST_SQUARABLE for each in (expected, actual, *drifts.values())):
             self._pending.append((expected, actual, drifts))
         if sum(len(part[0][0]) for part in self._pending) >= _ROWS_AT_ONCE:
             start(partial(self._sum_up, self._pending))

@@ -65,10 +65,14 @@ def pass_choices(
 
 
 def _best(planner: Planner, ways: list[_Way], effect: float, price: float) -> _Way:
-    usual, least_gain = ways[0], planner.job.tuning.gain_for_per_token
-    # Made-up tokens miss the real step, so a small gain from scaling them may be none.
-    sound = [way for way in ways if not (way.choice and way.choice.per_token) or way.noise * least_gain < usual.noise]
-    return min(sound, key=lambda way: effect * way.noise + price * way.time)
+    usual, tuning = ways[0], planner.job.tuning
+
+    def is_sound(way: _Way) -> bool:
+        if way.choice and way.choice.per_token:
+            return way.noise * tuning.gain_for_per_token < usual.noise
+        return way is usual or way.noise <= tuning.most_noise_for_a_pass * usual.noise
+
+    return min(filter(is_sound, ways), key=lambda way: effect * way.noise + price * way.time)
 
 
 def _candidates(planner: Planner, choices: Choices) -> dict[str, list[Unit]]:

@@ -17,8 +17,7 @@ _WORSE = "The refined weights were dropped: on the samples that the search judge
 
 
 def may_gain_by_refining(search: Search, start: Attempt) -> bool:
-    """Unasked, it gains up to 1 dB on static convolutions and loses on others. So it is tried where it is quick, and
-    where samples were kept out that can tell."""
+    """It gains up to 1 dB on some static convolutions. So it is tried where that is quick, and samples can tell."""
     job, tuning, samples = search.job, search.job.tuning, start.planner.stats.samples
     if job.recipe.refine != "auto" or job.recipe.rounding != "compensated" or samples < tuning.fewest_checked_samples:
         return False

@@ -7,9 +7,7 @@ way. Both operators refuse or crash on an empty operand, so where sizes are open
 A decoder's step would feel each If. An Attention that was given its cache is never empty, and stands in none.
 """
 
-import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
@@ -17,18 +15,17 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.lower.attention_nodes import Attention, read_attention
 from quantkit.backends.onnx.lower.branches import choose, for_each_row
+from quantkit.backends.onnx.prepare.attention import HEADS_FIRST
 from quantkit.backends.onnx.prepare.attention_masks import HIDES_SCORES
-from quantkit.backends.onnx.prepare.caches import OWNS_CACHE
-from quantkit.backends.onnx.prepare.editor import Editor, made_by
+from quantkit.backends.onnx.prepare.editor import Editor
 from quantkit.backends.onnx.prepare.inference import CONTRIB
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import Size, sizes, static
 
 NEEDS_ITS_MASK = "quantkit.needs_its_mask"  # in the meta of one that runs only where its mask does more than pad
-_HEADS_FIRST = [0, 2, 1, 3]
 _LOWEST = np.finfo(np.float32).min  # a row of a mask that has nothing higher gets zeros
-_KNOWN_ATTRIBUTES = frozenset({"scale", "q_num_heads", "kv_num_heads"})
 _FLOAT, _BOOL = ir.DataType.FLOAT, ir.DataType.BOOL
 
 
@@ -38,31 +35,6 @@ class Form(Enum):
     SPELLED_OUT = auto()
 
 
-@dataclass(frozen=True)
-class Attention:
-    node: ir.Node
-    is_flat: bool  # its operands are [batch, tokens, width], and not [batch, heads, tokens, width of a head]
-    heads: Size
-    key_heads: Size
-    key_width: int  # of a head
-    value_width: int
-    lengths: tuple[Size, ...]  # of the batch, the queries and the keys
-
-    @property
-    def scale(self) -> float:
-        return self.node.attributes.get_float("scale") or 1 / math.sqrt(self.key_width)
-
-    @property
-    def cache(self) -> tuple[ir.Value | None, ...]:
-        """The earlier keys and values, or nothing."""
-        return tuple(self.node.inputs[4:]) if OWNS_CACHE in self.node.meta else ()
-
-    @property
-    def fits_the_kernel(self) -> bool:
-        same_widths = self.is_flat or self.key_width == self.value_width
-        return isinstance(self.heads, int) and self.heads == self.key_heads and same_widths
-
-
 class _Mask(NamedTuple):
     is_idle: ir.Value  # whether this call has values, and the mask changes none
     hides: ir.Value  # whether it changes some
@@ -70,21 +42,6 @@ class _Mask(NamedTuple):
     seen: ir.Value  # [batch, keys]: then 1 for those keys, else 0
     term: ir.Value  # otherwise [batch, heads, queries, keys], which is all that older kernels read rightly
     live: ir.Value  # [batch, queries, heads, 1]: 0 for a query that sees no key, else 1
-
-
-def reads_a_grouped_cache(model: ir.Model) -> bool:
-    """A decoder whose heads share keys. Only the standard operator reads those in place."""
-    for attention in filter(None, map(read_attention, model.graph.all_nodes())):
-        joined = made_by(attention.node.inputs[1], "Concat")
-        parts = attention.cache or (joined.inputs if joined else attention.node.inputs[1:2])
-        if attention.heads != attention.key_heads and any(part and part.is_graph_input() for part in parts):
-            return True
-    return False
-
-
-def all_own_their_caches(model: ir.Model) -> bool:
-    """Then no standard Attention of the result meets a query that sees no key."""
-    return all(OWNS_CACHE in node.meta for node in model.graph.all_nodes() if node.op_type == "Attention")
 
 
 def lower_attention(prepared: ir.Model, form: Form) -> ir.Model:
@@ -97,25 +54,6 @@ def lower_attention(prepared: ir.Model, form: Form) -> ir.Model:
     for attention in found:
         writer.replace(attention)
     return model
-
-
-def read_attention(node: ir.Node) -> Attention | None:
-    """None for other operators, and for a source's Attention that has a cache of its own or special attributes."""
-    has_its_own_cache = OWNS_CACHE not in node.meta and (len(node.outputs) > 1 or any(node.inputs[4:]))
-    if (node.domain, node.op_type) != ("", "Attention") or has_its_own_cache:
-        return None
-    is_special = any(each.value for name, each in node.attributes.items() if name not in _KNOWN_ATTRIBUTES)
-    query, key, value = (sizes(each) or () for each in node.inputs[:3])
-    if is_special or node.outputs[0].dtype != _FLOAT or {len(query), len(key), len(value)} not in ({3}, {4}):
-        return None
-    widths = static([key[-1], value[-1]])
-    if not widths:
-        return None
-    lengths = (query[0], query[-2], key[-2])
-    if len(query) == 4:
-        return Attention(node, False, query[1], key[1], widths[0], widths[1], lengths)
-    heads, key_heads = (node.attributes.get_int(f"{side}_num_heads", 1) for side in ("q", "kv"))
-    return Attention(node, True, heads, key_heads, widths[0] // key_heads, widths[1] // key_heads, lengths)
 
 
 class _Writer:
@@ -194,7 +132,7 @@ class _Writer:
             return self._add("Mul", flat, self._made[live])
         assert isinstance(attention.heads, int)
         by_head = self._by_head(flat, attention.heads, attention.value_width)
-        by_head = self._add("Mul", by_head, self._add("Transpose", live, perm=_HEADS_FIRST))
+        by_head = self._add("Mul", by_head, self._add("Transpose", live, perm=HEADS_FIRST))
         return self._add("Reshape", by_head, self._ints([0, 0, attention.heads * attention.value_width]))
 
     def _either(self, condition: ir.Value, then: Callable[[], ir.Value], otherwise: Callable[[], ir.Value]) -> ir.Value:
@@ -305,7 +243,7 @@ class _Writer:
         keys = self._length(node.inputs[1], -2)
         shape = self._add("Concat", batch, self._ints([attention.heads]), queries, keys, axis=0)
         safe, live = self._without_dead_rows(term)
-        return [self._add("Expand", safe, shape), self._add("Transpose", live, perm=_HEADS_FIRST)]
+        return [self._add("Expand", safe, shape), self._add("Transpose", live, perm=HEADS_FIRST)]
 
     def _padding(self, attention: Attention, term: ir.Value) -> list[ir.Value]:
         """`only_pads` and `seen`.
@@ -376,10 +314,10 @@ class _Writer:
         return self._add("Reshape", flat, self._ints([0, 0, heads, width]))
 
     def _heads_first(self, flat: ir.Value | None, heads: Size, width: int) -> ir.Value:
-        return self._add("Transpose", self._by_head(flat, heads, width), perm=_HEADS_FIRST)
+        return self._add("Transpose", self._by_head(flat, heads, width), perm=HEADS_FIRST)
 
     def _flat(self, heads_first: ir.Value | None, width: int) -> ir.Value:
-        return self._add("Reshape", self._add("Transpose", heads_first, perm=_HEADS_FIRST), self._ints([0, 0, width]))
+        return self._add("Reshape", self._add("Transpose", heads_first, perm=HEADS_FIRST), self._ints([0, 0, width]))
 
     def _length(self, value: ir.Value | None, axis: int) -> ir.Value:
         return self._add("Gather", self._add("Shape", value), self._ints([axis]))

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from quantkit.backends.onnx.lower.attention import NEEDS_ITS_MASK, read_attention
+from quantkit.backends.onnx.lower.attention import NEEDS_ITS_MASK
+from quantkit.backends.onnx.lower.attention_nodes import read_attention
 from quantkit.backends.onnx.lower.branches import choose, for_each_row
 from quantkit.backends.onnx.packing.tokens import Tokens
 from quantkit.backends.onnx.prepare.attention_masks import HIDES_SCORES

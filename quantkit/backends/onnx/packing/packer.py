@@ -13,6 +13,11 @@ from quantkit.backends.onnx.prepare.sizes import sizes
 from quantkit.backends.onnx.storage import values_of
 from quantkit.model.padding import IdlePadding
 
+SKIPS_PADDING = "The layers run on the real tokens alone, so the tokens under a mask of 0 take next to no time."
+COMPUTES_PADDING = (
+    "Padded tokens are computed, though no answer depends on them. Only dynamic and weight-only products skip them,"
+    " in ONNX Runtime, and where the graph shows the batch and the length as their first two axes."
+)
 _END = 2**31  # of a slice: past any rank
 
 

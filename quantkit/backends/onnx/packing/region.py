@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from quantkit.backends.onnx.emit.per_token import BY_ROWS
-from quantkit.backends.onnx.lower.attention import read_attention
+from quantkit.backends.onnx.lower.attention_nodes import read_attention
 from quantkit.backends.onnx.prepare.editor import made_by
 from quantkit.backends.onnx.prepare.layout import POINTWISE
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand

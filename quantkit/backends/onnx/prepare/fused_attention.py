@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.prepare.attention import HEADS_FIRST
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, is_read
 from quantkit.backends.onnx.prepare.fused import contrib, is_float, number, replace_outputs
 from quantkit.backends.onnx.prepare.shape_arithmetic import operand
 from quantkit.backends.onnx.prepare.sizes import rank, sizes, static
 from quantkit.backends.onnx.storage import derived
 
-_HEADS_FIRST = [0, 2, 1, 3]
 _PARTS = ("query", "key", "value")
 _DEFAULT_FILTER = -10000.0
 _LOWEST = float(np.finfo(np.float32).min)
@@ -106,7 +106,7 @@ def _as_heads(
         editor.add("Reshape", part, editor.ints([0, 0, heads, width // heads]))
         for part, width in zip(parts, widths, strict=True)
     ]
-    return [editor.add("Transpose", part, perm=_HEADS_FIRST) for part in split]
+    return [editor.add("Transpose", part, perm=HEADS_FIRST) for part in split]
 
 
 def _attend(
@@ -125,7 +125,7 @@ def _attend(
         if term:
             scores = editor.add("Add", scores, term)
     mixed = editor.add("MatMul", editor.add("Softmax", scores, axis=-1), value, name=node.name)
-    return editor.add("Reshape", editor.add("Transpose", mixed, perm=_HEADS_FIRST), editor.ints([0, 0, widths[2]]))
+    return editor.add("Reshape", editor.add("Transpose", mixed, perm=HEADS_FIRST), editor.ints([0, 0, widths[2]]))
 
 
 def _shared_mask(
