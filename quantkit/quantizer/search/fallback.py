@@ -224,6 +224,10 @@ class _Hybrid(Fallback):
     def _measured(self) -> list[Stretch]:
         return self._twin._measured
 
+    def _bargain(self, most_cost: float | None = None) -> Attempt:
+        """No lower cap holds: a little more time buys much here, and it must still beat its twin at the usual price."""
+        return super()._bargain()
+
     def _in_float(self, units: Sequence[Unit], reason: str) -> Choices:
         dynamic = {unit.name: Choice(Mode.DYNAMIC, reason) for unit in units if unit.name in self._layers}
         return {**super()._in_float(units, reason), **dynamic}
