@@ -82,7 +82,9 @@ def _spare(search: Search, start: Attempt) -> Attempt:
     """Where rounded weights alone fail, their error would hide that of the activations. So they are mended first."""
     activations = Fallback(search, Part.ACTIVATIONS, start)
     if search.suffices(activations.limit):
-        return activations.to_the_floor()
+        best = activations.to_the_floor()
+        is_held_by_weights = best is activations.limit and best.db < search.job.tuning.modest_db
+        return Fallback(search, Part.WEIGHTS, best).bargain() if is_held_by_weights and not search.budget else best
     mended = Fallback(search, Part.WEIGHTS, activations.limit).to_the_floor()
     if mended is activations.limit:
         return activations.to_the_floor()
