@@ -15,25 +15,21 @@ def best_plan(search: Search, decided: Choices) -> Attempt:
     """The first plan that suffices, going from the fastest to the most faithful; or else the nearest."""
     tuning, held = search.job.tuning, held_in_float(search, decided)
     first = without_harmful_methods(search, _first_attempt(search, {**decided, **held}))
-    best = with_float_thin_layers(search, with_float_front(search, first))
+    best = front = with_float_thin_layers(search, with_float_front(search, first))
     if not search.suffices(best):
         best = _over_the_floor(search, best)
     elif not search.suffices(best, tuning.enough_db):
         best = Fallback(search, Part.GATES, best).bargain()
         if best.db < tuning.modest_db and search.job.stored_values <= tuning.small_model_weights:
             best = Fallback(search, Part.ACTIVATIONS, best).bargain(tuning.nearly_free)
-        elif best.db < tuning.modest_db and not best.planner.clips and _time(search, best) <= _time(search, first):
-            # A detector is tried on its clearest objects, and loses the faint ones. No time has been spent yet.
+        elif best.db < tuning.modest_db and best is front and not best.planner.clips:
+            # A detector is tried on its clearest objects, and loses the faint ones. No time has gone to gates.
             best = Fallback(search, Part.ACTIVATIONS, best).bargain()
     if best is not first:
         unpaid = unpaid_choices(search.job, search.planner.stats, search.costs, best.decided)
         if unpaid:
             best = search.attempt("float where integer kernels no longer pay", {**best.decided, **unpaid})
     return store_constants(search, held, best) if held else best
-
-
-def _time(search: Search, attempt: Attempt) -> float:
-    return search.costs.time(search.choices(attempt.decided))
 
 
 def _first_attempt(search: Search, decided: Choices) -> Attempt:
