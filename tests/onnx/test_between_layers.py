@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quantkit.backends.onnx.lift.units import lift
 from quantkit.backends.onnx.prepare.integers import integer_rules
 from quantkit.backends.onnx.prepare.passes import prepare
 from quantkit.targets.onnx import ONNXRUNTIME, OPENVINO
@@ -80,6 +81,12 @@ def test_a_batch_norm_goes_into_a_matrix_product(layer):
         a = MatMul(x, V) r = Relu(a) n = BatchNormalization(r, gain, shift, shift, gain) y = {layer} }}"""
     model = spell(text, V=weight(4, 4), W=weight(4, 4, seed=1), gain=1 + uniform(4), shift=normal(4))
     assert "BatchNormalization" not in operators_after_prepare(model)
+
+
+def test_the_graph_remembers_the_steps_that_a_recipe_may_name():
+    model = ir.from_proto(network(["factor", "shift"], "plain"))
+    graph = lift(prepare(model, contrib_ops=True, last=integer_rules(ONNXRUNTIME)), integer_only=False)
+    assert [unit.kind for unit in graph.folded] == ["add", "mul"]
 
 
 def test_what_scales_the_input_stays():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from quantkit.backends.onnx.defaults import has_default
+from quantkit.backends.onnx.folded import folded_units
 from quantkit.backends.onnx.lift.bounds import is_scaler, sized_by
 from quantkit.backends.onnx.lift.constants import constant_units
 from quantkit.backends.onnx.lift.qat import QUANTIZERS, is_dequantized_constant, trained_qparams, with_trained_scales
@@ -52,6 +53,7 @@ def lift(model: ir.Model, *, integer_only: bool) -> Graph:
     return Graph(
         units=(*constants, *units),
         kept_constants=kept,
+        folded=folded_units(model),
         tensors={_name(value): _tensor(value, model.graph, first) for value in values},
         inputs=tuple(_name(value) for value in model.graph.inputs if _is_shown(value)),
         outputs=tuple(_name(value) for value in model.graph.outputs if _is_shown(value)),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from quantkit.backends.onnx.folded import note_folded
 from quantkit.backends.onnx.ops import op_of
 from quantkit.backends.onnx.prepare.affine import Layer, as_layer, batch_norm_terms
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, both_orders, made_by, made_only_for
@@ -83,6 +84,12 @@ def _chain(last: ir.Node | None) -> _Affine | None:
     return whole
 
 
+def _note_steps(editor: Editor, result: ir.Value | None, affine: _Affine) -> None:
+    while result is not affine.source and (node := made_by(result, *_STEPS)) and (step := _step(node)):
+        note_folded(editor.model, [node])
+        result = step.source
+
+
 def _reaches(start: Iterable[ir.Node], onward: Callable[[ir.Node], Iterable[ir.Node]], layers: Collection[str]) -> bool:
     """Whether one of the `layers` is near, with only operators on the way that can compute in integer."""
     nodes = list(start)
@@ -128,6 +135,7 @@ def _fold_into_next_layer(editor: Editor, node: ir.Node) -> bool:
     affine = _chain(made_by(value, *_STEPS))
     if editor.model.meta.get("trained") or not (value and layer and affine and _is_foldable(value, affine)):
         return False
+    _note_steps(editor, value, affine)
     stored = layer.weights.const_value
     assert stored is not None
     scales, shifts = (layer.spread_over_inputs(terms).astype(np.float32) for terms in (affine.scales, affine.shifts))
@@ -154,9 +162,11 @@ def _respell_between_convolutions(editor: Editor, node: ir.Node) -> bool:
     if goes_on or not (_follows(affine, _CONVOLUTIONS) and _reaches(readers, ir.Node.successors, _CONVOLUTIONS)):
         return False
     scales, shifts = affine.scales.astype(np.float32), affine.shifts.astype(np.float32)
-    if not shifts.any() and not np.ptp(scales):
-        if node.op_type == "Mul" and affine.source in node.inputs:
-            return False
+    is_one_factor = not shifts.any() and not np.ptp(scales)
+    if is_one_factor and node.op_type == "Mul" and affine.source in node.inputs:
+        return False
+    _note_steps(editor, result, affine)
+    if is_one_factor:
         return editor.replace(result, editor.add("Mul", affine.source, editor.constant(np.array(scales[0]))))
     weights = editor.constant(scales.reshape(-1, *[1] * (axes - 1)), f"{node.name}/weights")
     bias = editor.constant(shifts, f"{node.name}/bias")

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from quantkit.backends.constants import LEAST_VALUES
+from quantkit.backends.onnx.folded import note_folded
 from quantkit.backends.onnx.prepare.affine import as_layer
 from quantkit.backends.onnx.prepare.editor import Editor, Rule, made_only_for
 
@@ -26,6 +27,7 @@ def _fuse_expectation(editor: Editor, node: ir.Node) -> bool:
     is_over_bins = softmax.attributes.get_int("axis", -1) in (1, -3)
     if not (only_weighs and is_over_bins and 1 < bins < LEAST_VALUES / 2):  # more would be stored in 8 bits
         return False
+    note_folded(editor.model, [softmax])
     logits = editor.add("Transpose", softmax.inputs[0], perm=_BINS_BEFORE_ROWS)
     shifted = editor.add("Sub", logits, editor.add("ReduceMax", logits, editor.ints([2])))
     powers = editor.add("Exp", shifted, name=softmax.name)
