@@ -44,13 +44,6 @@ def with_float_activations(job: Job, unit: Unit, reason: str) -> Choice:
     return Choice(Mode.WEIGHT_ONLY if stores else Mode.FLOAT, reason)
 
 
-def without_fixed_ranges(job: Job, timing: Timing, unit: Unit, reason: str) -> Choice:
-    """It computes in integer all the same, where that is clearly faster than float."""
-    if pays_as_hybrid(job, timing, unit):
-        return Choice(Mode.DYNAMIC, reason)
-    return with_float_activations(job, unit, reason)
-
-
 def unpaid_choices(job: Job, stats: Stats, costs: Costs, decided: Choices) -> dict[str, Choice]:
     """The choices to lay over the `decided` ones, so that the plan is predicted to be no slower than float.
 
@@ -85,13 +78,17 @@ def _last_layers(job: Job, stats: Stats, timing: Timing, decided: Choices) -> di
 
     So the last layers write float as far as that is nearly free, the cheapest first.
     """
+    last = [u for u in _layers_before_outputs(job.graph) if is_ours_to_choose(job, u) and has_hybrid_kernel(job, u)]
+    if not last or any(unit.name in decided for unit in last):  # after a search, that time is already spent
+        return {}
     choices = place(job, stats, decided)
-    last = [unit for unit in _layers_before_outputs(job.graph) if choices[unit.name].mode is Mode.STATIC]
-    last = [unit for unit in last if is_ours_to_choose(job, unit) and has_hybrid_kernel(job, unit)]
+    last = [unit for unit in last if choices[unit.name].mode is Mode.STATIC]
     most = _NEARLY_FREE * timing.of(choices)
     taken: dict[str, Choice] = {}
     for unit in sorted(last, key=lambda unit: timing.in_float([unit]))[:_MOST_LAST_LAYERS]:
-        more = {**taken, unit.name: without_fixed_ranges(job, timing, unit, _LAST)}
+        is_hybrid = pays_as_hybrid(job, timing, unit)
+        choice = Choice(Mode.DYNAMIC, _LAST) if is_hybrid else with_float_activations(job, unit, _LAST)
+        more = {**taken, unit.name: choice}
         if timing.of(place(job, stats, {**decided, **more})) > most:
             break
         taken = more
