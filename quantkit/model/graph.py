@@ -226,7 +226,9 @@ class Graph:
     inputs: tuple[str, ...]  # the float tensors that the model's caller feeds
     outputs: tuple[str, ...]  # the float tensors that the caller gets
     kept_constants: Mapping[str, str] = field(default_factory=dict)  # large ones that must stay float, and why
-    folded: tuple[Unit, ...] = ()  # the names and kinds of some that prepare took away, which a recipe may match
+    folded: tuple[
+        Unit, ...
+    ] = ()  # the names and kinds of some that prepare may have taken away, which a recipe may match
     refusal: str = ""  # why the target cannot run the model in any mode, and what to do about it
     # Where the runtime shows no shapes: each unit's multiplications in a call, by weights or not, by its name.
     count_multiplies: Callable[["Sample | None"], Mapping[str, int]] | None = None

@@ -16,7 +16,7 @@ def settings_by_unit(recipe: Recipe, graph: Graph) -> dict[str, UnitSettings]:
     changes: dict[str, dict[str, Any]] = {}
     for number, rule in enumerate(recipe.rules, 1):
         names = _matches(rule, units)
-        if not names:
+        if not (names or _matches_a_folded_node(rule, graph)):
             raise RecipeError(_explain_miss(number, rule, units))
         for name in names:
             changes.setdefault(name, {}).update(rule.settings)
@@ -26,6 +26,20 @@ def settings_by_unit(recipe: Recipe, graph: Graph) -> dict[str, UnitSettings]:
         settings[name] = UnitSettings(**(shared | changed))
         check_agreement(settings[name], recipe, f"The recipe's rules for {name!r}")
     return settings
+
+
+def about_idle_rules(recipe: Recipe, graph: Graph) -> list[str]:
+    """Warnings for the rules that match no unit, but a node that a rewrite took away."""
+    units = {unit.name: unit for unit in graph.units}
+    return [
+        f"The recipe's rule {number} has no effect: what it matches was folded into a layer beside it. Name that layer."
+        for number, rule in enumerate(recipe.rules, 1)
+        if not _matches(rule, units)
+    ]
+
+
+def _matches_a_folded_node(rule: Rule, graph: Graph) -> bool:
+    return bool(_matches(rule, {unit.name: unit for unit in graph.folded}))
 
 
 def _matches(rule: Rule, units: Mapping[str, Unit]) -> list[str]:

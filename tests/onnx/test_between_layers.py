@@ -10,7 +10,7 @@ from quantkit.backends.onnx.lift.units import lift
 from quantkit.backends.onnx.prepare.integers import integer_rules
 from quantkit.backends.onnx.prepare.passes import prepare
 from quantkit.targets.onnx import ONNXRUNTIME, OPENVINO
-from tests.onnx.outcome import quantized, samples, uniform, weight
+from tests.onnx.outcome import quantized, rule, samples, uniform, weight
 from tests.onnx.spelled import normal, random_feeds, run, spell
 
 STEPS = {
@@ -101,3 +101,8 @@ def test_a_block_with_its_batch_norm_first_is_integer_throughout():
     filters = {"V": weight(16, 16, 1, 1), "W": weight(16, 16, 3, 3), "U": weight(16, 16, 1, 1, seed=1)}
     outcome = quantized(spell(text, gain=1 + uniform(16), shift=normal(16), **filters), samples(x=(1, 16, 6, 6)))
     assert outcome.modes["norm"] == "static" and outcome.kernels["DequantizeLinear"] == 1
+
+
+def test_a_rule_for_a_folded_step_gets_a_warning():
+    model, data = network(["factor", "shift"], "plain"), samples(x=(1, 4, 4, 4))
+    assert "rule 1 has no effect" in quantized(model, data, rules=[rule(kind="mul", mode="float")]).warnings

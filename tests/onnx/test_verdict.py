@@ -179,8 +179,9 @@ def test_a_small_layer_that_makes_most_of_the_error_is_spared_for_next_to_no_tim
     assert plain.report.holds and spared.report.sqnr_db > plain.report.sqnr_db + 2
 
 
-def test_the_first_layers_stay_float_where_that_takes_fewer_weights_than_the_noisiest():
+def test_the_first_layers_stay_float_where_that_takes_fewer_weights_than_the_noisiest(tune):
     """For its size `side` is the noisiest, yet float weights in `first` alone will do."""
+    tune(scale_search_width=0)  # its short rows would gain by that, and no longer be the noisiest
     text = """(float[N,64] x, float[N,16] z) => (float[N,64] y) { [first] a = MatMul(x, A) s = Sin(a)
         [side] b = MatMul(z, B) t = Sin(b) u = Add(s, t) [last] y = MatMul(u, C) }"""
     model = spell(text, A=42 * weight(64, 64), B=33 * weight(16, 64), C=weight(64, 64, seed=1))

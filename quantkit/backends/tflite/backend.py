@@ -18,6 +18,7 @@ from quantkit.backends.tflite.load.resizing import mark_open_axes
 from quantkit.backends.tflite.load.source import content_digest, model_digest, model_file
 from quantkit.backends.tflite.ports import signature_of
 from quantkit.backends.tflite.prepare import micro
+from quantkit.backends.tflite.prepare.batch_norms import scales_and_shifts
 from quantkit.backends.tflite.prepare.duplicate_signatures import duplicate_groups
 from quantkit.backends.tflite.prepare.passes import prepare
 from quantkit.backends.tflite.prepare.trimming import lift_trimmed
@@ -96,10 +97,12 @@ class TfliteBackend:
     def _lifted(self) -> Lifted:
         program = self._file.load()
         self._learn_sizes(program)
+        steps = scales_and_shifts(program)
         try:
             prepare(program, for_micro=self._for_micro, rewrites=self.rewrites, integer_only=self._integer_only)
             lifting = partial(lift, for_micro=self._for_micro, integer_only=self._integer_only)
-            return lift_trimmed(program, lifting, self.rewrites)
+            lifted = lift_trimmed(program, lifting, self.rewrites)
+            return replace(lifted, graph=replace(lifted.graph, folded=steps))
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             self.original.inspect(Graph(units=(), tensors={}, inputs=(), outputs=()), None)  # the runtime says why
             raise

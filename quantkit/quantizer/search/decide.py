@@ -21,6 +21,7 @@ from quantkit.quantizer.search.passes import pass_choices
 from quantkit.quantizer.search.refining import NO_SAMPLES, may_gain_by_refining, with_refining
 from quantkit.quantizer.search.trials import Search
 from quantkit.quantizer.search.worth import worth_having
+from quantkit.recipe.rules import about_idle_rules
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,7 +37,7 @@ def decide(
 ) -> Decision:
     """Without samples there is no `evaluator`. The `decided` choices stand. For `thorough`, see `Search`."""
     job, recipe = planner.job, planner.job.recipe
-    warnings = _missing_statistics(planner)
+    warnings = [*about_idle_rules(recipe, job.graph), *_missing_statistics(planner)]
     decided = {**decided, **unpaid_choices(job, planner.stats, costs, decided)}
     refines, by_table = is_asked_to_refine(job), recipe.placement == "table" and not budget
     notes = [NO_SAMPLES] if refines and evaluator is None else []

@@ -20,9 +20,10 @@ def best_plan(search: Search, decided: Choices) -> Attempt:
         best = _over_the_floor(search, best)
     elif not search.suffices(best, tuning.enough_db):
         best = Fallback(search, Part.GATES, best).bargain()
-        if best.db < tuning.modest_db and search.job.stored_values <= tuning.small_model_weights:
+        is_modest = best.db < tuning.modest_db and not search.job.recipe.has_integer_ports  # those ask for integers
+        if is_modest and search.job.stored_values <= tuning.small_model_weights:
             best = Fallback(search, Part.ACTIVATIONS, best).bargain(tuning.nearly_free)
-        elif best.db < tuning.modest_db and best is front and not best.planner.clips:
+        elif is_modest and best is front and not best.planner.clips:
             # A detector is tried on its clearest objects, and loses the faint ones. No time has gone to gates.
             best = Fallback(search, Part.ACTIVATIONS, best).bargain()
     if best is not first:

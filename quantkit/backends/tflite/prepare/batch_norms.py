@@ -9,15 +9,23 @@ import numpy as np
 from quantkit.backends.tflite.ops import CLAMPS
 from quantkit.backends.tflite.prepare import fusion
 from quantkit.backends.tflite.prepare.editing import Editor, Rule, constant_operand
-from quantkit.backends.tflite.program import Node, Value, options
+from quantkit.backends.tflite.program import Node, Program, Value, options
 from quantkit.backends.tflite.schema import schema
 from quantkit.model.arithmetic import Array
+from quantkit.model.graph import Kind, Unit
 
+_KINDS = {"MUL": Kind.MUL, "ADD": Kind.ADD}
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _BETWEEN = (
     *("ADD", "MUL", "CONCATENATION", "MAX_POOL_2D", "AVERAGE_POOL_2D", "MEAN"),
     *("RELU", "RELU6", "LEAKY_RELU", "PRELU", "ELU", "TANH", "HARD_SWISH"),
 )
+
+
+def scales_and_shifts(program: Program) -> tuple[Unit, ...]:
+    """As the source has them. A recipe may name one that is then folded."""
+    steps = (node for node in program.nodes() if node.op in _KINDS and constant_operand(node))
+    return tuple(Unit(name=n.outputs[0].name, kind=_KINDS[n.op], op=n.op, inputs=(), outputs=()) for n in steps)
 
 
 def fold_into_reader(node: Node, editor: Editor) -> list[Node] | None:
