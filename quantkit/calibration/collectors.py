@@ -41,22 +41,21 @@ class TensorCollector:
         self._pending: list[Drawn] = []
         self._channels: set[int] = set()  # if their number varies, figures for each mean nothing
 
-    def draw(self, values: Array, real: Array, seed: int) -> Drawn:
-        """From one sample's `values`, and those of them that are no padding."""
+    def draw(self, values: Array, real: Array, met: Array, seed: int) -> Drawn:
+        """From one sample's `values`, those that are no padding, and those that a dynamic quantizer has `met`."""
         size = values.size if self._whole else 0
         low, high = self._extremes(real)
         finite = bool(np.isfinite(low).all() and np.isfinite(high).all())
         if not finite:
             kept = np.isfinite(real)
-            values = real = np.where(kept, real, real[kept].max() if kept.any() else np.float32(0))
+            met = real = np.where(kept, real, real[kept].max() if kept.any() else np.float32(0))
             low, high = self._extremes(real)
         totals = TensorStats.of_sample(float(low.min()), float(high.max()), values=size, finite=finite)
         rows = call = None
         if self._detail & (Detail.CHANNELS | Detail.FINE):
             rows = self._rows(real, len(low), seed)
             if Detail.CALLS in self._detail:
-                # Padding counts toward a call's extremes, since a dynamic quantizer meets it too.
-                ends = (low, high) if values is real else self._extremes(np.nan_to_num(values, posinf=0, neginf=0))
+                ends = (low, high) if met is real else self._extremes(np.nan_to_num(met, posinf=0, neginf=0))
                 call = CallStats.of(ends[0][None], ends[1][None], rows)
         return Drawn(totals, seed, low, high, rows, call)
 

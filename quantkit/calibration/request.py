@@ -22,6 +22,7 @@ class StatsRequest:
     channel_axes: Mapping[str, int]  # of each of those tensors
     moments: Mapping[Patching, int]  # the widest block of each covariance; 0 asks for the mean alone
     patches: int = 64  # of each sample, for a wide covariance
+    meets_padding: bool = True  # the result's dynamic quantizers do, so it counts toward the ranges of calls
 
     @property
     def whole(self) -> list[str]:

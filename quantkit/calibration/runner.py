@@ -41,7 +41,7 @@ class _Kept(NamedTuple):
 
 class _Collectors:
     def __init__(self, backend: Backend, samples: Sequence[Sample], request: StatsRequest) -> None:
-        self._whole = set(request.whole)
+        self._whole, self._meets_padding = set(request.whole), request.meets_padding
         self._marks = padding_marks(backend, samples) if self._whole else {}
         self.tensors = {
             name: TensorCollector(detail, request.channel_axes[name], whole=name in self._whole)
@@ -56,9 +56,10 @@ class _Collectors:
         seen = {name: values for name, values in observed.items() if values.size}
         mask = real_tokens(call, self._marks)
         real = {name: without_padding(values, mask) if name in self._whole else values for name, values in seen.items()}
+        met = seen if self._meets_padding else real
         wanted = seen.keys() & self.tensors.keys()
         return _Kept(
-            {name: self.tensors[name].draw(seen[name], real[name], call.seed) for name in wanted},
+            {name: self.tensors[name].draw(seen[name], real[name], met[name], call.seed) for name in wanted},
             {
                 patching: collector.draw((seen if patching.window else real)[patching.tensor], call.seed)
                 for patching, collector in self.moments.items()

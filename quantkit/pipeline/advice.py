@@ -67,7 +67,9 @@ class Run:
     def work_of_plan(self, most_samples: int) -> float:
         making = _WORK_OF_PLAN + _WORK_OF_UNIT * len(self.job.graph.units) + _WORK_OF_WEIGHT * self.job.stored_values
         if is_asked_to_refine(self.job):
-            making += work_of_refining(self.job, len(self.job.sharers), self.work * len(self.evidence.fit))
+            making += work_of_refining(
+                self.job, len(self.job.sharers), self.work * len(self.evidence.fit), _WORK_OF_PLAN
+            )
         return making + self.work * min(len(self.evidence.judged), most_samples)
 
 

@@ -72,6 +72,7 @@ def stats_request(job: Job) -> StatsRequest:
         channel_axes={name: graph.tensors[name].channel_axis for name in tensors},
         moments=widths | dict.fromkeys(later, DIAGONAL),
         patches=job.tuning.patches_for_few_hessians if later else StatsRequest.patches,
+        meets_padding=job.idle_padding is None,
     )
 
 

@@ -93,6 +93,11 @@ class Tuning:
     # and by the most. In a slightly wider range the error is smaller, and alike for neighbouring values.
     symmetric_input_margin: float = 1.005
     gain_for_per_token: float = 1.25  # a few calls miss the usual step by a tenth, so a smaller gain may be none
+    # Times the predicted gain in dB, which weighs tokens by their size. A small one matters as much to the next norm.
+    per_token_worth: float = 2.0
+    # Of the call's step. Made-up tokens lack the few massive ones, and channel scales that were fitted to them alone
+    # left more noise than no per-token scales do. Real ones have 0.4 to 0.9.
+    least_token_step: float = 0.6
     most_noise_for_a_pass: float = 4  # times a unit's own: a few samples can miss the inputs on which it matters
     weigh_effects: bool = True  # a dynamic unit's noise counts by what it does to the judges' distortion
 

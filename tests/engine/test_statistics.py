@@ -26,7 +26,7 @@ def collected(batches, detail, seeds=None):
     collector = TensorCollector(detail, -1, whole=True)
     for seed, batch in zip(seeds or itertools.count(), batches, strict=False):
         values = np.asarray(batch, np.float32)
-        if collector.add(collector.draw(values, values, seed)):
+        if collector.add(collector.draw(values, values, values, seed)):
             collector.flush()
     return collector.finish()
 

@@ -9,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import quantkit
 from quantkit.quantizer.tuning import TUNING
 from tests.onnx.encoders import batch, encoder, sentences
 from tests.onnx.outcome import quantized, session
@@ -100,9 +101,19 @@ def test_a_target_that_compiles_for_shapes_keeps_them():
 
 
 def test_rows_with_scales_of_their_own_are_packed_too(monkeypatch):
-    monkeypatch.setattr("quantkit.pipeline.TUNING", replace(TUNING, gain_for_per_token=0, db_per_doubled_time=0))
+    monkeypatch.setattr("quantkit.pipeline.TUNING", replace(TUNING, gain_for_per_token=0.01, db_per_doubled_time=0))
     data = sentences()
     outcome = quantized(encoder("masked mean"), data, mode="dynamic", close=0.05)
     scaled = [name for name, unit in outcome.units.items() if "rows differ" in unit.reason]
     assert len(scaled) > 6 and outcome.float_products == 0
     assert rows_multiplied(outcome, scaled[-1], data[0]) == data[0]["attention_mask"].sum()
+
+
+def test_padding_that_is_skipped_counts_in_no_statistics():
+    def calls(data):
+        stats = quantkit.calibrate(encoder(), data, recipe=quantkit.Recipe(mode="dynamic"), progress=False)
+        return stats.tensors["h1"].calls.means
+
+    short = batch([[1, 1, 1]])
+    longer = {name: np.pad(values, ((0, 0), (0, 3))) for name, values in short.items()}
+    np.testing.assert_allclose(calls([longer]), calls([short]), atol=1e-5)

@@ -197,4 +197,5 @@ def test_an_optimized_network_gets_the_kernels_of_its_plain_form(level, tmp_path
     data = samples(8, x=(1, 3, 8, 8))
     plain = quantized(network("silu"), data, close=0.05)
     saved = quantized(optimized(network("silu"), tmp_path, level), data, close=0.05)
+    del plain.kernels["Reshape"]  # of the narrow head's steps: only the saved model states that its image is small
     assert saved.kernels == plain.kernels and not saved.float_products

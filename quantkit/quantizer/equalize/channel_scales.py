@@ -179,7 +179,7 @@ class ChannelScaleSearch:
             usual = dynamic_step(simulation, scales) if simulation else self._tensor(tensor).static_step(scales)
             wary = math.sqrt(usual**2 + tuning.far_call_share * (dynamic_step(far, scales) ** 2 - usual**2))
             if choice.per_token and simulation and usual:
-                return per_token_step(simulation, scales) * wary / usual
+                return wary * max(per_token_step(simulation, scales) / usual, tuning.least_token_step)
             return wary
 
         return step

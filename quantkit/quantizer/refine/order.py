@@ -8,7 +8,6 @@ from quantkit.quantizer.job import Job
 
 _RUNS = 4  # of each sample: two networks, and the sums over their patches
 _WORK_OF_WEIGHT = 5e4
-_QUICKER_IF_CUT = 3  # a stage of a few layers opens sooner than the whole model
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +30,12 @@ def is_asked_to_refine(job: Job) -> bool:
     return job.recipe.rounding == "compensated" and (has_4_bits or job.generates)
 
 
-def work_of_refining(job: Job, stages: int, runs: float) -> float:
-    """Counted in multiplications, as `runs` is: one float run over all the samples."""
-    opening, fitting = job.tuning.least_stage_work, _WORK_OF_WEIGHT * job.stored_values
+def work_of_refining(job: Job, stages: int, runs: float, opening: float) -> float:
+    """In multiplications, as are `runs`, one float run over all the samples, and the `opening` of a cut stage."""
+    fitting = _WORK_OF_WEIGHT * job.stored_values
     if job.can_refine:
-        return fitting + _RUNS * runs + stages * opening / _QUICKER_IF_CUT
-    return fitting + stages * max(runs, opening)
+        return fitting + _RUNS * runs + stages * opening
+    return fitting + stages * max(runs, job.tuning.least_stage_work)
 
 
 def can_be_refined(job: Job, unit: Unit) -> bool:

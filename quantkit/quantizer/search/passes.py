@@ -4,6 +4,7 @@ The noise of each way is predicted. What a unit's noise does to the answers is m
 times between units: a massive token can make an output look clean, and a small output barely moves its stream.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -67,12 +68,14 @@ def pass_choices(
 def _best(planner: Planner, ways: list[_Way], effect: float, price: float) -> _Way:
     usual, tuning = ways[0], planner.job.tuning
 
-    def is_sound(way: _Way) -> bool:
-        if way.choice and way.choice.per_token:
-            return way.noise * tuning.gain_for_per_token < usual.noise
-        return way is usual or way.noise <= tuning.most_noise_for_a_pass * usual.noise
+    def cost(way: _Way) -> float:
+        noise, most = way.noise, tuning.most_noise_for_a_pass * usual.noise
+        if way.choice and way.choice.per_token and usual.noise:
+            noise = usual.noise * (noise / usual.noise) ** tuning.per_token_worth
+            most = usual.noise / tuning.gain_for_per_token
+        return effect * noise + price * way.time if way is usual or noise < most else math.inf
 
-    return min(filter(is_sound, ways), key=lambda way: effect * way.noise + price * way.time)
+    return min(ways, key=cost)
 
 
 def _candidates(planner: Planner, choices: Choices) -> dict[str, list[Unit]]:

@@ -8,6 +8,7 @@ from quantkit.quantizer.refine.order import Group, can_be_refined, gets_new_code
 from quantkit.quantizer.refine.sequence import refined
 from quantkit.quantizer.search.trials import Attempt, Search
 
+_WORK_OF_STAGE = 7e9  # of writing and opening it twice, with real layers: a tenth of a second
 NO_SAMPLES = "Refining was skipped: it fits each layer on samples, and statistics cannot stand in for them."
 _TOO_SLOW = (
     "Refining was skipped: this model cannot be cut into stages, so each of its {} steps would run all of it."
@@ -25,7 +26,7 @@ def may_gain_by_refining(search: Search, start: Attempt) -> bool:
     static = (unit for unit in job.graph.units if unit.window and choices[unit.name].mode is Mode.STATIC)
     if search.suffices(start, tuning.enough_db) or not any(static):
         return False
-    work = work_of_refining(job, len(_groups(search, start)), samples * search.costs.in_float())
+    work = work_of_refining(job, len(_groups(search, start)), samples * search.costs.in_float(), _WORK_OF_STAGE)
     return work <= tuning.most_unasked_work
 
 
