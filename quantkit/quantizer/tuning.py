@@ -95,6 +95,8 @@ class Tuning:
     gain_for_per_token: float = 1.25  # a few calls miss the usual step by a tenth, so a smaller gain may be none
     # Times the predicted gain in dB, which weighs tokens by their size. A small one matters as much to the next norm.
     per_token_worth: float = 2.0
+    # The call's squared step over the tokens' own. Under it, per-token scales cost a MiniLM 4% for a twentieth of a dB.
+    least_token_spread: float = 1.8
     # Of the call's step. Made-up tokens lack the few massive ones, and channel scales that were fitted to them alone
     # left more noise than no per-token scales do. Real ones have 0.4 to 0.9.
     least_token_step: float = 0.6

@@ -101,7 +101,10 @@ def test_a_target_that_compiles_for_shapes_keeps_them():
 
 
 def test_rows_with_scales_of_their_own_are_packed_too(monkeypatch):
-    monkeypatch.setattr("quantkit.pipeline.TUNING", replace(TUNING, gain_for_per_token=0.01, db_per_doubled_time=0))
+    monkeypatch.setattr(
+        "quantkit.pipeline.TUNING",
+        replace(TUNING, gain_for_per_token=0.01, least_token_spread=0, db_per_doubled_time=0),
+    )
     data = sentences()
     outcome = quantized(encoder("masked mean"), data, mode="dynamic", close=0.05)
     scaled = [name for name, unit in outcome.units.items() if "rows differ" in unit.reason]

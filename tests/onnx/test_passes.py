@@ -38,7 +38,10 @@ def test_only_the_unit_that_the_answers_feel_gets_per_token_scales(shares, loud,
 
 
 def test_a_gelu_spares_the_search_for_the_low_end_of_each_row(monkeypatch):
-    monkeypatch.setattr("quantkit.pipeline.TUNING", replace(TUNING, gain_for_per_token=0.01, db_per_doubled_time=0))
+    monkeypatch.setattr(
+        "quantkit.pipeline.TUNING",
+        replace(TUNING, gain_for_per_token=0.01, least_token_spread=0, db_per_doubled_time=0),
+    )
     text = f"(float[N,{WIDTH}] x) => (float[N,{WIDTH}] y) {{ g = Gelu(x) y = MatMul(g, W) }}"
     data = [{"x": normal(24, WIDTH, seed=seed)} for seed in range(4)]
     outcome = quantized(spell(text, 20, 9, W=weight(WIDTH, WIDTH)), data, mode="dynamic", smooth=False)

@@ -16,6 +16,7 @@ from quantkit.model.graph import Kind, Mode, Unit
 from quantkit.quantizer.equalize.groups import observed_channels
 from quantkit.quantizer.equalize.rescaling import Rescaling
 from quantkit.quantizer.job import Choice, Choices
+from quantkit.quantizer.noise import dynamic_step, per_token_step
 from quantkit.quantizer.placement.costs import Costs
 from quantkit.quantizer.planner import Planner
 from quantkit.quantizer.search.evaluator import Evaluator
@@ -37,8 +38,13 @@ Readers = Mapping[str, list[Unit]]  # by input tensor, since they share one quan
 class _Way:
     choice: Choice | None  # None leaves the unit as it is
     scales: Array  # of the input's channels
+    centred: bool
     noise: float  # relative to the readers' outputs
     time: float  # of the passes, as a share of the whole call's
+
+    @property
+    def adds_token_scales(self) -> bool:
+        return self.choice is not None and self.choice.per_token
 
 
 def pass_choices(
@@ -54,15 +60,25 @@ def pass_choices(
     effects = _effects(planner, readers, tables[0], evaluator) if evaluator and thrifty and tuning.weigh_effects else {}
     if effects:
         tables += [ways(_PLAIN), ways(_ONLY_PER_TOKEN)]
-    picked = tables[0]
+    picked = usual = tables[0]
+    # A model that skips padding serves batches, whose rows differ more than a few calls show.
+    may_be_even = real if thrifty and not planner.job.idle_padding else ()
+    even = {tensor for tensor in may_be_even if _has_even_tokens(planner, tensor, real[tensor], usual[tensor])}
+    options = {
+        tensor: [table[tensor] for table in tables if not (tensor in even and table[tensor].adds_token_scales)]
+        for tensor in readers
+    }
     for _ in range(2):  # the price of time follows the noise that is left
         total = sum(effects.get(tensor, 1) * way.noise for tensor, way in picked.items())
         price = tuning.db_per_doubled_time / _DB_PER_HALVED_NOISE * total if thrifty else 0
-        picked = {
-            tensor: _best(planner, [table[tensor] for table in tables], effects.get(tensor, 1), price)
-            for tensor in readers
-        }
+        picked = {tensor: _best(planner, options[tensor], effects.get(tensor, 1), price) for tensor in readers}
     return {unit.name: way.choice for tensor, way in picked.items() if way.choice for unit in readers[tensor]}
+
+
+def _has_even_tokens(planner: Planner, tensor: str, calls: Simulation, way: _Way) -> bool:
+    calls = calls.less(planner.scale_search.centre(tensor)) if way.centred else calls
+    spread = planner.job.tuning.least_token_spread
+    return dynamic_step(calls, way.scales) ** 2 < spread * per_token_step(calls, way.scales) ** 2
 
 
 def _best(planner: Planner, ways: list[_Way], effect: float, price: float) -> _Way:
@@ -70,7 +86,7 @@ def _best(planner: Planner, ways: list[_Way], effect: float, price: float) -> _W
 
     def cost(way: _Way) -> float:
         noise, most = way.noise, tuning.most_noise_for_a_pass * usual.noise
-        if way.choice and way.choice.per_token and usual.noise:
+        if way.adds_token_scales and usual.noise:
             noise = usual.noise * (noise / usual.noise) ** tuning.per_token_worth
             most = usual.noise / tuning.gain_for_per_token
         return effect * noise + price * way.time if way is usual or noise < most else math.inf
@@ -109,8 +125,9 @@ def _ways(
         centred, own = units[0].name in rescaling.centres, changed[units[0].name]
         noise = sum(planner.scale_search.noise(unit, own, scales, centred, real.get(tensor)) for unit in units)
         values = _values_passed(planner, units, own, rescaling, costs)
+        share = planner.job.tuning.elementwise_cost * values / time
         is_new = own is choice and not choices[units[0].name].per_token
-        ways[tensor] = _Way(own if is_new else None, scales, noise, planner.job.tuning.elementwise_cost * values / time)
+        ways[tensor] = _Way(own if is_new else None, scales, centred, noise, share)
     return ways
 
 
